@@ -1,0 +1,218 @@
+"""Every setting, declared once with its help. The command line builds its flags from these."""
+
+import codecs
+import math
+import numbers
+import re
+import tomllib
+from dataclasses import dataclass, field, fields
+from typing import Any, Self
+
+from biggae.errors import UserError
+from biggae.files import PathLike, local_path
+
+MAX_DIM = 8192
+
+
+def setting(
+    help: str,
+    kind: type = str,
+    default: Any = None,
+    *,
+    metavar: str | None = None,
+    choices: tuple[str, ...] = (),
+    bounds: tuple[float, float] = (-math.inf, math.inf),
+) -> Any:
+    """A dataclass field. `kind` is `object` for an input: a path, or in Python also a table."""
+    details = {"help": help, "kind": kind, "metavar": metavar, "choices": choices, "bounds": bounds}
+    return field(default=default, metadata=details)
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+@dataclass
+class Settings:
+    """Settings that check their types and ranges on construction."""
+
+    @classmethod
+    def names(cls) -> set[str]:
+        return {declared.name for declared in fields(cls)}
+
+    @classmethod
+    def build(cls, values: dict[str, Any]) -> Self:
+        """Construct from keyword arguments, of which None means "not given"."""
+        if unknown := sorted(set(values) - cls.names()):
+            known = ", ".join(sorted(cls.names()))
+            raise UserError(f"there is no setting {unknown[0]!r}; choose from {known}")
+        return cls(**{name: value for name, value in values.items() if value is not None})
+
+    def __post_init__(self) -> None:
+        for declared in fields(self):
+            if (value := getattr(self, declared.name)) is not None:
+                setattr(self, declared.name, _checked(declared.name, value, **declared.metadata))
+
+
+def _checked(name: str, value: Any, kind: type, choices: tuple, bounds: tuple, **_: Any) -> Any:
+    if kind is object:
+        return value
+    if kind is str and not isinstance(value, str):
+        value = ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+    accepted = {int: numbers.Integral, float: numbers.Real}.get(kind, kind)
+    if not isinstance(value, accepted) or isinstance(value, bool) != (kind is bool):
+        raise UserError(f"{flag(name)} takes a value of type {kind.__name__}, not {value!r}")
+    if choices and value not in choices:
+        raise UserError(f"{flag(name)} takes {' or '.join(choices)}, not {value!r}")
+    value = kind(value)
+    low, high = bounds
+    if kind in (int, float) and not (math.isfinite(value) and low <= value <= high):
+        limit = f"at least {low}" if high == math.inf else f"from {low} to {high}"
+        raise UserError(f"{flag(name)} must be a finite number, {limit}; got {value}")
+    return value
+
+
+@dataclass
+class TableSettings(Settings):
+    """How to read a table of pairs."""
+
+    src: str | None = setting("Column of one end: a name, or a position from 1.", metavar="COL")
+    dst: str | None = setting("Column of the other end.", metavar="COL")
+    sep: str | None = setting("Field separator: one character, 'tab' or 'space'.", metavar="S")
+    header: bool | None = setting("Whether the first row of a text file names the columns.", bool)
+    encoding: str = setting("Encoding of text files.", default="utf-8", metavar="E")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.sep is not None:
+            self.sep = {"tab": "\t", "\\t": "\t", "space": " "}.get(self.sep, self.sep)
+            if len(self.sep) != 1 or not self.sep.isascii() or self.sep in '"\r\n':
+                raise UserError(f"--sep takes one character, 'tab' or 'space', not {self.sep!r}")
+        try:
+            "".encode(self.encoding)
+        except LookupError:
+            raise UserError(f"--encoding {self.encoding!r} is unknown; try cp1252") from None
+        self.encoding = codecs.lookup(self.encoding).name
+
+
+@dataclass
+class PrepareSettings(TableSettings):
+    weight: str | None = setting("Column of edge weights. Repeated pairs add up.", metavar="COL")
+    min_weight: float | None = setting("Drop rows that weigh less.", float, metavar="W")
+    nodes: Any = setting("Node table: ids, features, a label, names.", object, metavar="NODES")
+    features: str | None = setting(
+        "Feature columns: names, patterns (f*) or positions (2-9), split by commas. "
+        "[default: every usable one]",
+        metavar="COLS",
+    )
+    label: str | None = setting("Column of classes. [default: 'label']", metavar="COL")
+    names: str | None = setting("Column of display names.", metavar="COL")
+    missing: str = setting(
+        "What a missing feature row or value gets.", default="error", choices=("error", "zero")
+    )
+    bipartite: bool = setting("The two columns hold different kinds of node.", bool, False)
+    src_nodes: Any = setting("Node table of the src side.", object, metavar="NODES")
+    dst_nodes: Any = setting("Node table of the dst side.", object, metavar="NODES")
+    val: float | None = setting(
+        "Share of edges for validation. [default: 0.05, at most 20,000]", float, bounds=(0, 1)
+    )
+    test: float | None = setting(
+        "Share of edges for testing. [default: 0.10, at most 20,000]", float, bounds=(0, 1)
+    )
+    split_seed: int = setting("Seed of the split.", int, 0, bounds=(0, 2**63 - 1))
+    time: str | None = setting("Hold out the newest pairs by this column.", metavar="COL")
+    val_edges: Any = setting("Your own validation edges.", object, metavar="FILE")
+    test_edges: Any = setting("Your own test edges.", object, metavar="FILE")
+    val_negatives: Any = setting("Your own validation non-edges.", object, metavar="FILE")
+    test_negatives: Any = setting("Your own test non-edges.", object, metavar="FILE")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.min_weight is not None and self.weight is None:
+            raise UserError("--min-weight needs --weight to name the column")
+        if (self.val or 0) + (self.test or 0) >= 1:
+            raise UserError("--val and --test leave no training edges; keep their sum below 1")
+        for split in ("val", "test"):
+            if getattr(self, split) is not None and getattr(self, f"{split}_edges") is not None:
+                raise UserError(f"--{split} and --{split}-edges both set that split; give one")
+        sided = self.src_nodes is not None or self.dst_nodes is not None
+        if sided and not self.bipartite:
+            raise UserError("--src-nodes and --dst-nodes need --bipartite; else use --nodes")
+        if self.bipartite and self.nodes is not None:
+            raise UserError("with --bipartite, give --src-nodes or --dst-nodes, not --nodes")
+        for name in ("features", "label", "names"):
+            if getattr(self, name) is not None and self.nodes is None and not sided:
+                raise UserError(f"{flag(name)} names a column of the node table; give --nodes")
+
+
+@dataclass
+class TrainSettings(Settings):
+    """What the user asked of training. The preset fills in what is left as None."""
+
+    preset: str = setting(
+        "'default' predicts best; 'paper' is Kipf and Welling's model.",
+        default="default",
+        choices=("default", "paper"),
+    )
+    model: str = setting("Plain or variational.", default="gae", choices=("gae", "vgae"))
+    no_features: bool = setting("Ignore the graph's features.", bool, False)
+    no_table: bool = setting("Learn from features alone, with no row per node.", bool, False)
+    dim: int | None = setting("Width of the embeddings.", int, bounds=(1, MAX_DIM))
+    hidden: int | None = setting("Hidden width of the paper's encoder.", int, bounds=(1, MAX_DIM))
+    fanout: str | None = setting(
+        "Neighbours per hop, from the output inwards. One value serves all hops; -1 takes all.",
+        metavar="10,10",
+    )
+    batch_size: int | None = setting("Edges per step per rank.", int, bounds=(1, 2**30))
+    lr: float | None = setting("Learning rate.", float, bounds=(0, math.inf))
+    steps: int | None = setting(
+        "Run exactly this many steps, with no early stop.", int, bounds=(0, math.inf)
+    )
+    seed: int = setting("Seed of training.", int, 0, bounds=(0, 2**63 - 1))
+    device: str = setting("auto, cpu, cuda or cuda:N.", default="auto", metavar="D")
+    sampler: str = setting(
+        "What samples neighbours.", default="auto", choices=("auto", "dgl", "torch")
+    )
+    bf16: bool = setting("Multiply matrices in bfloat16.", bool, False)
+    checkpoint_every: int | None = setting(
+        "Checkpoint by steps too, not only by time.", int, metavar="STEPS", bounds=(1, math.inf)
+    )
+    init_from: str | None = setting("Start from this run's weights, by id.", metavar="RUN")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.fanout is not None:
+            self.fanout = self.fanout.replace(" ", "")
+            if not re.fullmatch(r"(-1|[1-9]\d{0,8})(,(-1|[1-9]\d{0,8})){0,15}", self.fanout):
+                raise UserError(
+                    f"--fanout takes up to 16 positive numbers or -1, such as 10,10; "
+                    f"got {self.fanout!r}"
+                )
+        if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", self.device):
+            raise UserError(f"--device takes auto, cpu, cuda or cuda:N, not {self.device!r}")
+        if self.no_features and self.no_table:
+            raise UserError("--no-features and --no-table leave nothing to learn from; drop one")
+
+
+@dataclass
+class SyntheticSettings(Settings):
+    nodes: int = setting("Nodes of a synthetic graph.", int, 10_000, bounds=(2, 2**31 - 1))
+    edges: int | None = setting(
+        "Its rows, a few of them loops or repeats. [default: 8 per node]", int, bounds=(1, math.inf)
+    )
+    features: int = setting("Its feature width; 0 for none.", int, 64, bounds=(0, MAX_DIM))
+    communities: int | None = setting(
+        "Its communities. [default: a quarter of the root of --nodes]", int, bounds=(1, math.inf)
+    )
+    seed: int = setting("Its seed.", int, 0, bounds=(0, 2**63 - 1))
+
+
+def read_config(path: PathLike | None) -> dict[str, Any]:
+    """The settings in a TOML file, whose keys are the flags' names."""
+    if path is None:
+        return {}
+    try:
+        values = tomllib.loads(local_path(path).read_text(encoding="utf-8-sig"))
+    except (OSError, UnicodeError, tomllib.TOMLDecodeError) as error:
+        raise UserError(f"cannot read the config file {path}: {error}") from None
+    return {name.replace("-", "_"): value for name, value in values.items()}

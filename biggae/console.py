@@ -1,0 +1,61 @@
+"""Messages and progress bars. All go to stderr, and under torchrun only rank 0 speaks."""
+
+import os
+import re
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+from tqdm import tqdm
+
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def is_speaker() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+def printable(text: str) -> str:
+    """Escape control characters, so that a user's id cannot drive the terminal."""
+    return _CONTROL_CHARACTERS.sub(lambda found: repr(found[0])[1:-1], text)
+
+
+def say(message: str) -> None:
+    if is_speaker():
+        tqdm.write(printable(message), file=sys.stderr)
+
+
+def warn(message: str) -> None:
+    say(f"warning: {message}")
+
+
+def listed(values: Iterable[Any], most: int = 8) -> str:
+    """Quote the first few values for a message."""
+    values = list(values)
+    shown = ", ".join(repr(value)[:80] for value in values[:most])
+    return shown + (f" and {len(values) - most:,} more" if len(values) > most else "")
+
+
+class _PlainLines(tqdm):
+    """A bar for log files: one whole line per update."""
+
+    def display(self, msg: str | None = None, pos: int | None = None) -> bool:
+        print(self, file=sys.stderr, flush=True)
+        return False
+
+
+def progress(label: str, total: int | None, unit: str, initial: int = 0) -> tqdm:
+    """A bar with rate and time left, which stays hidden for quick work."""
+    options: dict[str, Any] = {
+        "desc": label,
+        "total": total,
+        "initial": initial,
+        "unit": f" {unit}",
+        "unit_scale": total is None or total >= 100_000,
+        "disable": not is_speaker(),
+        "leave": False,
+        "file": sys.stderr,
+    }
+    if sys.stderr.isatty():
+        return tqdm(**options, delay=1, dynamic_ncols=True)
+    return _PlainLines(**options, delay=10, mininterval=10, maxinterval=60, ncols=0)

@@ -1,0 +1,1 @@
+"""Read users' files, map ids, split the edges and store the graph."""

@@ -1,0 +1,1 @@
+"""Users' tables, in any common form, as batches of Arrow columns."""

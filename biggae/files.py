@@ -1,0 +1,122 @@
+"""Writing that survives a kill or a full disk: a temporary name, a sync, then a rename."""
+
+import glob
+import json
+import os
+import shutil
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from biggae.errors import UserError
+
+PathLike = str | os.PathLike[str]
+
+
+def local_path(path: PathLike) -> Path:
+    if "://" in os.fspath(path):
+        raise UserError(f"{path} is a URL, and biggae takes local paths only; copy or mount it")
+    return Path(path).expanduser()
+
+
+@contextmanager
+def new_file(target: Path) -> Iterator[Path]:
+    """Yield a path to write to. It becomes `target` only if the block succeeds."""
+    with _partial(target) as partial:
+        yield partial
+        _sync(partial)
+        partial.replace(target)
+        _sync(target.parent)
+
+
+@contextmanager
+def new_folder(target: Path) -> Iterator[Path]:
+    """Yield a folder to fill. It replaces `target` only if the block succeeds."""
+    target = target.resolve()
+    with _partial(target) as partial:
+        partial.mkdir()
+        yield partial
+        for path in [*partial.rglob("*"), partial]:
+            _sync(path)
+        previous = _previous(target)
+        _remove(previous)
+        if target.exists():
+            target.rename(previous)
+        partial.rename(target)
+        _sync(target.parent)
+        _remove(previous)
+
+
+def restore_folder(target: Path) -> None:
+    """Put back a folder whose replacement was killed between its two renames."""
+    previous = _previous(target.resolve())
+    if previous.exists() and not target.exists():
+        previous.rename(target)
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    with new_file(path) as partial:
+        partial.write_text(json.dumps(content, indent=1) + "\n")
+
+
+def read_manifest(path: Path, kind: str, version: int) -> dict[str, Any] | None:
+    """The manifest of a `kind` folder, or None if `path` is not one."""
+    try:
+        manifest = json.loads(path.read_bytes())
+    except (FileNotFoundError, NotADirectoryError, ValueError):
+        return None
+    if not isinstance(manifest, dict) or manifest.get("format") != f"biggae.{kind}":
+        return None
+    if manifest["version"] > version:
+        raise UserError(
+            f"{path.parent} has {kind} format {manifest['version']}, from a newer biggae; this "
+            f"one reads up to {version}. Upgrade biggae to open it"
+        )
+    return manifest
+
+
+def entries(folder: Path) -> list[str]:
+    """Names in an output folder, apart from what an interrupted write left."""
+    if not folder.exists():
+        return []
+    if not folder.is_dir():
+        raise UserError(f"{folder} is a file, and a folder is needed; choose another output")
+    return sorted(path.name for path in folder.iterdir() if not path.match(".*.partial"))
+
+
+@contextmanager
+def _partial(target: Path) -> Iterator[Path]:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    prefix = f".{target.name}.{socket.gethostname()}."
+    for leftover in target.parent.glob(f"{glob.escape(prefix)}*.partial"):
+        writer = leftover.name.split(".")[-2]
+        if writer.isdigit() and (int(writer) == os.getpid() or not psutil.pid_exists(int(writer))):
+            _remove(leftover)
+    partial = target.with_name(f"{prefix}{os.getpid()}.partial")
+    try:
+        yield partial
+    finally:
+        _remove(partial)
+
+
+def _previous(target: Path) -> Path:
+    return target.with_name(f".{target.name}.biggae-previous")
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,1 @@
+"""Embeddings, scores, recommendations and matches from a trained run."""

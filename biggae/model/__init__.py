@@ -1,0 +1,1 @@
+"""Aggregation, encoders, losses and the dense reference."""

@@ -1,0 +1,1 @@
+"""Edge batches and neighbour blocks. The only package that imports DGL."""

@@ -1,0 +1,1 @@
+"""The training loop, its ranks, optimisers and checkpoints."""
