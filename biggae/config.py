@@ -6,12 +6,14 @@ import numbers
 import re
 import tomllib
 from dataclasses import dataclass, field, fields
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from biggae.errors import UserError
 from biggae.files import PathLike, local_path
 
 MAX_DIM = 8192
+
+EdgeSet = Literal["train", "all"]
 
 
 def setting(
@@ -37,14 +39,14 @@ class Settings:
     """Settings that check their types and ranges on construction."""
 
     @classmethod
-    def names(cls) -> set[str]:
-        return {declared.name for declared in fields(cls)}
+    def declared(cls) -> set[str]:
+        return {field.name for field in fields(cls)}
 
     @classmethod
     def build(cls, values: dict[str, Any]) -> Self:
         """Construct from keyword arguments, of which None means "not given"."""
-        if unknown := sorted(set(values) - cls.names()):
-            known = ", ".join(sorted(cls.names()))
+        if unknown := sorted(set(values) - cls.declared()):
+            known = ", ".join(sorted(cls.declared()))
             raise UserError(f"there is no setting {unknown[0]!r}; choose from {known}")
         return cls(**{name: value for name, value in values.items() if value is not None})
 
@@ -72,6 +74,14 @@ def _checked(name: str, value: Any, kind: type, choices: tuple, bounds: tuple, *
     return value
 
 
+def _checked_encoding(name: str) -> str:
+    try:
+        "".encode(name)
+    except LookupError:
+        raise UserError(f"--encoding {name!r} is unknown; try cp1252 or utf-16") from None
+    return codecs.lookup(name).name
+
+
 @dataclass
 class TableSettings(Settings):
     """How to read a table of pairs."""
@@ -88,11 +98,7 @@ class TableSettings(Settings):
             self.sep = {"tab": "\t", "\\t": "\t", "space": " "}.get(self.sep, self.sep)
             if len(self.sep) != 1 or not self.sep.isascii() or self.sep in '"\r\n':
                 raise UserError(f"--sep takes one character, 'tab' or 'space', not {self.sep!r}")
-        try:
-            "".encode(self.encoding)
-        except LookupError:
-            raise UserError(f"--encoding {self.encoding!r} is unknown; try cp1252") from None
-        self.encoding = codecs.lookup(self.encoding).name
+        self.encoding = _checked_encoding(self.encoding)
 
 
 @dataclass
@@ -192,6 +198,58 @@ class TrainSettings(Settings):
             raise UserError(f"--device takes auto, cpu, cuda or cuda:N, not {self.device!r}")
         if self.no_features and self.no_table:
             raise UserError("--no-features and --no-table leave nothing to learn from; drop one")
+
+
+@dataclass
+class PropagationSettings(Settings):
+    edges: EdgeSet = setting(
+        "Which edges to propagate over.", default="all", choices=("all", "train")
+    )
+
+
+@dataclass
+class EmbedSettings(PropagationSettings):
+    graph: str | None = setting("Embed this GRAPH, with its new nodes and edges.", metavar="OTHER")
+    side: str | None = setting("Write one side of a bipartite graph.", choices=("src", "dst"))
+
+
+@dataclass
+class EvaluateSettings(Settings):
+    k: str = setting("Cut-offs of Hits, Recall and NDCG.", default="10,50", metavar="K,K")
+    embeddings: Any = setting("Judge these vectors on the same pairs.", object, metavar="OTHER")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not re.fullmatch(r" *[1-9]\d{0,3} *(, *[1-9]\d{0,3} *)*", self.k):
+            raise UserError(f"--k takes numbers from 1 to 9999, such as 10,50; got {self.k!r}")
+
+    @property
+    def ks(self) -> list[int]:
+        return sorted(set(map(int, self.k.split(","))))
+
+
+@dataclass
+class ScoreSettings(TableSettings, PropagationSettings):
+    pass
+
+
+@dataclass
+class RecommendSettings(PropagationSettings):
+    top: int | None = setting("Links per node. [default: 10]", int, metavar="K", bounds=(1, 2**31))
+    overall: int | None = setting("The best distinct pairs of the graph.", int, bounds=(1, 2**31))
+    ids: Any = setting("Only for the ids in this file.", object, metavar="FILE")
+    id: Any = setting("Only for this id or name. May be repeated.", object, metavar="ID")
+    side: str | None = setting("The side to recommend for. [default: src]", choices=("src", "dst"))
+    exact: bool = setting("Search exactly, however large the graph.", bool, False)
+    encoding: str = setting("Encoding of the --ids file.", default="utf-8", metavar="E")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.encoding = _checked_encoding(self.encoding)
+        if self.ids is not None and self.id is not None:
+            raise UserError("give --ids or --id, not both")
+        if self.overall and (self.top or self.ids is not None or self.id is not None):
+            raise UserError("--overall ranks the whole graph; drop --top, --ids and --id")
 
 
 @dataclass

@@ -34,15 +34,23 @@ class Adjacency:
     def degrees(self) -> np.ndarray:
         return np.diff(self.indptr)
 
+    def degrees_of(self, nodes: np.ndarray) -> np.ndarray:
+        return self.indptr[nodes + 1] - self.indptr[nodes]
+
+    def neighbours(self, nodes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Every neighbour of these nodes, after the position of the node that it belongs to."""
+        counts = self.degrees_of(nodes)
+        rows = np.repeat(np.arange(len(nodes)), counts)
+        shifts = self.indptr[nodes] - (np.cumsum(counts) - counts)
+        return rows, self.indices[np.arange(len(rows)) + shifts[rows]]
+
     def rows(self, nodes: np.ndarray) -> csr_array:
         """The 0/1 rows of these nodes."""
         from scipy.sparse import csr_array
 
-        counts = self.indptr[nodes + 1] - self.indptr[nodes]
-        offsets = np.concatenate([[0], np.cumsum(counts)])
-        slots = np.arange(offsets[-1]) + np.repeat(self.indptr[nodes] - offsets[:-1], counts)
-        ones = np.ones(len(slots), np.float32)
-        return csr_array((ones, self.indices[slots], offsets), (len(nodes), self.num_nodes))
+        offsets = np.concatenate([[0], np.cumsum(self.degrees_of(nodes))])
+        entries = np.ones(offsets[-1], np.float32), self.neighbours(nodes)[1], offsets
+        return csr_array(entries, (len(nodes), self.num_nodes))
 
     def contains(self, src: np.ndarray, dst: np.ndarray) -> np.ndarray:
         """Whether each pair is an edge, by a binary search in all rows at once."""
@@ -61,12 +69,11 @@ def write_adjacency(folder: Path, num_nodes: int, edges: Iterable[dict[str, np.n
         sorter, slots, total_weight = Sorter(Path(scratch)), 0, 0.0
         for chunk in edges:
             src, dst = chunk["src"], chunk["dst"]
-            columns = {"key": np.concatenate([pack(src, dst), pack(dst, src)])}
-            if "weight" in chunk:
-                columns["weight"] = np.tile(chunk["weight"], 2)
-                total_weight += columns["weight"].sum()
-            sorter.add(columns)
-            slots += len(columns["key"])
+            weight = {"weight": chunk["weight"]} if "weight" in chunk else {}
+            sorter.add({"key": pack(src, dst)} | weight)
+            sorter.add({"key": pack(dst, src)} | weight)
+            slots += 2 * len(src)
+            total_weight += 2 * np.sum(chunk.get("weight", 0))
 
         indptr = allocate(folder / "indptr.npy", (num_nodes + 1,), np.int64)
         indices = allocate(folder / "indices.npy", (slots,), np.int64)

@@ -19,7 +19,9 @@ from biggae.errors import UserError
 def write_dataset(name: str, folder: Path, settings: dict[str, Any]) -> dict[str, Any]:
     if name != "synthetic" and name not in planetoid.SHAPES:
         raise UserError(f"there is no dataset {name!r}; choose cora, citeseer, pubmed or synthetic")
-    if given := [key for key, value in settings.items() if value is not None and name != "synthetic"]:
+    if given := [
+        key for key, value in settings.items() if value is not None and name != "synthetic"
+    ]:
         raise UserError(f"{flag(given[0])} applies to the synthetic dataset only")
     if folder.is_file():
         raise UserError(f"{folder} is a file, and a folder is needed; choose another output")

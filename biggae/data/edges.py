@@ -41,7 +41,7 @@ class EdgeRows:
         group: list[pa.Table] = []
         for count, part in enumerate(self.parts, 1):
             group.append(part)
-            if count < len(self.parts) and sum(map(len, group)) < RUN_LENGTH:
+            if count < len(self.parts) and sum(map(len, group)) < 2 * RUN_LENGTH:
                 continue
             columns = {
                 "src": maps[0].index(_chunks(group, 0)),

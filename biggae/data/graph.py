@@ -8,13 +8,14 @@ import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 from filelock import FileLock
 
+from biggae.config import EdgeSet
 from biggae.data.adjacency import Adjacency, write_adjacency
 from biggae.data.features import FeatureFile, Features, SparseFeatures, write_features
 from biggae.data.pairs import pack_unordered, unpack
@@ -27,7 +28,6 @@ from biggae.files import PathLike, local_path, new_folder, read_manifest, restor
 FORMAT_VERSION = 1
 MANIFEST = "graph.json"
 
-EdgeSet = Literal["train", "all"]
 Transform = dict[str, Any]  # {"sparse": bool, "sides": {side: [Column as a dict]}}
 
 
@@ -153,7 +153,7 @@ class Graph:
     def _edge_chunks(self, edges: EdgeSet) -> Iterator[dict[str, np.ndarray]]:
         weighted = self.summary["weighted"]
         columns = ["src", "dst", "weight"] if weighted else ["src", "dst"]
-        for batch in self._parquet("train").iter_batches(RUN_LENGTH // 2, columns=columns):
+        for batch in self._parquet("train").iter_batches(RUN_LENGTH, columns=columns):
             yield {name: batch[name].to_numpy() for name in columns}
         if edges == "all":
             held = pa.concat_tables([self.table(name).select(columns) for name in ("val", "test")])

@@ -24,7 +24,9 @@ class IdMap:
 
     def __init__(self, columns: Sequence[IdColumn]) -> None:
         chunks = [chunk for column in columns for chunk in column.chunks if len(chunk)]
-        typed = [c.type for column in columns if not column.untyped for c in column.chunks if len(c)]
+        typed = [
+            c.type for column in columns if not column.untyped for c in column.chunks if len(c)
+        ]
         self._table: np.ndarray | None = None
         self._key_type = _common_type([chunk.type for chunk in chunks])
         if not is_text(self._key_type) and self._index_directly(chunks):
@@ -102,11 +104,11 @@ def mix(values: np.ndarray) -> np.ndarray:
     return values
 
 
-def hash_ids(ids: pa.Array, chunk: int = 1 << 14) -> np.ndarray:
+def hash_ids(ids: pa.ChunkedArray, chunk: int = 1 << 14) -> np.ndarray:
     """A 64-bit hash of each id's text. Stored splits depend on it, so it never changes."""
     hashes = np.empty(len(ids), np.uint64)
     for start in range(0, len(ids), chunk):
-        text = ids.slice(start, chunk).cast(pa.large_string())
+        text = ids[start : start + chunk].cast(pa.large_string()).combine_chunks()
         _, offset_buffer, data = text.buffers()
         offsets = np.frombuffer(offset_buffer, np.int64)[text.offset :][: len(text) + 1]
         letters = np.frombuffer(data, np.uint8)[offsets[0] : offsets[-1]]

@@ -1,6 +1,5 @@
 """Output files: whole or absent, and never in place of a file that biggae did not write."""
 
-import csv
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -15,7 +14,7 @@ from biggae.files import PathLike, local_path, new_file
 
 KIND_KEY = b"biggae.kind"
 REPORT_MARK = '<meta name="generator" content="biggae">'
-_CSV_KINDS = {"probability": "scores", "rank": "links", "shared_neighbours": "links"}
+EMBEDDINGS, PAIRS, REPORT = "embeddings", "scored pairs", "a report"
 
 
 def claim(given: PathLike, kind: str, overwrite: bool = False, inputs: Iterable = ()) -> Path:
@@ -29,7 +28,9 @@ def claim(given: PathLike, kind: str, overwrite: bool = False, inputs: Iterable 
         raise UserError(f"{path} is an input of this command; choose another output")
     found = kind_of(path)
     if found is None:
-        raise UserError(f"{path} exists and biggae did not write it; move it or choose another name")
+        raise UserError(
+            f"{path} exists and biggae did not write it; move it or choose another name"
+        )
     if found != kind and not overwrite:
         raise UserError(f"{path} holds {found}; choose another name, or give --overwrite")
     return path
@@ -47,9 +48,10 @@ def kind_of(path: Path) -> str | None:
         except (pa.ArrowException, OSError):
             return None
     if head.startswith('\ufeff"src","dst","score"'):  # CSV has no metadata, but this is ours
-        columns = next(csv.reader([head.splitlines()[0]]))
-        return next((kind for name, kind in _CSV_KINDS.items() if name in columns), "pairs")
-    return "a report" if REPORT_MARK in head else None
+        return PAIRS
+    if head.startswith('\ufeff"id",') and '"embedding_0"' in head:
+        return EMBEDDINGS
+    return REPORT if REPORT_MARK in head else None
 
 
 def write_tables(
@@ -86,7 +88,13 @@ def _open_writer(file: object, schema: pa.Schema, as_csv: bool) -> pq.ParquetWri
 
 
 def _spreadsheet_safe(table: pa.Table) -> pa.Table:
-    """Put an apostrophe before text that a spreadsheet would run as a formula."""
+    """A column per coordinate, and an apostrophe before text that would run as a formula."""
+    if "embedding" in table.column_names:
+        vectors = table["embedding"].combine_chunks()
+        matrix = vectors.flatten().to_numpy().reshape(-1, vectors.type.list_size)
+        table = table.drop_columns("embedding")
+        for index, coordinate in enumerate(matrix.T):
+            table = table.append_column(f"embedding_{index}", [coordinate])
     columns = [
         pc.replace_substring_regex(column, r"^(\s*[=+\-@]|[\t\r])", r"'\1", max_replacements=1)
         if is_text(column.type)

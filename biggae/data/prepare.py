@@ -132,7 +132,9 @@ def _build(
         )
 
     transform, feature_summary = _write_nodes(folder, maps, tables)
-    id_hashes = np.concatenate([hash_ids(id_map.ids) for id_map in maps.values()])
+    id_hashes = np.concatenate(
+        [hash_ids(pa.chunked_array([id_map.ids])) for id_map in maps.values()]
+    )
     salts = mix(np.array([2 * settings.split_seed, 2 * settings.split_seed + 1], np.uint64))
     node_hashes = mix(id_hashes ^ np.repeat(salts[: len(sizes)], sizes))
     numbered = {name: _numbered(listing, list(maps.values())) for name, listing in given.items()}

@@ -5,12 +5,13 @@ import os
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import DTypeLike
 
-RUN_LENGTH = 1 << 23  # values sorted in memory at once
+RUN_LENGTH = 1 << 22  # values sorted in memory at once
 
 
 def chunks(count: int, size: int = 1 << 21) -> Iterator[slice]:
@@ -88,11 +89,14 @@ class Sorter:
                 for name in self._runs[0]
             }
             if len(merged["key"]):
-                yield _sorted(merged)
+                yield _sorted(merged, "stable")  # timsort, which merges runs
 
 
-def _sorted(columns: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+def _sorted(columns: dict[str, np.ndarray], kind: Literal["stable"] | None = None) -> dict[str, np.ndarray]:
+    keys = columns["key"]
+    if (keys[1:] >= keys[:-1]).all():
+        return columns
     if len(columns) == 1:
-        return {"key": np.sort(columns["key"])}
-    order = np.argsort(columns["key"])
+        return {"key": np.sort(keys, kind=kind)}
+    order = np.argsort(keys, kind=kind)
     return {name: values[order] for name, values in columns.items()}

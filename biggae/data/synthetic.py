@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-
 import numpy as np
 import pyarrow as pa
 

@@ -68,7 +68,9 @@ def _parse_lists(batch: Batch, name: str, text: pa.Array) -> pa.Array:
 def _checked_width(batch: Batch, name: str, lengths: np.ndarray, width: int | None) -> int:
     present = lengths[lengths >= 0]
     if width is None and not (len(present) and present[0]):
-        batch.fail(0, name, "holds no numbers, so the feature width is unknown; start with a vector")
+        batch.fail(
+            0, name, "holds no numbers, so the feature width is unknown; start with a vector"
+        )
     width = width or int(present[0])
     batch.refuse(lengths > MAX_FEATURES, name, f"is past the limit of {MAX_FEATURES:,} features")
     batch.refuse((lengths >= 0) & (lengths != width), name, f"is not {width} long like the rest")

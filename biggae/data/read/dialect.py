@@ -47,7 +47,12 @@ def split_line(line: str, separator: str) -> list[str]:
 
 
 def sniff(
-    name: str, lines: list[str], separator: str | None, header: bool | None, known: Recogniser, header_mend: str
+    name: str,
+    lines: list[str],
+    separator: str | None,
+    header: bool | None,
+    known: Recogniser,
+    header_mend: str,
 ) -> Dialect:
     filled = {number: line for number, line in enumerate(lines) if line.strip(" \t,;")}
     if excel_hint := re.fullmatch(r'"?sep=(.)"?', lines[0] if lines else ""):

@@ -19,7 +19,9 @@ def edge_object_source(graph: Any, name: str, bipartite: bool) -> Source:
         return _dgl_source(graph, name, bipartite)
     if _is_table(graph):
         return _frame_source(graph, name)
-    if isinstance(graph, list) and all(isinstance(edge, tuple) and len(edge) == 2 for edge in graph):
+    if isinstance(graph, list) and all(
+        isinstance(edge, tuple) and len(edge) == 2 for edge in graph
+    ):
         return _frame_source({"src": [u for u, _ in graph], "dst": [v for _, v in graph]}, name)
     ends = _as_array(graph)
     if ends.ndim != 2 or 2 not in ends.shape:

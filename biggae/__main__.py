@@ -1,0 +1,3 @@
+from biggae.cli import main
+
+main()

@@ -1,0 +1,165 @@
+"""The commands as functions. Keyword arguments are the flags, and each returns what --json prints.
+
+Imports are inside the functions, so that `import biggae` and `--help` need no torch.
+"""
+
+import os
+import shlex
+from pathlib import Path
+from typing import Any
+
+from biggae.config import (
+    EmbedSettings,
+    EvaluateSettings,
+    PrepareSettings,
+    RecommendSettings,
+    ScoreSettings,
+    TrainSettings,
+    read_config,
+)
+from biggae.console import say
+from biggae.files import PathLike, local_path
+
+Summary = dict[str, Any]
+NOT_IN_FIT = {"graph", "embeddings"}  # settings that are about another graph or other vectors
+
+
+def prepare(edges: Any, output: PathLike, *, overwrite: bool = False, **settings: Any) -> Summary:
+    """Turn an edge list into a GRAPH folder, with held-out edges."""
+    from biggae.data.prepare import prepare_graph
+
+    graph = prepare_graph(edges, local_path(output), PrepareSettings.build(settings), overwrite)
+    return graph.summary | {"graph": str(graph.path), "hash": graph.hash}
+
+
+def train(
+    graph: PathLike,
+    output: PathLike,
+    *,
+    config: PathLike | None = None,
+    overwrite: bool = False,
+    **settings: Any,
+) -> Summary:
+    """Train on a GRAPH. The same command resumes an unfinished RUN."""
+    chosen = TrainSettings.build(_over_config(config, settings))
+    from biggae.data.graph import Graph
+
+    opened = Graph.open(graph)
+    from biggae.training.train import train_run
+
+    return train_run(opened, local_path(output), chosen, overwrite)
+
+
+def embed(run: PathLike, output: PathLike, *, overwrite: bool = False, **settings: Any) -> Summary:
+    """Write every node's embedding. The inner product of two is their score."""
+    from biggae.inference.writing import write_embeddings
+    from biggae.training.run import Run
+
+    chosen = EmbedSettings.build(settings)
+    return write_embeddings(Run.open(run), local_path(output), chosen, overwrite)
+
+
+def evaluate(run: PathLike, **settings: Any) -> Summary:
+    """Measure a RUN on its test edges, beside baselines."""
+    from biggae.evaluation.evaluate import evaluate_run
+    from biggae.training.run import Run
+
+    chosen = EvaluateSettings.build(settings)
+    return evaluate_run(Run.open(run), chosen.ks, chosen.embeddings)
+
+
+def score(
+    run: PathLike, pairs: Any, output: PathLike, *, overwrite: bool = False, **settings: Any
+) -> Summary:
+    """Score given pairs, with a calibrated probability."""
+    from biggae.data.outputs import PAIRS, claim
+    from biggae.inference.answers import write_scores
+    from biggae.training.run import Run
+
+    path = claim(output, PAIRS, overwrite, _paths(pairs))
+    return write_scores(Run.open(run), pairs, path, ScoreSettings.build(settings))
+
+
+def recommend(
+    run: PathLike, output: PathLike, *, overwrite: bool = False, **settings: Any
+) -> Summary:
+    """Predict new links: each node's best, or the graph's."""
+    from biggae.data.outputs import PAIRS, claim
+    from biggae.inference.answers import write_recommendations
+    from biggae.training.run import Run
+
+    chosen = RecommendSettings.build(settings)
+    return write_recommendations(
+        Run.open(run), claim(output, PAIRS, overwrite, _paths(chosen.ids)), chosen
+    )
+
+
+def match(run: PathLike, output: PathLike, *, overwrite: bool = False) -> Summary:
+    """Pair nodes off, each at most once, for the highest total score."""
+    from biggae.data.outputs import PAIRS, claim
+    from biggae.inference.answers import write_matches
+    from biggae.training.run import Run
+
+    return write_matches(Run.open(run), claim(output, PAIRS, overwrite))
+
+
+def report(run: PathLike, output: PathLike, *, overwrite: bool = False) -> Summary:
+    """Write one HTML page on a RUN's quality."""
+    from biggae.data.outputs import REPORT, claim
+    from biggae.evaluation.report import write_report
+    from biggae.training.run import Run
+
+    return write_report(Run.open(run), claim(output, REPORT, overwrite))
+
+
+def dataset(name: str, output: PathLike, **settings: Any) -> Summary:
+    """Write cora, citeseer, pubmed or a synthetic graph as parquet."""
+    from biggae.data.datasets import write_dataset
+
+    return write_dataset(name, local_path(output), settings)
+
+
+def fit(
+    edges: Any,
+    /,
+    output: PathLike,
+    *,
+    run: PathLike | None = None,
+    config: PathLike | None = None,
+    overwrite: bool = False,
+    **settings: Any,
+) -> Summary:
+    """Go from an edge list to embeddings: prepare, train, embed and evaluate."""
+    settings = _over_config(config, settings)
+    stages = {
+        kind: {name: settings.pop(name) for name in kind.declared() & settings.keys() - NOT_IN_FIT}
+        for kind in (TrainSettings, EmbedSettings, EvaluateSettings)
+    }
+    for kind, chosen in {**stages, PrepareSettings: settings}.items():
+        kind.build(chosen)  # a bad flag of a late stage fails before the first
+    from biggae.data.outputs import EMBEDDINGS, claim
+    from biggae.training.run import FITTED_GRAPH, locked
+
+    path = claim(output, EMBEDDINGS, overwrite, _paths(edges, settings.get("nodes")))
+    folder = Path(f"{path}.run") if run is None else local_path(run)
+    with locked(folder):
+        graph = prepare(edges, folder / FITTED_GRAPH, overwrite=overwrite, **settings)
+    training = train(folder / FITTED_GRAPH, folder, overwrite=overwrite, **stages[TrainSettings])
+    written = embed(folder, path, overwrite=overwrite, **stages[EmbedSettings])
+    measured = evaluate(folder, **stages[EvaluateSettings])
+    quoted = shlex.quote(f"./{folder}" if str(folder).startswith("-") else str(folder))
+    say(
+        f"next, try:\n  biggae recommend {quoted} -o links.parquet --top 10\n"
+        f"  biggae report {quoted} -o report.html"
+    )
+    return graph | training | measured | {"output": written["output"], "dim": written["dim"]}
+
+
+def _over_config(config: PathLike | None, settings: dict[str, Any]) -> dict[str, Any]:
+    return read_config(config) | {
+        name: value for name, value in settings.items() if value is not None
+    }
+
+
+def _paths(*inputs: Any) -> list[PathLike]:
+    return [given for given in inputs if isinstance(given, str | os.PathLike)]

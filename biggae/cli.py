@@ -1,0 +1,134 @@
+"""The command line: each command is a call of the function of that name in `biggae.api`."""
+
+import errno
+import json
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import Field, fields
+from typing import Any, NoReturn
+
+import click
+
+import biggae
+from biggae import api, config
+from biggae.console import is_speaker, printable
+from biggae.errors import BiggaeError, UserError
+from biggae.evaluation.text import render
+
+_METAVARS = {int: "N", float: "X"}
+
+
+def _option(declared: Field) -> click.Option:
+    """A setting's flag. Left out, it is None, so that a config file or a preset can fill it."""
+    details, flag = declared.metadata, config.flag(declared.name)
+    usual = "" if declared.default in (None, False) else f" [default: {declared.default}]"
+    common = {"help": details["help"] + usual, "default": None}
+    if details["kind"] is bool:
+        both_ways = f"{flag}/--no-{flag[2:]}" if declared.default is None else flag
+        return click.Option([both_ways], is_flag=True, **common)
+    if details["choices"]:
+        return click.Option([flag], type=click.Choice(details["choices"]), **common)
+    kind = str if details["kind"] is object else details["kind"]
+    metavar = details["metavar"] or _METAVARS[kind]
+    return click.Option([flag], type=kind, metavar=metavar, multiple=flag == "--id", **common)
+
+
+def _options(*kinds: type[config.Settings], without: Sequence[str] = ()) -> Iterator[click.Option]:
+    return (_option(field) for kind in kinds for field in fields(kind) if field.name not in without)
+
+
+def _output(metavar: str) -> list[click.Option]:
+    return [
+        click.Option(["-o", "--output"], required=True, metavar=metavar, help="Where to write."),
+        click.Option(["--overwrite"], is_flag=True, help="Replace what biggae wrote there before."),
+    ]
+
+
+def _command(
+    function: Callable[..., api.Summary], arguments: str, *options: click.Option
+) -> click.Command:
+    names = {f"{name}_argument": name.upper() for name in arguments.split()}
+
+    def call(as_json: bool, **given: Any) -> None:
+        if int(os.environ.get("WORLD_SIZE", 1)) > 1 and function not in (api.train, api.embed):
+            raise UserError(
+                f"only train and embed run under torchrun; run {function.__name__} alone"
+            )
+        positional = [given.pop(name) for name in names]
+        result = function(*positional, **{k: v for k, v in given.items() if v not in (None, ())})
+        if as_json and is_speaker():
+            click.echo(json.dumps(result))
+        elif "baselines" in result:
+            click.echo(render(result))
+
+    parameters = [click.Argument([name], metavar=metavar) for name, metavar in names.items()]
+    as_json = click.Option(["--json", "as_json"], is_flag=True, help="Print the result as JSON.")
+    return click.Command(
+        function.__name__,
+        callback=call,
+        params=[*parameters, *options, as_json],
+        help=function.__doc__,
+    )
+
+
+_CONFIG = click.Option(["--config"], metavar="FILE.toml", help="Settings; flags take precedence.")
+_RUN = click.Option(["--run"], metavar="RUN", help="Where to keep the run. [default: OUTPUT.run]")
+_FIT = config.PrepareSettings, config.TrainSettings, config.EmbedSettings, config.EvaluateSettings
+
+commands = click.Group(
+    "biggae",
+    [
+        _command(
+            api.fit,
+            "edges",
+            *_output("FILE"),
+            _RUN,
+            _CONFIG,
+            *_options(*_FIT, without=[*api.NOT_IN_FIT]),
+        ),
+        _command(api.prepare, "edges", *_output("GRAPH"), *_options(config.PrepareSettings)),
+        _command(api.train, "graph", *_output("RUN"), _CONFIG, *_options(config.TrainSettings)),
+        _command(api.embed, "run", *_output("FILE"), *_options(config.EmbedSettings)),
+        _command(api.evaluate, "run", *_options(config.EvaluateSettings)),
+        _command(api.score, "run pairs", *_output("FILE"), *_options(config.ScoreSettings)),
+        _command(api.recommend, "run", *_output("FILE"), *_options(config.RecommendSettings)),
+        _command(api.match, "run", *_output("FILE")),
+        _command(api.report, "run", *_output("FILE")),
+        _command(api.dataset, "name", _output("DIR")[0], *_options(config.SyntheticSettings)),
+    ],
+    help="Embeddings and predicted links for large graphs, from graph auto-encoders.",
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+click.version_option(biggae.__version__, prog_name="biggae")(commands)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    try:
+        commands.main(arguments, "biggae", standalone_mode=False)
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        sys.exit(2)
+    except click.ClickException as error:
+        _fail(error.format_message(), 2)
+    except click.Abort:
+        _fail("interrupted", 130)
+    except BiggaeError as error:
+        _fail(str(error), error.exit_status)
+    except MemoryError:
+        _fail("out of memory; see docs/performance.md for what each stage needs", 1)
+    except OSError as error:
+        no_room = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        _fail(
+            f"{error}; free some space and run it again" if no_room else str(error),
+            1 if no_room else 2,
+        )
+
+
+def _fail(message: str, status: int) -> NoReturn:
+    if os.environ.get("LOCAL_RANK", "0") != "0":
+        # If the first rank has the same error, it prints it and torchrun ends this one meanwhile.
+        time.sleep(3)
+    click.echo(f"error: {printable(message)}", err=True)
+    sys.exit(status)

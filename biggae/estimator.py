@@ -1,0 +1,127 @@
+"""biggae in the manner of scikit-learn."""
+
+import shutil
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+from sklearn.base import BaseEstimator
+from sklearn.utils.validation import check_is_fitted
+
+from biggae import api
+from biggae.config import PrepareSettings
+from biggae.console import listed
+from biggae.data.graph import Graph
+from biggae.errors import UserError
+from biggae.files import PathLike, entries, local_path, new_folder
+from biggae.inference.embedding import Embeddings, chosen_sides
+from biggae.inference.naming import Directory
+from biggae.training.run import FITTED_GRAPH, Run
+
+
+class GraphAutoEncoder(BaseEstimator):
+    """Parameters are the flags of `biggae train` and `biggae prepare`; None leaves the default.
+
+    A graph is a path, an Arrow table, a pandas or Polars frame, a scipy sparse matrix, a NetworkX
+    or DGL graph, or a 2 × E `edge_index`. Rows of embeddings follow `ids_`, which is sorted; in a
+    bipartite graph the src side comes first, and `sides_` says which is which.
+    """
+
+    def __init__(
+        self,
+        *,
+        preset: str = "default",
+        model: str = "gae",
+        dim: int | None = None,
+        hidden: int | None = None,
+        fanout: str | int | tuple[int, ...] | None = None,
+        batch_size: int | None = None,
+        lr: float | None = None,
+        steps: int | None = None,
+        seed: int = 0,
+        device: str = "auto",
+        no_features: bool = False,
+        no_table: bool = False,
+        bipartite: bool = False,
+        weight: str | None = None,
+        val: float | None = None,
+        test: float | None = None,
+        split_seed: int = 0,
+    ) -> None:
+        self.preset, self.model, self.dim, self.hidden = preset, model, dim, hidden
+        self.fanout, self.batch_size, self.lr, self.steps = fanout, batch_size, lr, steps
+        self.seed, self.device = seed, device
+        self.no_features, self.no_table = no_features, no_table
+        self.bipartite, self.weight = bipartite, weight
+        self.val, self.test, self.split_seed = val, test, split_seed
+
+    def fit(self, graph: Any, y: None = None, **inputs: Any) -> Self:
+        """`inputs` are further settings of `biggae.prepare`, such as `nodes` or `src`."""
+        folder = TemporaryDirectory(prefix="biggae-")
+        training = self.get_params()
+        preparing = {name: training.pop(name) for name in PrepareSettings.declared() & training.keys()}
+        api.prepare(graph, Path(folder.name, FITTED_GRAPH), **preparing | inputs)
+        api.train(Path(folder.name, FITTED_GRAPH), folder.name, **training)
+        self._folder = folder  # removed with this estimator
+        return self._open(Path(folder.name))
+
+    def transform(self, graph: Any = None, **inputs: Any) -> np.ndarray:
+        """Embeddings of the fitted graph, or of another in the order of its sorted ids."""
+        check_is_fitted(self)
+        if graph is None:
+            return Embeddings(Run.open(self.run_), "all").matrix().numpy()
+        settings = {"bipartite": self.bipartite, "weight": self.weight, "val": 0, "test": 0}
+        with TemporaryDirectory(prefix="biggae-") as folder:
+            api.prepare(graph, Path(folder, "graph"), **settings | inputs)
+            other = Graph.open(Path(folder, "graph"))
+            return Embeddings(Run.open(self.run_), "all", other).matrix().numpy()
+
+    def fit_transform(self, graph: Any, y: None = None, **inputs: Any) -> np.ndarray:
+        return self.fit(graph, **inputs).transform()
+
+    def vectors(self, ids: Any, side: str | None = None) -> np.ndarray:
+        """The embeddings of some nodes of the fitted graph, by id or name."""
+        check_is_fitted(self)
+        graph = Run.open(self.run_).graph
+        directory, own, wanted = Directory(graph), chosen_sides(graph, side)[0], pa.array(ids)
+        nodes = directory.find(wanted, own)
+        if (nodes < 0).any():
+            raise UserError(
+                f"{listed(wanted.filter(nodes < 0).to_pylist())} {directory.unknown(own)}"
+            )
+        return self.transform()[nodes]
+
+    def evaluate(self) -> dict[str, Any]:
+        check_is_fitted(self)
+        return api.evaluate(self.run_)
+
+    def save(self, path: PathLike) -> None:
+        """Write a RUN folder with its graph inside, which every command takes."""
+        check_is_fitted(self)
+        target, run = local_path(path), Run.open(self.run_)
+        if entries(target):
+            raise UserError(f"{target} is not empty; choose a new folder")
+        with new_folder(target) as folder:
+            shutil.copytree(run.path, folder, dirs_exist_ok=True)
+            if not (folder / FITTED_GRAPH).exists():
+                shutil.copytree(run.graph.path, folder / FITTED_GRAPH)
+            Run.open(folder).point_at(Graph.open(folder / FITTED_GRAPH))
+
+    @classmethod
+    def load(cls, path: PathLike) -> Self:
+        """Open any RUN folder."""
+        run = Run.open(path)
+        stored = run.graph.manifest["request"]["settings"] | run.manifest["asked"]
+        stored["steps"] = run.progress.asked_steps
+        known = cls().get_params().keys() & stored.keys()
+        return cls(**{name: stored[name] for name in known})._open(run.path)
+
+    def _open(self, path: Path) -> Self:
+        graph = Run.open(path).graph
+        ids = [graph.ids(side).to_numpy() for side in graph.sides]
+        self.run_ = path.resolve()
+        self.ids_ = np.concatenate(ids, dtype=None if ids[0].dtype == ids[-1].dtype else object)
+        self.sides_ = np.repeat([side.name for side in graph.sides], list(map(len, ids)))
+        return self

@@ -1,0 +1,74 @@
+"""Anyone's vectors, joined to a graph's nodes by id."""
+
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import torch
+from torch import Tensor
+
+from biggae.console import warn
+from biggae.data.graph import Graph
+from biggae.data.ids import find_ids
+from biggae.data.outputs import EMBEDDINGS, kind_of
+from biggae.data.read.columns import id_column
+from biggae.data.read.inputs import is_path, open_nodes
+from biggae.data.read.source import Batch
+from biggae.data.vectors import is_vector, read_vectors
+from biggae.errors import UserError
+
+
+def read_embeddings(given: Any, graph: Graph) -> Tensor:
+    """A table of `id` and a list column or numeric columns; with two sides, also `side`."""
+    with TemporaryDirectory() as scratch:
+        source = open_nodes(given, "utf-8", [], Path(scratch))
+        id_name = id_column(source)
+        if graph.bipartite and "side" not in source.columns:
+            raise UserError(f"{source.name} needs a column 'side', holding src or dst")
+        rest = [name for name in source.columns if name not in (id_name, "side", "name", "label")]
+        lists = [n for n in rest if n == "embedding" or is_vector(source.head.column(n).type)]
+        if not rest or not len(source.head):
+            raise UserError(f"{source.name} holds no vectors; it needs rows of id and embedding")
+        width = read_vectors(source.head, lists[0]).shape[1] if lists else len(rest)
+
+        def vectors(batch: Batch) -> np.ndarray:
+            if not lists:
+                return np.column_stack([batch.numbers(name) for name in rest])
+            matrix = read_vectors(batch, lists[0], width)
+            return matrix if isinstance(matrix, np.ndarray) else matrix.toarray()
+
+        ids, sides, parts = [], [], []
+        for batch in source.read([id_name, *(lists[:1] or rest), *["side"] * graph.bipartite]):
+            parts.append(vectors(batch).astype(np.float32))
+            batch.refuse(
+                ~np.isfinite(parts[-1]).all(axis=1), id_name, "has a vector that is not finite"
+            )
+            ids.append(batch.ids(id_name))
+            sides.append(batch.column("side") if graph.bipartite else pa.repeat("node", len(batch)))
+
+    nodes = np.full(sum(map(len, parts)), -1)
+    for side in graph.sides:
+        found = find_ids(pa.chunked_array(ids), graph.ids(side))
+        own = (found >= 0) & (
+            find_ids(pa.chunked_array(sides), pa.chunked_array([[side.name]])) == 0
+        )
+        nodes[own] = found[own] + side.start
+    rows = np.bincount(nodes[nodes >= 0], minlength=graph.num_nodes)
+    if rows.max() != 1:
+        problem = "has two rows for one id" if rows.any() else f"shares no id with {graph.path}"
+        raise UserError(f"{source.name} {problem}; it needs one row per node")
+    if absent := int((rows == 0).sum()):
+        warn(f"{source.name} has no vector for {absent:,} nodes; they get zeros")
+    if is_path(given) and kind_of(Path(given)) == EMBEDDINGS and Path(given).suffix != ".csv":  # noqa: SIM102
+        if pq.read_metadata(given).metadata[b"biggae.edges"] == b"all":
+            warn(
+                f"{given} was propagated over the test edges too, which flatters it; embed with --edges train"
+            )
+    z, start = np.zeros((graph.num_nodes + 1, width), np.float32), 0
+    for part in parts:
+        z[nodes[start : start + len(part)]] = part  # rows of unknown ids go to the spare last one
+        start += len(part)
+    return torch.from_numpy(z[:-1])

@@ -1,0 +1,98 @@
+"""Metrics from scores, each with a 95% confidence interval. Ties count half throughout."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+Z95 = 1.96
+
+
+class Estimate(NamedTuple):
+    value: float
+    low: float
+    high: float
+
+
+def estimate(value: float, variance: float) -> Estimate:
+    margin = Z95 * math.sqrt(variance)
+    return Estimate(float(value), max(0.0, float(value) - margin), min(1.0, float(value) + margin))
+
+
+def mean(values: np.ndarray) -> Estimate:
+    """Of independent values between 0 and 1."""
+    return estimate(values.mean(dtype=np.float64), _variance_of_mean(values))
+
+
+def _variance_of_mean(values: np.ndarray) -> float:
+    """With a 0 and a 1 added, so that a few equal values do not look certain."""
+    return float(np.append(values, [0, 1]).var(ddof=1) / len(values))
+
+
+def share_beaten(scores: np.ndarray, rivals: np.ndarray) -> np.ndarray:
+    rivals = np.sort(rivals)
+    return (rivals.searchsorted(scores, "left") + rivals.searchsorted(scores, "right")) / (
+        2 * len(rivals)
+    )
+
+
+def auc(positive: np.ndarray, negative: np.ndarray) -> Estimate:
+    """The area under the ROC curve, with DeLong's variance."""
+    beaten, beating = share_beaten(positive, negative), share_beaten(negative, positive)
+    return estimate(beaten.mean(), _variance_of_mean(beaten) + _variance_of_mean(beating))
+
+
+def average_precision(positive: np.ndarray, negative: np.ndarray) -> Estimate:
+    """As scikit-learn defines it, with a binomial interval over the positives."""
+    positive, negative = np.sort(positive), np.sort(negative)
+    true = len(positive) - positive.searchsorted(positive)
+    false = len(negative) - negative.searchsorted(positive)
+    value = (true / (true + false)).mean()
+    shrunk = (value * len(positive) + 1) / (len(positive) + 2)
+    return estimate(value, shrunk * (1 - shrunk) / len(positive))
+
+
+def ranks(positive: Tensor, rivals: Tensor, tolerance: float = 0) -> np.ndarray:
+    """Each positive's rank from 1 in its row of rivals, where -inf marks no rival.
+
+    A rival ties if it is within `tolerance` of the positive, relative to it.
+    """
+    own, others = positive.numpy()[:, None], rivals.numpy()
+    margin = tolerance * np.abs(own)
+    above, level = (
+        np.add.reduce(beats, axis=1, dtype=np.int32)
+        for beats in (others > own + margin, others >= own - margin)
+    )
+    return 1 + (above + level) / 2
+
+
+def ranking_metrics(rank: np.ndarray, ks: list[int]) -> dict[str, Estimate]:
+    return {"mrr": mean(1 / rank)} | {f"hits@{k}": mean(rank <= k) for k in ks}
+
+
+def pooled_ranking_metrics(
+    positive: np.ndarray, negative: np.ndarray, ks: list[int]
+) -> dict[str, Estimate]:
+    """Against one pool of negatives, as in the Open Graph Benchmark: a hit beats the K-th."""
+    rank = 1 + len(negative) * (1 - share_beaten(positive, negative))
+    best_first = np.append(np.sort(negative)[::-1], np.full(max(ks), -np.inf))
+    return {"mrr": mean(1 / rank)} | {f"hits@{k}": mean(positive > best_first[k - 1]) for k in ks}
+
+
+def retrieval_metrics(hits: np.ndarray, relevant: np.ndarray, ks: list[int]) -> dict[str, Estimate]:
+    """`hits[i, r]` says whether query i's result r is one of its `relevant[i]` targets."""
+    gains = 1 / np.log2(np.arange(2, max(ks) + 2))
+    found = {}
+    for k in ks:
+        ideal = np.cumsum(gains)[np.minimum(relevant, k) - 1]
+        found[f"recall@{k}"] = mean(hits[:, :k].sum(axis=1) / relevant)
+        found[f"ndcg@{k}"] = mean(hits[:, :k] @ gains[: hits[:, :k].shape[1]] / ideal)
+    return found
+
+
+def without(scores: Tensor, places: tuple[np.ndarray, np.ndarray]) -> Tensor:
+    """Mark these places of a score matrix as holding no rival."""
+    scores[torch.from_numpy(places[0]), torch.from_numpy(places[1])] = -torch.inf
+    return scores

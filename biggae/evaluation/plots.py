@@ -1,0 +1,108 @@
+"""The report's figures, as images that a page can carry inside itself."""
+
+import base64
+import io
+from typing import Any
+
+import numpy as np
+from matplotlib import colormaps
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from sklearn.manifold import TSNE
+from sklearn.metrics import precision_recall_curve, roc_curve
+
+from biggae.evaluation.text import NAMES
+
+COLOURS = {
+    "model": "#1f5fbf",
+    "untrained": "#8a8f98",
+    "adamic_adar": "#d9822b",
+    "preferential_attachment": "#2f9e6e",
+}
+MAP_CLASSES = 10
+
+
+def _figure(*panels: tuple[str, str], height: float = 3.2) -> tuple[Figure, list[Axes]]:
+    figure = Figure(figsize=(9, height), layout="constrained")
+    axes = list(figure.subplots(1, len(panels), squeeze=False)[0])
+    for panel, (x_label, y_label) in zip(axes, panels, strict=True):
+        panel.set(xlabel=x_label, ylabel=y_label)
+        panel.spines[["top", "right"]].set_visible(False)
+    return figure, axes
+
+
+def _data_url(figure: Figure) -> str:
+    image = io.BytesIO()
+    figure.savefig(image, format="png", dpi=150, metadata={"Software": None})
+    return "data:image/png;base64," + base64.b64encode(image.getvalue()).decode()
+
+
+def learning_curves(rows: list[dict[str, Any]], kept_step: int) -> str:
+    titles = {"loss": "training loss", "val_auc": "validation AUC", "val_mrr": "validation MRR"}
+    keys = [key for key in titles if key == "loss" or any(key in row for row in rows)]
+    figure, axes = _figure(*(("step", titles[key]) for key in keys), height=2.7)
+    for panel, key in zip(axes, keys, strict=True):
+        logged = [row for row in rows if key in row]
+        panel.plot(
+            [row["step"] for row in logged],
+            [row[key] for row in logged],
+            ".-",
+            color=COLOURS["model"],
+        )
+        panel.axvline(kept_step, color=COLOURS["untrained"], linestyle=":")
+    return _data_url(figure)
+
+
+def curves(scores: dict[str, np.ndarray], is_edge: np.ndarray) -> str:
+    figure, (roc, pr) = _figure(
+        ("false positive rate", "true positive rate"), ("recall", "precision")
+    )
+    for name, values in scores.items():
+        style: dict[str, Any] = {"color": COLOURS[name], "zorder": 3 if name == "model" else 2}
+        roc.plot(*roc_curve(is_edge, values)[:2], label=NAMES[name], **style)
+        precision, recall, _ = precision_recall_curve(is_edge, values)
+        pr.plot(recall, precision, drawstyle="steps-post", **style)
+    roc.legend(frameon=False, loc="lower right")
+    return _data_url(figure)
+
+
+def by_degree(results: dict[str, dict[str, Any]]) -> str:
+    label = "lower training degree of the two ends"
+    figure, axes = _figure((label, "AUC"), (label, "MRR"))
+    for panel, key in zip(axes, ("auc", "mrr"), strict=True):
+        for name, found in results.items():
+            bands = found["by_degree"]
+            values = [band.get(key, np.nan) for band in bands]
+            panel.plot(
+                [band["degree"] for band in bands],
+                values,
+                ".-",
+                color=COLOURS[name],
+                label=NAMES[name],
+            )
+    axes[1].legend(frameon=False)
+    return _data_url(figure)
+
+
+def node_map(z: np.ndarray, classes: np.ndarray, names: list[str]) -> str:
+    """t-SNE of some nodes. The commonest classes get a colour each."""
+    jitter = np.random.default_rng(0).normal(
+        0, 1e-4, (len(z), z.shape[1] + 1)
+    )  # equal rows break it
+    spread = np.pad(z, ((0, 0), (0, 1))) + jitter
+    points = TSNE(perplexity=min(30, (len(z) - 1) / 3), max_iter=500, random_state=0).fit_transform(
+        spread
+    )
+    figure, (panel,) = _figure(("", ""), height=5.5)
+    panel.set_axis_off()
+    counts = np.bincount(classes)
+    shown = np.argsort(-counts, kind="stable")[: min(MAP_CLASSES, np.count_nonzero(counts))]
+    panel.scatter(*points[~np.isin(classes, shown)].T, s=8, color="#d0d3d8")
+    dots = [
+        panel.scatter(*points[classes == number].T, s=10, color=colormaps["tab10"](place))
+        for place, number in enumerate(shown)
+    ]
+    # A dollar sign would start matplotlib's maths mode.
+    labels = [names[number][:40].replace("$", r"\$") for number in shown]
+    figure.legend(dots, labels, frameon=False, loc="outside right center", markerscale=2)
+    return _data_url(figure)

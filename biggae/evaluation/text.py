@@ -1,0 +1,87 @@
+"""An evaluation in words and columns."""
+
+from typing import Any
+
+NAMES = {
+    "model": "model",
+    "untrained": "untrained encoder",
+    "adamic_adar": "Adamic-Adar",
+    "preferential_attachment": "pref. attachment",
+}
+_METRICS = {
+    "auc": "AUC",
+    "ap": "AP",
+    "mrr": "MRR",
+    "hits": "Hits",
+    "recall": "Recall",
+    "ndcg": "NDCG",
+}
+
+Result = dict[str, Any]
+
+
+def metric_name(key: str) -> str:
+    name, at, k = key.partition("_")[0].partition("@")
+    return _METRICS[name] + at + k
+
+
+def protocol_of(key: str) -> str:
+    return key.partition("_")[2] or ("uniform" if key == "mrr" else "auc")
+
+
+def figure(found: Result, key: str) -> str:
+    if key not in found["ci95"]:
+        return "–"
+    low, high = found["ci95"][key]
+    return f"{found[key]:.3f} ±{max(high - found[key], found[key] - low):.3f}"
+
+
+def comparison(result: Result) -> tuple[list[str], dict[str, list[list[str]]]]:
+    """Column titles, and under each description of negatives a row per metric."""
+    columns = {"model": result["test"]} | result["baselines"]
+    groups: dict[str, list[list[str]]] = {}
+    for key in result["test"]["ci95"]:
+        rows = groups.setdefault(result["test"]["negatives"][protocol_of(key)], [])
+        rows.append([metric_name(key), *(figure(found, key) for found in columns.values())])
+    return [NAMES[name] for name in columns], groups
+
+
+def verdicts(result: Result) -> list[str]:
+    """Where the model loses, and what else a reader must know."""
+    lines = []
+    for name, keys in result["loses_to"].items():
+        lost = (metric_name(k) + (f" ({protocol_of(k)})" if "_" in k else "") for k in keys)
+        lines.append(f"The model loses to the {NAMES[name]} baseline in {', '.join(lost)}.")
+    if result["test_edges_left_out"]:
+        count = result["test_edges_left_out"]
+        lines.append(f"{count:,} test edges are left out, because an earlier run trained on them.")
+    if labels := result["labels"]:
+        lines.append(
+            f"Labels ({labels['classes']} classes, {labels['nodes']:,} nodes): logistic regression "
+            f"accuracy {figure(labels, 'probe_accuracy')} against {labels['majority_accuracy']:.3f} "
+            f"for the commonest class; k-means NMI {figure(labels, 'kmeans_nmi')}."
+        )
+    return lines
+
+
+def render(result: Result) -> str:
+    test = result["test"]
+    if not test:
+        return "\n".join(["There are no test edges to measure on.", *verdicts(result)])
+
+    def line(cells: list[str]) -> str:
+        return f"  {cells[0]:<12}" + "".join(f"{cell:<19}" for cell in cells[1:]).rstrip()
+
+    titles, groups = comparison(result)
+    lines = [f"{test['edges']:,} test edges; ± is a 95% confidence interval", line(["", *titles])]
+    for negatives, rows in groups.items():
+        lines += [f"against {negatives}", *map(line, rows)]
+    lines += [
+        "by the lower training degree of the two ends",
+        line(["degree", "edges", "AUC", "MRR"]),
+    ]
+    for band in test["by_degree"]:
+        lines.append(
+            line([band["degree"], f"{band['edges']:,}", figure(band, "auc"), figure(band, "mrr")])
+        )
+    return "\n".join(lines + verdicts(result))

@@ -1,0 +1,52 @@
+"""The feature rows that a block needs."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from biggae.data.features import Features, SparseFeatures
+from biggae.memory import as_tensor
+from biggae.sampling.sparse import Csr, fetch
+
+
+@dataclass(frozen=True)
+class SparseRows:
+    matrix: Csr
+    transposed: Csr | None  # for the gradient
+    chosen: Tensor | None = None  # the rows wanted, if the matrix has more
+
+
+FeatureRows = Tensor | SparseRows
+
+
+class FeatureStore:
+    def __init__(self, features: Features, device: torch.device | str = "cpu") -> None:
+        self.count, self.width = features.shape
+        self.matrix: Tensor | Csr
+        if isinstance(features, SparseFeatures):
+            parts = features.indptr, features.indices, features.values
+            self.matrix = Csr(*(as_tensor(part, device) for part in parts))
+        else:
+            self.matrix = as_tensor(features, device)
+
+    def rows(self, nodes: Tensor) -> FeatureRows:
+        if isinstance(self.matrix, Tensor):
+            return fetch(self.matrix, nodes)
+        if 4 * len(nodes) > self.count:  # multiplying all rows is quicker than transposing some
+            return SparseRows(self.matrix, self._transposed, nodes)
+        rows = self.matrix.rows(nodes)
+        return SparseRows(rows, rows.transposed(self.width))
+
+    def span(self, nodes: slice) -> FeatureRows:
+        """Consecutive rows, for inference."""
+        if isinstance(self.matrix, Tensor):
+            return self.matrix[nodes]
+        chosen = torch.arange(nodes.start, nodes.stop, device=self.matrix.offsets.device)
+        return SparseRows(self.matrix.rows(chosen), None)
+
+    @cached_property
+    def _transposed(self) -> Csr:
+        assert isinstance(self.matrix, Csr)
+        return self.matrix.transposed(self.width)

@@ -1,0 +1,127 @@
+"""Checkpoint storage: checksummed safetensors files, written whole or not at all."""
+
+import json
+import zlib
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from biggae.errors import BiggaeError, UserError
+from biggae.files import new_file
+
+Tensors = dict[str, Tensor]
+
+
+class Damaged(UserError):
+    def __init__(self, path: Path) -> None:
+        super().__init__(f"{path} is missing or damaged; run the training command again to mend it")
+        self.path = path
+
+
+@dataclass
+class Progress:
+    """Where training stands. With the weights and the optimisers' state, it is all of it."""
+
+    step: int = 0
+    kept_step: int = 0  # whose weights are the model: the best, or the last
+    kept: dict[str, Any] = field(default_factory=dict)  # that step's validation
+    stale: int = 0  # validations since the last real gain
+    bar: float | None = None  # the quality at that gain
+    loss_sum: float = 0.0  # since the last row of metrics
+    loss_steps: int = 0
+    seconds: float = 0.0
+    asked_steps: int | None = None  # --steps
+    finished: bool = False
+
+
+class Checkpoints:
+    """`weights-STEP` holds a model. `state-STEP`, written after it, makes that step resumable."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def steps(self) -> list[int]:
+        """Resumable steps, newest first."""
+        return sorted(self._files("state"), reverse=True)
+
+    def progress(self, step: int) -> Progress:
+        return Progress(**_read(self._path("state", step), with_tensors=False)[1])
+
+    def state(self, step: int) -> Tensors:
+        return _read(self._path("state", step))[0]
+
+    def weights(self, step: int) -> Tensors:
+        return _read(self._path("weights", step))[0]
+
+    def save_weights(self, step: int, weights: Tensors) -> None:
+        _write(self._path("weights", step), weights, {"step": step})
+
+    def save_state(self, progress: Progress, state: Tensors) -> None:
+        _write(self._path("state", progress.step), state, asdict(progress))
+
+    def prune(self) -> None:
+        """Keep the last two, the model that each had kept, and step 0: the untrained control."""
+        resumable = self.steps()[:2]
+        needed = {0, *resumable}
+        for step in resumable:
+            with suppress(Damaged):
+                needed.add(self.progress(step).kept_step)
+        for kind, kept in (("state", resumable), ("weights", needed)):
+            for step, path in self._files(kind).items():
+                if step not in kept:
+                    path.unlink()
+
+    def discard_after(self, step: int) -> None:
+        for kind in ("state", "weights"):
+            for later, path in self._files(kind).items():
+                if later > step:
+                    path.unlink()
+        for leftover in self.folder.glob(".*.partial"):
+            leftover.unlink()
+
+    def _path(self, kind: str, step: int) -> Path:
+        return self.folder / f"{kind}-{step:08}.safetensors"
+
+    def _files(self, kind: str) -> dict[int, Path]:
+        paths = self.folder.glob(f"{kind}-*.safetensors")
+        return {int(step): path for path in paths if (step := path.stem[len(kind) + 1 :]).isdigit()}
+
+
+def _checksum(tensors: Tensors) -> int:
+    checksum = 0
+    for name, tensor in sorted(tensors.items()):
+        checksum = zlib.crc32(f"{name}{list(tensor.shape)}".encode(), checksum)
+        checksum = zlib.crc32(tensor.numpy().ravel(), checksum)
+    return checksum
+
+
+def _write(path: Path, tensors: Tensors, facts: dict[str, Any]) -> None:
+    tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    text = json.dumps({"facts": facts, "tensors_crc32": _checksum(tensors)})
+    with new_file(path) as partial:
+        try:
+            save_file(tensors, partial, {"biggae": text, "crc32": str(zlib.crc32(text.encode()))})
+        except SafetensorError as error:
+            raise BiggaeError(f"cannot write {path}: {error}") from None
+
+
+def _read(path: Path, with_tensors: bool = True) -> tuple[Tensors, dict[str, Any]]:
+    try:
+        with safe_open(path, "pt") as file:
+            metadata = file.metadata() or {}
+            names = file.keys() if with_tensors else []
+            tensors = {name: file.get_tensor(name) for name in names}
+    except (FileNotFoundError, SafetensorError):
+        raise Damaged(path) from None
+    text = metadata.get("biggae", "")
+    if metadata.get("crc32") != str(zlib.crc32(text.encode())):
+        raise Damaged(path)
+    stored = json.loads(text)
+    if with_tensors and stored["tensors_crc32"] != _checksum(tensors):
+        raise Damaged(path)
+    return tensors, stored["facts"]

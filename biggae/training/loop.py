@@ -1,0 +1,181 @@
+"""The training loop: load, step, validate, save."""
+
+import math
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+
+import torch
+from torch import Tensor
+
+from biggae.console import progress as progress_bar
+from biggae.errors import BiggaeError, Interrupted
+from biggae.plan import Plan
+from biggae.training.checkpoints import Progress, Tensors
+from biggae.training.run import Run
+from biggae.training.trainer import Trainer
+
+CONFER_EVERY = 10  # steps between looks at the loss, the clock and signals
+MIN_CHECKPOINT_SECONDS = 120
+CHECKPOINT_SHARE = 0.02  # of training time, at most
+REAL_GAIN = 0.0005
+
+
+class Loop:
+    """Only rank 0 has a `run`. It validates and writes, and tells the others when to stop."""
+
+    def __init__(
+        self,
+        trainer: Trainer,
+        run: Run | None,
+        progress: Progress,
+        steps: int | None,
+        checkpoint_every: int | None = None,
+    ) -> None:
+        self.trainer, self.plan, self.run, self.progress = trainer, trainer.plan, run, progress
+        self._steps, self._checkpoint_every = steps, checkpoint_every
+        self._losses: list[Tensor] = []
+        self._best: Tensors = {}
+        self._best_is_saved = True
+        self._began = time.monotonic() - progress.seconds
+        self._checkpoint_due = time.monotonic() + MIN_CHECKPOINT_SECONDS
+        self.checkpoint_seconds = 0.0
+
+    def begin(self) -> None:
+        """Validate and store the untrained model."""
+        self._validate()
+        self._checkpoint()
+
+    def train(self) -> None:
+        progress, plan = self.progress, self.plan
+        batches = self.trainer.batches(progress.step)
+        total = plan.step_budget if self._steps is None else self._steps
+        with (
+            _stop_signals() as signals,
+            progress_bar("train", total, "steps", progress.step) as bar,
+        ):
+            while not is_done(progress, plan, self._steps):
+                progress.step += 1
+                self._losses.append(self.trainer.step(*next(batches), progress.step))
+                bar.update()
+                validate = plan.validates_at(progress.step)
+                save = progress.step % (self._checkpoint_every or math.inf) == 0
+                if not (
+                    validate or save or progress.step % CONFER_EVERY == 0 or progress.step == total
+                ):
+                    continue
+                stop, overdue = self._confer(signals)
+                if validate:
+                    bar.set_postfix(self._validate(), refresh=False)
+                if is_done(progress, plan, self._steps):
+                    break
+                if save or stop or overdue:
+                    self._checkpoint()
+                if stop:
+                    raise Interrupted(
+                        f"stopped at step {progress.step:,}, after a checkpoint; run the same "
+                        "command to go on",
+                        stop,
+                    )
+            self._checkpoint()
+
+    def _confer(self, signals: list[int]) -> tuple[int, bool]:
+        """Read the losses, and agree on whether to stop and whether a checkpoint is overdue."""
+        loss = float(torch.stack(self._losses).sum())
+        own = [loss, max(signals, default=0), time.monotonic() > self._checkpoint_due]
+        reports = torch.stack(self.trainer.ranks.gather(torch.tensor(own, dtype=torch.float64)))
+        self.progress.loss_sum += float(reports[:, 0].mean())
+        self.progress.loss_steps += len(self._losses)
+        self._losses.clear()
+        if not math.isfinite(self.progress.loss_sum):
+            raise self._diverged("the loss is")
+        return int(reports[:, 1].max()), bool(reports[0, 2])
+
+    def _diverged(self, what: str) -> BiggaeError:
+        return BiggaeError(
+            f"{what} not finite by step {self.progress.step:,}; the last good checkpoint is kept. "
+            "Lower --lr or rescale the features, and train again with --overwrite"
+        )
+
+    def _validate(self) -> dict[str, float]:
+        """Log a row of metrics, and note a new best."""
+        progress, trainer, row = self.progress, self.trainer, {}
+        if progress.loss_steps:
+            row["loss"] = progress.loss_sum / progress.loss_steps
+        progress.loss_sum, progress.loss_steps = 0.0, 0
+        if self.run and trainer.validator:
+            found = trainer.validator(trainer.model, trainer.table)
+            row |= {"val_auc": found.auc, "val_mrr": found.mrr}
+            trainer.model.blend.copy_(torch.tensor(found.blend))
+            if progress.bar is None or found.quality > progress.bar + REAL_GAIN:
+                progress.stale, progress.bar = 0, found.quality
+            elif progress.step % self.plan.validate_every == 0:  # early extra looks cost nothing
+                progress.stale += 1
+            if self._keeps_best and found.quality > progress.kept.get("quality", -math.inf):
+                progress.kept_step = progress.step
+                progress.kept = asdict(found) | {"quality": found.quality}
+                self._remember_best()
+        if self.run:
+            self.run.log({"step": progress.step, **row, "seconds": round(self._seconds(), 3)})
+        progress.stale = trainer.ranks.exchange(progress.stale)[0]
+        return row
+
+    @property
+    def _keeps_best(self) -> bool:
+        return self.plan.patience > 0 and self.trainer.validator is not None
+
+    def _remember_best(self) -> None:
+        if self.progress.step > 0:  # step 0 goes to disk at once
+            for name, tensor in self.trainer.weights().items():
+                if name not in self._best:
+                    self._best[name] = torch.empty_like(tensor, device="cpu")
+                self._best[name].copy_(tensor)
+            self._best_is_saved = False
+
+    def _checkpoint(self) -> None:
+        started, progress = time.monotonic(), self.progress
+        if self.run:
+            checkpoints, weights = self.run.checkpoints, self.trainer.weights()
+            if not all(tensor.sum().isfinite() for tensor in weights.values()):
+                raise self._diverged("the weights are")
+            if not self._keeps_best:
+                progress.kept_step = progress.step
+            if not self._best_is_saved and progress.kept_step != progress.step:
+                checkpoints.save_weights(progress.kept_step, self._best)
+            if progress.step not in checkpoints.steps():
+                checkpoints.save_weights(progress.step, weights)
+            progress.seconds, progress.asked_steps = self._seconds(), self._steps
+            progress.finished = is_done(progress, self.plan, self._steps)
+            checkpoints.save_state(progress, self.trainer.optimiser_state())
+            checkpoints.prune()
+            self._best_is_saved = True
+        self.trainer.ranks.exchange(None)  # no rank leaves before the checkpoint is safe
+        took = time.monotonic() - started
+        self.checkpoint_seconds += took
+        self._checkpoint_due = started + max(MIN_CHECKPOINT_SECONDS, took / CHECKPOINT_SHARE)
+
+    def _seconds(self) -> float:
+        return time.monotonic() - self._began
+
+
+def is_done(progress: Progress, plan: Plan, steps: int | None) -> bool:
+    if steps is not None:
+        return progress.step >= steps
+    return progress.step >= plan.step_budget or 0 < plan.patience <= progress.stale
+
+
+@contextmanager
+def _stop_signals() -> Iterator[list[int]]:
+    """Collect SIGTERM and Ctrl-C, so that the step can finish and be saved."""
+    received: list[int] = []
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    numbers = (signal.SIGTERM, signal.SIGINT) if in_main_thread else ()
+    before = {n: signal.signal(n, lambda number, _: received.append(number)) for n in numbers}
+    try:
+        yield received
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

@@ -1,0 +1,133 @@
+"""The processes of one job. A single process is a world of size 1."""
+
+import atexit
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from biggae.errors import BiggaeError, UserError
+
+# A dead rank is noticed at once. This is how long the others wait for a busy rank 0.
+TIMEOUT = timedelta(hours=2)
+
+
+@dataclass(frozen=True)
+class Ranks:
+    rank: int = 0
+    world: int = 1
+    device: torch.device = torch.device("cpu")  # noqa: RUF009
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    def broadcast(self, tensor: Tensor) -> None:
+        """Overwrite a tensor, wherever it lies, with rank 0's."""
+        if self.world > 1:
+            for part in tensor.detach().view(-1).split(1 << 24):
+                staged = part.to(self.device)
+                dist.broadcast(staged, 0)
+                part.copy_(staged)
+
+    def gather(self, tensor: Tensor, lengths: list[int] | None = None) -> list[Tensor]:
+        """Every rank's tensor, in rank order. They may differ in the given `lengths`."""
+        if self.world == 1:
+            return [tensor]
+        lengths = lengths or [len(tensor)] * self.world
+        shape = self.world, max(lengths), *tensor.shape[1:]
+        parts = torch.empty(shape, dtype=tensor.dtype, device=self.device)
+        parts[self.rank, : len(tensor)] = tensor
+        dist.all_gather(list(parts), parts[self.rank].clone())
+        return [
+            part[:length].to(tensor.device) for part, length in zip(parts, lengths, strict=True)
+        ]
+
+    def lengths(self, tensor: Tensor) -> list[int]:
+        return torch.cat(self.gather(torch.tensor([len(tensor)]))).tolist()
+
+    def exchange(self, value: Any) -> list[Any]:
+        """Every rank's value. It travels as JSON, so that no rank unpickles another's bytes."""
+        text = torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
+        return [
+            json.loads(part.numpy().tobytes()) for part in self.gather(text, self.lengths(text))
+        ]
+
+    def check_same(self, what: str, value: Any) -> None:
+        values = self.exchange(value)
+        if odd := [rank for rank, other in enumerate(values) if other != values[0]]:
+            raise UserError(f"rank {odd[0]} sees another {what} than rank 0; give all the same")
+
+    def data_parallel(self, model: nn.Module) -> nn.Module:
+        if self.world == 1 or not any(True for _ in model.parameters()):
+            return model
+        wrapped = nn.parallel.DistributedDataParallel(model, broadcast_buffers=False)
+        wrapped.register_comm_hook(self, _mean_in_rank_order)
+        return wrapped
+
+
+def _mean_in_rank_order(ranks: Ranks, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+    """A ring adds each element in an order that follows its place in the bucket, and DDP lays the
+    buckets out anew after its first step. A resumed run would then differ from an unbroken one.
+    """
+    total, *others = ranks.gather(bucket.buffer())
+    for other in others:
+        total += other
+    devices = [ranks.device] if ranks.device.type == "cuda" else None
+    done: torch.futures.Future[Tensor] = torch.futures.Future(devices=devices)  # type: ignore[arg-type]
+    done.set_result(bucket.buffer().copy_(total.div_(ranks.world)))
+    return done
+
+
+def choose_device(name: str) -> torch.device:
+    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    index = int(name.partition(":")[2] or os.environ.get("LOCAL_RANK", 0))
+    if index >= torch.cuda.device_count():
+        raise UserError(
+            f"--device {name} needs GPU {index}, and torch sees {torch.cuda.device_count()} GPUs; "
+            "run one rank per GPU, or give --device cpu"
+        )
+    if ":" in name and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > 1:
+        raise UserError(f"--device {name} would put every rank on one GPU; give --device cuda")
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+@contextmanager
+def join_ranks(device_name: str) -> Iterator[Ranks]:
+    """Join the job that torchrun started, if it started one."""
+    device = choose_device(device_name)
+    if "RANK" not in os.environ or "WORLD_SIZE" not in os.environ:
+        yield Ranks(device=device)
+        return
+    if not dist.is_initialized():
+        store, rank, world = next(dist.rendezvous("env://", timeout=TIMEOUT))
+        # After a restart torchrun's store still holds the dead ranks' addresses. Agents count
+        # restarts separately, so the count can tell attempts apart on one machine only.
+        if os.environ.get("LOCAL_WORLD_SIZE") == str(world):
+            attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+            store = dist.PrefixStore(f"attempt-{attempt}", store)
+        backend = "nccl" if device.type == "cuda" else "gloo"
+        dist.init_process_group(backend, store=store, rank=rank, world_size=world, timeout=TIMEOUT)
+        atexit.register(_leave)
+    try:
+        yield Ranks(dist.get_rank(), dist.get_world_size(), device)
+    except RuntimeError as error:
+        if "by peer" not in str(error) and not isinstance(error, dist.DistError):
+            raise
+        raise BiggaeError(
+            f"rank {dist.get_rank()} lost contact with another rank, whose message has the cause"
+        ) from error
+
+
+def _leave() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()

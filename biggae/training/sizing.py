@@ -1,0 +1,74 @@
+"""How much memory a plan needs, and where its large arrays should lie."""
+
+import os
+from dataclasses import dataclass
+
+import torch
+
+from biggae.data.graph import Graph
+from biggae.errors import UserError
+from biggae.memory import available_bytes
+from biggae.plan import Plan
+
+BASE_BYTES = 500 << 20  # Python, torch and DGL
+
+
+@dataclass(frozen=True)
+class Needs:
+    """Bytes per rank."""
+
+    table: int  # with its optimiser's state
+    leader: int  # rank 0's second table: for smoothing, then for the best step
+    step: int
+    mapped: int  # adjacency and features, which the host pages from disk
+
+    @classmethod
+    def of(cls, plan: Plan, graph: Graph) -> "Needs":
+        nodes, slots = graph.num_nodes, 2 * graph.summary["train_edges"]
+        table = 4 * nodes * plan.table_width
+        nonzeros = graph.summary["feature_nonzeros"]
+        features = 12 * nonzeros if plan.sparse_features else 4 * nodes * plan.feature_width
+        features = features if plan.feature_width else 0
+
+        rows = min(nodes, 2 * (plan.batch_size + plan.negatives))
+        step = 4 * rows * (plan.negatives + 8 * plan.dim) + plan.batch_size * (8 * plan.dim + 200)
+        for fanout in plan.sampled_fanouts:
+            # A node met through an edge has more neighbours than the mean.
+            entries = min(slots, rows * (4 * slots // nodes + 1 if fanout < 0 else fanout)) + rows
+            rows = min(nodes, entries)
+            step += 100 * entries + 16 * rows * (plan.hidden or plan.dim)
+        step += 2 * rows * (features // nodes) + 20 * plan.feature_width * (plan.hidden or plan.dim)
+
+        paper = plan.preset == "paper"
+        return cls(
+            table=(3 * table if paper else table + 4 * nodes * bool(table)) + 24 * nodes,
+            leader=0 if paper else table + 4 * slots * bool(plan.smoothing),
+            step=step,
+            mapped=8 * (nodes + slots) + 4 * slots * graph.summary["weighted"] + features,
+        )
+
+    def on_host(self, ranks: int) -> int:
+        return ranks * (BASE_BYTES + self.table + self.step) + self.leader
+
+
+def place(needs: Needs, device: torch.device, sampler: str) -> torch.device:
+    """The home of the adjacency, features and table. Refuses a plan that cannot fit."""
+    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    home, required = torch.device("cpu"), needs.on_host(ranks)
+    if device.type == "cuda":
+        free = torch.cuda.mem_get_info(device)[0]
+        if sampler != "dgl" and needs.mapped + needs.table + needs.leader + needs.step < 0.8 * free:
+            home, required = device, ranks * BASE_BYTES + 2 * needs.leader
+    if required > (available := available_bytes()):
+        flags = "--batch-size or --fanout"
+        if needs.table > needs.step:
+            flags = "--dim (--hidden in the paper preset), or with features give --no-table"
+        raise UserError(
+            f"training needs about {gibibytes(required)} of memory for {ranks} rank(s), and "
+            f"{gibibytes(available)} is free; lower {flags}, or run fewer ranks"
+        )
+    return home
+
+
+def gibibytes(count: int) -> str:
+    return f"{count / 2**30:.1f} GiB"

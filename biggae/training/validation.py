@@ -1,0 +1,87 @@
+"""Validation during training: a fixed sample of the validation edges, on fixed blocks."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from biggae.data.graph import Graph
+from biggae.evaluation import metrics
+from biggae.evaluation.heldout import HeldOut, known_places, sample_of
+from biggae.model.base import AutoEncoder
+from biggae.sampling.batches import BatchSource
+from biggae.sampling.sparse import Groups, move, take
+
+MAX_EDGES = 5000
+MAX_RANKED = 2000
+EXACT_TO_SLOTS = 1 << 21  # in a larger graph the blocks are sampled, generously
+WIDE_FANOUT = 64
+MRR_WEIGHT = 0.25
+
+
+@dataclass(frozen=True)
+class Validation:
+    auc: float
+    mrr: float
+    blend: list[float]
+
+    @property
+    def quality(self) -> float:
+        """What training maximises. AUC alone would reward popularity over precision."""
+        return self.auc + MRR_WEIGHT * self.mrr
+
+
+class Validator:
+    def __init__(
+        self, graph: Graph, held: HeldOut, source: BatchSource, device: torch.device
+    ) -> None:
+        edges = held.edges[:, sample_of(len(held), MAX_EDGES)]
+        negatives = held.negatives[:, sample_of(held.negatives.shape[1], MAX_EDGES)]
+        candidates = graph.candidates()
+        parts = [*edges, *negatives, candidates]
+        nodes = Groups.of(torch.from_numpy(np.concatenate(parts)))
+        self._rows = nodes.labels.split(list(map(len, parts)))
+        self._known = known_places(graph.adjacency("all"), edges[0, :MAX_RANKED], candidates)
+
+        first, *inner = source.plan.sampled_fanouts
+        fanouts = [-1 if first < 0 else max(first, WIDE_FANOUT), *inner]
+        if len(source.sampler.indices) <= EXACT_TO_SLOTS:
+            fanouts = [-1] * len(fanouts)
+        seeds = nodes.distinct.to(source.sampler.indptr.device)
+        self._seen = source.neighbourhood(seeds, fanouts, np.random.default_rng(0))
+        self._on_device, self._device = move(self._seen, device), device
+
+    @torch.no_grad()
+    def __call__(self, model: AutoEncoder, table: Tensor | None) -> Validation:
+        """The model's quality under the best blend of its views, found one number at a time."""
+        pooled = None if table is None else model.table_block(self._seen.blocks).gather(table)
+        views = model.views(self._on_device, move(pooled, self._device))
+        scores = [self._scores(view.float().cpu()) for view in views]
+        edges, non_edges, rivals = (torch.stack(kind) for kind in zip(*scores, strict=True))
+        rivals -= edges[:, : rivals.shape[1], None]  # a margin is all that a rank needs
+
+        def judge(blend: Sequence[float]) -> Validation:
+            weights = torch.tensor(model.view_weights(blend))
+            margins = metrics.without(torch.tensordot(weights, rivals, 1), self._known)
+            ranks = metrics.ranks(torch.zeros(len(margins)), margins)
+            beaten = metrics.share_beaten((weights @ edges).numpy(), (weights @ non_edges).numpy())
+            return Validation(float(beaten.mean()), float((1 / ranks).mean()), list(blend))
+
+        best = judge([options[0] for options in model.blend_options])
+        for place, options in enumerate(model.blend_options):
+            usual = best.blend
+            ordered = sorted(options)
+            at = ordered.index(usual[place])
+            for direction in (ordered[at + 1 :], ordered[:at][::-1]):  # climb while it helps
+                for option in direction:
+                    tried = judge([*usual[:place], option, *usual[place + 1 :]])
+                    if tried.quality <= best.quality:
+                        break
+                    best = tried
+        return best
+
+    def _scores(self, view: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        asker, target, first, second, candidates = (take(view, rows) for rows in self._rows)
+        return (asker * target).sum(1), (first * second).sum(1), asker[:MAX_RANKED] @ candidates.T

@@ -1,0 +1,8 @@
+"""`torchrun --nproc-per-node 2 jobs/embed_ddp.py RUN -o FOLDER`, with the flags of `biggae embed`."""
+
+import sys
+
+from biggae.cli import main
+
+if __name__ == "__main__":
+    main(["embed", *sys.argv[1:]])

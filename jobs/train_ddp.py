@@ -1,0 +1,8 @@
+"""`torchrun --nproc-per-node 2 jobs/train_ddp.py GRAPH -o RUN`, with the flags of `biggae train`."""
+
+import sys
+
+from biggae.cli import main
+
+if __name__ == "__main__":
+    main(["train", *sys.argv[1:]])
