@@ -196,6 +196,10 @@ class TrainSettings(Settings):
                 )
         if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", self.device):
             raise UserError(f"--device takes auto, cpu, cuda or cuda:N, not {self.device!r}")
+        if self.hidden and self.preset == "default" and not self.init_from:
+            raise UserError(
+                "the default encoder has no hidden layer; drop --hidden, or give --preset paper"
+            )
         if self.no_features and self.no_table:
             raise UserError("--no-features and --no-table leave nothing to learn from; drop one")
 

@@ -61,7 +61,9 @@ class GraphAutoEncoder(BaseEstimator):
         """`inputs` are further settings of `biggae.prepare`, such as `nodes` or `src`."""
         folder = TemporaryDirectory(prefix="biggae-")
         training = self.get_params()
-        preparing = {name: training.pop(name) for name in PrepareSettings.declared() & training.keys()}
+        preparing = {
+            name: training.pop(name) for name in PrepareSettings.declared() & training.keys()
+        }
         api.prepare(graph, Path(folder.name, FITTED_GRAPH), **preparing | inputs)
         api.train(Path(folder.name, FITTED_GRAPH), folder.name, **training)
         self._folder = folder  # removed with this estimator

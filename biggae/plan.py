@@ -117,10 +117,6 @@ def paper(settings: TrainSettings, shape: Shape) -> Plan:
 
 def default(settings: TrainSettings, shape: Shape) -> Plan:
     """Normalised linear propagation of features and of a table, and a term for the degree."""
-    if settings.hidden is not None:
-        raise UserError(
-            "the default encoder has no hidden layer; drop --hidden, or give --preset paper"
-        )
     featured, small = shape.feature_width > 0, shape.edges <= 250_000
     dim = settings.dim or (256 if small and featured else 128 if shape.nodes <= 500_000 else 64)
     popularity = dim >= 4

@@ -92,7 +92,9 @@ class Sorter:
                 yield _sorted(merged, "stable")  # timsort, which merges runs
 
 
-def _sorted(columns: dict[str, np.ndarray], kind: Literal["stable"] | None = None) -> dict[str, np.ndarray]:
+def _sorted(
+    columns: dict[str, np.ndarray], kind: Literal["stable"] | None = None
+) -> dict[str, np.ndarray]:
     keys = columns["key"]
     if (keys[1:] >= keys[:-1]).all():
         return columns

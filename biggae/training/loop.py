@@ -84,7 +84,7 @@ class Loop:
 
     def _confer(self, signals: list[int]) -> tuple[int, bool]:
         """Read the losses, and agree on whether to stop and whether a checkpoint is overdue."""
-        loss = float(torch.stack(self._losses).sum())
+        loss = float(torch.stack(self._losses).double().sum())
         own = [loss, max(signals, default=0), time.monotonic() > self._checkpoint_due]
         reports = torch.stack(self.trainer.ranks.gather(torch.tensor(own, dtype=torch.float64)))
         self.progress.loss_sum += float(reports[:, 0].mean())

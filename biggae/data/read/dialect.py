@@ -117,7 +117,7 @@ def _could_be_row(line: str, separator: str, width: int) -> bool:
 
 
 def _is_number(field: str) -> bool:
-    return re.match(NUMBER, field.replace(",", ".")) is not None
+    return re.match(NUMBER, re.sub(r",(?=\d)", ".", field)) is not None
 
 
 def _usual_width(rows: list[list[str]]) -> tuple[int, float]:

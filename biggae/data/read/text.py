@@ -161,7 +161,10 @@ def _tidy(name: str, dialect: Dialect, before: int, block: str) -> str:
     if "\ufeff" in block:  # files joined end to end keep their byte-order marks
         block = block.replace("\ufeff", "")
     if dialect.separator != " ":
-        return block.replace(f'{dialect.separator} "', f'{dialect.separator}"')
+        if ' "' in block:  # Arrow sees a quote only right after the separator
+            quoted = rf'(?m)(?:^|(?<={re.escape(dialect.separator)})) *("(?:[^"]|"")*+")'
+            block = re.sub(quoted, r"\1", block)
+        return block
     if '"' in block:
         block = re.sub(r'("[^"\n]*")|[ \t]+', lambda found: found[1] or " ", block)
     else:

@@ -1,0 +1,268 @@
+"""Timed training, of biggae or a peer. Each function here runs in a process of its own."""
+
+import importlib.util
+import os
+import shutil
+import tempfile
+import time
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from benchmarks.harness import Row, peak_mebibytes
+from benchmarks.peers.inputs import DIM, FANOUT, HIDDEN
+from biggae.data.graph import Graph
+from biggae.evaluation import metrics
+
+VGAE = {"preset": "paper", "model": "vgae", "hidden": HIDDEN, "dim": DIM, "fanout": str(FANOUT)}
+CLASSES = {
+    "DGL": "benchmarks.peers.stock_dgl:StockDgl",
+    "PyG": "benchmarks.peers.pyg:Pyg",
+    "plain torch": "benchmarks.peers.plain_torch:PlainTorch",
+    "dense reference": "benchmarks.contenders:Dense",
+    "biggae VGAE": "benchmarks.contenders:BiggaeVgae",
+    "biggae table": "benchmarks.contenders:BiggaeTable",
+    "biggae default": "benchmarks.contenders:Biggae",
+}
+
+
+class Biggae:
+    settings: dict[str, Any] = {"dim": DIM}  # noqa: RUF012
+    changes: dict[str, Any] = {}  # noqa: RUF012
+
+    def __init__(
+        self, graph: Path, nodes: Path | None, batch_size: int | None, seed: int = 0
+    ) -> None:
+        from biggae.config import TrainSettings
+        from biggae.plan import Shape, resolve
+        from biggae.training.ranks import join_ranks
+        from biggae.training.sizing import Needs, place
+        from biggae.training.start import initialise
+        from biggae.training.trainer import Trainer
+
+        self.graph = opened = Graph.open(graph)
+        asked = TrainSettings(**self.settings, batch_size=batch_size, seed=seed)
+        plan = replace(resolve(asked, Shape.of(opened, opened.transform)), **self.changes)
+        with join_ranks(os.environ.get("BIGGAE_DEVICE", "cpu")) as ranks:
+            home = place(Needs.of(plan, opened), ranks.device, "auto")
+            self.trainer = Trainer(opened, plan, ranks, home=home)
+        initialise(self.trainer)
+        self.batch_size, self.negatives = (
+            plan.batch_size * ranks.world,
+            f"pools of {plan.negatives}",
+        )
+        self.batches, self.steps = self.trainer.batches(0), 0
+
+    def step(self) -> None:
+        self.steps += 1
+        self.trainer.step(*next(self.batches), self.steps)
+
+    @torch.no_grad()
+    def embeddings(self) -> Tensor:
+        """With the usual blend: choosing one on the validation edges would flatter the curve."""
+        from biggae.model.propagation import WholeGraph
+        from biggae.sampling.features import FeatureStore
+
+        graph, trainer = self.graph, self.trainer
+        whole = WholeGraph(graph.adjacency("train"))
+        x = FeatureStore(graph.features(graph.transform)) if graph.transform else None
+        return whole.fill(trainer.model.layerwise(whole, x, trainer.table))
+
+
+class BiggaeVgae(Biggae):
+    settings = VGAE
+    changes = {"run_length": 4}  # noqa: RUF012  (as on the large graph, wherever it is tried)
+
+
+class BiggaeTable(Biggae):
+    settings = {"dim": 65}  # noqa: RUF012  (a table of 64, and the degree)
+    changes = {"smoothing": 0}  # noqa: RUF012
+
+
+class Dense:
+    negatives = "all pairs"
+
+    def __init__(self, graph: Path, nodes: Path | None, batch_size: int, seed: int = 0) -> None:
+        from biggae.model.dense import DenseReference
+
+        opened = Graph.open(graph)
+        self.batch_size = opened.summary["train_edges"]
+        self.model = DenseReference(opened, True, hidden=HIDDEN, dim=DIM, seed=seed)
+        self._optimiser = torch.optim.Adam(self.model.parameters(), lr=0.01)
+
+    def step(self) -> None:
+        self._optimiser.zero_grad()
+        self.model.loss(with_value=False).backward()
+        self._optimiser.step()
+
+    def embeddings(self) -> Tensor:
+        return self.model.encode()[0].detach()
+
+
+def _imported(name: str, allocator: bool) -> Any:
+    """The contender's class. Imports are done here, outside every timing."""
+    module, kind = CLASSES[name].split(":")
+    if name.startswith("biggae"):
+        os.environ["DGLBACKEND"] = "pytorch"
+        for needed in ("dgl", "biggae.training.train", "biggae.data.prepare"):
+            if importlib.util.find_spec(needed):
+                importlib.import_module(needed)
+    else:
+        torch.optim.Adam([torch.zeros(1, requires_grad=True)])  # its first use imports for seconds
+    if allocator:
+        importlib.import_module("biggae.memory").reuse_freed_buffers()
+    return getattr(importlib.import_module(module), kind)
+
+
+def _now() -> float:
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def throughput(
+    name: str,
+    graph: str,
+    nodes: str | None,
+    batch_size: int,
+    seconds: float,
+    allocator: bool,
+    steps: int = 0,
+) -> Row:
+    """Whole steps for `seconds`, or `steps` of them. The rate is over one epoch, set-up included."""
+    kind, path = _imported(name, allocator), Path(graph)
+    if not steps:
+        for cached in path.glob("derived/propagated-*/"):
+            shutil.rmtree(cached)
+    started = _now()
+    contender = kind(path, nodes and Path(nodes), batch_size)
+    contender.step()
+    ready, taken = _now(), 0
+    while taken < steps if steps else taken < 2 or time.perf_counter() - ready < seconds:
+        contender.step()
+        taken += 1
+    steady = taken * contender.batch_size / (_now() - ready)
+    edges = Graph.open(path).summary["train_edges"]
+    return {
+        "steady": steady,
+        "with_setup": edges / (ready - started + (edges - contender.batch_size) / steady),
+        "negatives": contender.negatives,
+        "peak_mib": peak_mebibytes(),
+    }
+
+
+def curve(
+    name: str,
+    graph: str,
+    edges: str,
+    nodes: str | None,
+    batch_size: int | None,
+    seconds: float,
+    seed: int,
+) -> Row:
+    """Validation AUC against time from the files. The clock stops while it is measured."""
+    kind, split = _imported(name, allocator=True), Graph.open(graph)
+    pairs = split.pairs("val"), split.pairs("val_negatives")
+    with tempfile.TemporaryDirectory() as folder:
+        started, path = _now(), Path(graph)
+        if name.startswith("biggae"):  # peers are handed the split; biggae makes it again
+            path = Path(folder, "graph")
+            asked = split.manifest["request"]["settings"]
+            importlib.import_module("biggae").prepare(edges, path, nodes=nodes, **asked)
+        contender = kind(path, nodes and Path(nodes), batch_size, seed)
+        spent, points = _now() - started, []
+        setup = spent
+        while True:
+            z = contender.embeddings().numpy()
+            positive, negative = (np.einsum("ij,ij->i", z[src], z[dst]) for src, dst in pairs)
+            points.append([spent, metrics.auc(positive, negative).value])
+            if spent >= seconds:
+                return {"points": points, "peak_mib": peak_mebibytes()}
+            resumed, pause = _now(), min(seconds - spent, max(0.1, 0.3 * (spent - setup)))
+            while _now() - resumed < pause:
+                contender.step()
+            spent += _now() - resumed
+
+
+def stages(name: str, graph: str, batch_size: int) -> Row:
+    """Milliseconds of a step by stage, and what its matrix products and random reads alone take."""
+    contender = _imported(name, allocator=True)(Path(graph), None, batch_size)
+    trainer, totals = (
+        contender.trainer,
+        dict.fromkeys(["sample", "blocks", "features", "model", "update"], 0.0),
+    )
+
+    def timed(owner: Any, method: str, stage: str) -> None:
+        inner = getattr(owner, method)
+
+        def call(*arguments: Any) -> Any:
+            started = _now()
+            result = inner(*arguments)
+            totals[stage] += _now() - started
+            return result
+
+        setattr(owner, method, call)
+
+    for _ in range(10):
+        contender.step()
+    timed(trainer.source.sampler, "picker", "sample")
+    timed(trainer.source, "batch", "blocks")
+    timed(trainer, "gradients", "model")
+    timed(trainer, "step", "update")
+    if trainer.source.features:
+        timed(trainer.source.features, "rows", "features")
+    for _ in range(100):
+        contender.step()
+    totals["blocks"] -= totals["sample"] + totals["features"]
+    totals["update"] -= totals["model"]
+    found = {stage: 10 * total for stage, total in totals.items()}
+
+    with torch.profiler.profile(with_flops=True) as profile:
+        contender.step()
+    flops = sum(event.flops for event in profile.key_averages() if event.key == "aten::mm")
+    rows = len(next(contender.batches)[0].seen.blocks[-1].input_nodes) * (
+        1 if trainer.table is None else 3
+    )
+    peak_flops, peak_rows = _machine_limits()
+    limit = 1000 * (flops / peak_flops + rows / peak_rows)
+    return found | {"limit": limit, "gflops": peak_flops / 1e9, "million_rows": peak_rows / 1e6}
+
+
+def _machine_limits() -> tuple[float, float]:
+    """Floating-point operations, and random rows of 256 bytes, a second."""
+    from biggae.memory import large_matrix
+    from biggae.sampling.sparse import fetch
+
+    square, table = torch.randn(1024, 1024), large_matrix(2_000_000, 64).fill_(1)
+    products, reads = [], []
+    for rows in torch.randint(len(table), (20, 50_000)):
+        started = _now()
+        square @ square
+        between = _now()
+        fetch(table, rows)
+        products.append(between - started)
+        reads.append(_now() - between)
+    return 2 * 1024**3 / min(products), 50_000 / min(reads)
+
+
+def inference(name: str, graph: str, nodes: str, run: str) -> Row:
+    """Exact embeddings into memory. biggae opens its files within the time; DGL's are loaded."""
+    kind = _imported(name, allocator=True)
+    if name == "DGL":
+        peer = kind(Path(graph), Path(nodes), 1024)
+        times = []
+        for batch_size in (8192, 65_536):
+            started = _now()
+            peer.layerwise(batch_size)
+            times.append(_now() - started)
+        return {"seconds": min(times)}
+    from biggae.inference.embedding import Embeddings
+    from biggae.training.run import Run
+
+    started = _now()
+    Embeddings(Run.open(run), "train").matrix()
+    return {"seconds": _now() - started}

@@ -1,0 +1,72 @@
+"""Whole jobs, from an edge file to parquet, and the one evaluator that judges their output."""
+
+import time
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.csv
+
+import biggae
+from benchmarks.harness import WORK, Results, Row, data_files, in_process, peak_mebibytes, split_of
+from biggae.data.graph import Graph
+
+WIDTH = 64
+
+
+def against_cleora(dataset: str, split: int, tool: str, **flags: Any) -> Row:
+    """Time one tool in a process of its own, start-up included, and judge it."""
+    graph, output = Graph.open(split_of(dataset, split)), WORK / "embeddings.parquet"
+
+    def measure() -> Row:
+        output.unlink(missing_ok=True)
+        if tool == "pycleora":
+            ends = [graph.ids(graph.sides[0]).take(nodes) for nodes in graph.pairs("train")]
+            edges = WORK / "train.txt"
+            options = pyarrow.csv.WriteOptions(include_header=False, delimiter=" ")
+            pyarrow.csv.write_csv(pa.table(ends, ["src", "dst"]), edges, options)
+        else:
+            edges = data_files(dataset)[0]
+        started = time.perf_counter()
+        job = "run_cleora" if tool == "pycleora" else "run_biggae"
+        found = in_process(
+            f"benchmarks.pipelines:{job}", edges=edges, output=output, split=split, **flags
+        )
+        return found | {"seconds": time.perf_counter() - started} | judge(graph, output)
+
+    return Results("pipelines").once(measure, dataset=dataset, split=split, tool=tool)
+
+
+def run_cleora(edges: str, output: str, split: int) -> Row:
+    from benchmarks.peers.cleora import embed
+
+    embed(Path(edges), Path(output), WIDTH)
+    return {"peak_mib": peak_mebibytes()}
+
+
+def run_biggae(edges: str, output: str, split: int, **flags: Any) -> Row:
+    with TemporaryDirectory(dir=WORK) as folder:
+        biggae.prepare(edges, f"{folder}/graph", val=0.05, test=0.10, split_seed=split)
+        trained = biggae.train(f"{folder}/graph", f"{folder}/run", seed=split, **flags)
+        biggae.embed(f"{folder}/run", output, edges="train")
+    return {
+        "peak_mib": peak_mebibytes(),
+        "steps": trained["steps"],
+        "kept_step": trained["kept_step"],
+    }
+
+
+def judge(graph: Graph, embeddings: Path) -> Row:
+    from biggae.evaluation.foreign import read_embeddings
+    from biggae.evaluation.scorers import InnerProduct
+
+    return quality(graph, InnerProduct(read_embeddings(embeddings, graph)))
+
+
+def quality(graph: Graph, scorer: Any, split: str = "test") -> Row:
+    from biggae.evaluation.heldout import HeldOut
+    from biggae.evaluation.protocols import Protocols
+
+    found = Protocols(graph, HeldOut.of(graph, split), split).judge(scorer, [10])
+    return {"auc": found["auc"], "mrr": found["mrr"]}

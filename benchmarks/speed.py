@@ -1,0 +1,303 @@
+"""biggae beside its peers: same splits, cores and width, a process each, interleaved.
+
+PyG runs in the interpreter that BIGGAE_PYG_PYTHON names, since pyg-lib pins its own torch.
+"""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+from collections.abc import Callable
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import click
+import numpy as np
+
+import biggae
+from benchmarks.contenders import VGAE
+from benchmarks.harness import (
+    ROOT,
+    WORK,
+    Results,
+    Row,
+    data_files,
+    in_process,
+    markdown_table,
+    split_of,
+)
+from benchmarks.pipelines import WIDTH, against_cleora
+
+REPEATS = 3
+BATCH_SIZES = (1024, 4096, 16_384)
+RESULTS = Results("speed")
+PYG_PYTHON = os.environ.get("BIGGAE_PYG_PYTHON", sys.executable)
+
+
+def _is_installed(name: str) -> bool:
+    if name == "PyG":
+        return not subprocess.run(
+            [PYG_PYTHON, "-c", "import pyg_lib, torch_geometric"], capture_output=True
+        ).returncode
+    return name not in ("DGL", "pycleora") or find_spec(name.lower()) is not None
+
+
+def _present(names: list[str]) -> tuple[list[str], str]:
+    found = [name for name in names if _is_installed(name)]
+    return found, "".join(f"\nMissing peer: {name}.\n" for name in names if name not in found)
+
+
+def _call(function: str, name: str, **arguments: Any) -> Row:
+    python = PYG_PYTHON if name == "PyG" else sys.executable
+    return in_process(f"benchmarks.contenders:{function}", python=python, name=name, **arguments)
+
+
+def _median(field: str, **key: Any) -> float:
+    return statistics.median(RESULTS.values(field, **key))
+
+
+def _million() -> tuple[Path, Path]:
+    """1M nodes, 8M edges and 64 features."""
+    folder, graph = WORK / "million", WORK / "million-graph"
+    if not graph.exists():
+        biggae.dataset("synthetic", folder, nodes=1_000_000, edges=8_200_000)
+        biggae.prepare(folder / "edges.parquet", graph, nodes=folder / "nodes.parquet")
+    return graph, folder / "nodes.parquet"
+
+
+def _race(
+    part: str,
+    graph: Path,
+    nodes: Path | None,
+    entrants: list[tuple[str, bool]],
+    sizes: tuple[int, ...],
+) -> str:
+    """Edges a second of each entrant, at the batch size best for it. The first is biggae."""
+
+    def run(name: str, allocator: bool, size: int, repeat: int) -> Row:
+        key = {"allocator": allocator, "batch_size": size}
+        measure = partial(_call, "throughput", name, graph=graph, nodes=nodes, seconds=3, **key)
+        return RESULTS.once(measure, part=part, name=name, repeat=repeat, **key)
+
+    best = {
+        entrant: max(sizes, key=lambda size: run(*entrant, size, 0)["with_setup"])
+        for entrant in entrants
+    }
+    for repeat in range(1, REPEATS):
+        for entrant, size in best.items():
+            run(*entrant, size, repeat)
+    lines, ours = [], None
+    for (name, allocator), size in best.items():
+        key = {"part": part, "name": name, "allocator": allocator, "batch_size": size}
+        rates = _median("with_setup", **key), _median("steady", **key)
+        ours = ours or rates
+        lines.append([
+            name + ("" if name.startswith("biggae") else ", biggae's allocator" if allocator else ", as it comes"),
+            f"{size:,}", RESULTS.values("negatives", **key)[0],
+            *(f"{rate:,.0f} ({own / rate:.1f}×)" for own, rate in zip(ours, rates, strict=True)),
+            f"{_median('peak_mib', **key):,.0f}",
+        ])  # fmt: skip
+    return markdown_table(
+        ["", "batch", "negatives", "edges/s, set-up counted", "edges/s, steps alone", "peak MiB"],
+        lines,
+    )
+
+
+def throughput() -> str:
+    """The same VGAE on 1M nodes."""
+    names, missing = _present(["DGL", "PyG"])
+    peers = [(name, tuned) for name in names for tuned in (False, True) if tuned or name == "DGL"]
+    return _race("throughput", *_million(), [("biggae VGAE", True), *peers], BATCH_SIZES) + missing
+
+
+def table() -> str:
+    """The featureless model on gowalla."""
+    entrants = [("biggae table", True), ("plain torch", False), ("plain torch", True)]
+    return _race("table", split_of("gowalla", 0), None, entrants, (4096,))
+
+
+def learning() -> str:
+    """Validation AUC against time from the files."""
+    from matplotlib.figure import Figure
+
+    names, missing = _present(["DGL", "PyG", "dense reference", "biggae VGAE", "biggae default"])
+    sizes = {"DGL": 4096, "PyG": 4096, "biggae VGAE": 16_384}
+    budgets = {"pubmed": 15, "facebook-pages": 30}
+    figure, lines = Figure(figsize=(9, 3.4), layout="constrained"), []
+    for panel, (dataset, budget) in zip(figure.subplots(1, 2), budgets.items(), strict=True):
+        edges, nodes = data_files(dataset)
+        for repeat in range(REPEATS):
+            for name in names:
+                seconds = budget / 4 if name == "biggae default" else budget
+                measure = partial(
+                    _call, "curve", name, graph=split_of(dataset, 0), edges=edges, nodes=nodes,
+                    batch_size=sizes.get(name), seconds=seconds, seed=repeat,
+                )  # fmt: skip
+                RESULTS.once(measure, part="learning", dataset=dataset, name=name, repeat=repeat)
+        curves = {
+            name: list(
+                map(np.array, RESULTS.values("points", part="learning", dataset=dataset, name=name))
+            )
+            for name in names
+        }
+        targets = [points[:, 1].max() for points in curves[names[0]]]
+        for colour, (name, repeats) in enumerate(curves.items()):
+            reached = [
+                min(p[p[:, 1] >= bar, 0], default=np.inf)
+                for p, bar in zip(repeats, targets, strict=True)
+            ]
+            seconds = statistics.median(reached)
+            lines.append([
+                dataset, name, f"{100 * statistics.median(p[:, 1].max() for p in repeats):.1f}",
+                f"{repeats[0][-1, 0]:.0f} s", f"{seconds:.1f} s" if seconds < np.inf else "not reached",
+                f"{_median('peak_mib', part='learning', dataset=dataset, name=name):,.0f}",
+            ])  # fmt: skip
+            for repeat, points in enumerate(repeats):
+                panel.plot(
+                    *points.T, color=f"C{colour}", linewidth=1, label=None if repeat else name
+                )
+        panel.set(
+            title=dataset, xlabel="seconds from the files", ylabel="validation AUC", ylim=(0.75, 1)
+        )
+    panel.legend(frameon=False)
+    figure.savefig(RESULTS.path.with_name("learning.png"), dpi=110)
+    return (
+        markdown_table(
+            ["graph", "", "best AUC", "within", f"time to {names[0]}'s best", "peak MiB"], lines
+        )
+        + missing
+    )
+
+
+def pipelines() -> str:
+    """From an edge file to parquet, without features."""
+    tools: dict[str, dict[str, Any]] = {name: {} for name in _present(["pycleora"])[0]}
+    tools |= {"biggae --steps 0": {"dim": WIDTH, "steps": 0}, "biggae": {"dim": WIDTH}}
+    lines = []
+    for dataset in ("gowalla", "road-usa-ne"):
+        rows = [
+            against_cleora(dataset, split, tool, **flags)
+            for split in range(REPEATS)
+            for tool, flags in tools.items()
+        ]
+        for tool in tools:
+            auc, mrr, seconds, peak = (
+                statistics.mean(row[field] for row in rows if row["tool"] == tool)
+                for field in ("auc", "mrr", "seconds", "peak_mib")
+            )
+            lines.append(
+                [
+                    dataset,
+                    tool,
+                    f"{100 * auc:.1f}",
+                    f"{mrr:.3f}",
+                    f"{seconds:.1f} s",
+                    f"{peak:,.0f}",
+                ]
+            )
+    return (
+        markdown_table(["graph", "", "test AUC", "MRR", "time", "peak MiB"], lines)
+        + _present(["pycleora"])[1]
+    )
+
+
+def inference() -> str:
+    """Exact embeddings of 1M nodes."""
+    graph, nodes = _million()
+    biggae.train(graph, WORK / "million-run", steps=1, **VGAE)  # type: ignore[arg-type]
+    names, missing = _present(["biggae VGAE", "DGL"])
+    for repeat in range(REPEATS):
+        for name in names:
+            measure = partial(
+                _call, "inference", name, graph=graph, nodes=nodes, run=WORK / "million-run"
+            )
+            RESULTS.once(measure, part="inference", name=name, repeat=repeat)
+    lines = [[name, f"{_median('seconds', part='inference', name=name):.2f} s"] for name in names]
+    return markdown_table(["", "time"], lines) + missing
+
+
+def ranks() -> str:
+    """One rank of one thread, and two."""
+
+    def measure(world: int) -> Row:
+        arguments = {
+            "name": "biggae VGAE",
+            "graph": str(_million()[0]),
+            "nodes": None,
+            "allocator": True,
+        }
+        arguments |= {"batch_size": 4096, "seconds": 0, "steps": 100}
+        launch = (
+            f"-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node {world}"
+        )
+        command = [
+            sys.executable,
+            *launch.split(),
+            "-m",
+            "benchmarks.harness",
+            "benchmarks.contenders:throughput",
+        ]
+        env = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+        output = subprocess.check_output(
+            [*command, json.dumps(arguments)], cwd=ROOT, env=env, text=True
+        )
+        return json.JSONDecoder().raw_decode(output)[0]
+
+    for repeat in range(REPEATS):
+        for world in (1, 2):
+            RESULTS.once(partial(measure, world), part="ranks", world=world, repeat=repeat)
+    one, two = (_median("steady", part="ranks", world=world) for world in (1, 2))
+    return markdown_table(
+        ["ranks", "edges/s"], [[1, f"{one:,.0f}"], [2, f"{two:,.0f} ({two / one:.2f}×)"]]
+    )
+
+
+def stages() -> str:
+    """Where a step of 4,096 edges goes, in milliseconds."""
+    lines = []
+    for name, graph in (("biggae VGAE", _million()[0]), ("biggae table", split_of("gowalla", 0))):
+        row = RESULTS.once(
+            partial(_call, "stages", name, graph=graph, batch_size=4096), part="stages", name=name
+        )
+        times = [row[stage] for stage in ("sample", "blocks", "features", "model", "update")]
+        lines.append(
+            [
+                name,
+                *(f"{t:.1f} ({t / sum(times):.0%})" for t in times),
+                f"{sum(times):.1f}",
+                f"{row['limit']:.1f}",
+            ]
+        )
+    header = [
+        "",
+        "DGL sampling",
+        "blocks",
+        "feature rows",
+        "forward, backward",
+        "update",
+        "step",
+        "limit",
+    ]
+    limits = f"\nThe machine: {row['gflops']:.0f} GFLOP/s and {row['million_rows']:.0f}M random rows/s.\n"
+    return markdown_table(header, lines) + limits
+
+
+PARTS: dict[str, Callable[[], str]] = {
+    part.__name__: part
+    for part in (throughput, table, learning, pipelines, inference, ranks, stages)
+}
+
+
+@click.command(help=__doc__)
+@click.argument("parts", nargs=-1, type=click.Choice(list(PARTS)))
+def main(parts: tuple[str, ...]) -> None:
+    RESULTS.publish(
+        "\n".join(f"{PARTS[part].__doc__}\n\n{PARTS[part]()}" for part in parts or PARTS)
+    )
+
+
+if __name__ == "__main__":
+    main()

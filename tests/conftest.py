@@ -1,0 +1,40 @@
+import os
+
+# One thread here and in every child, so that their bytes can be compared.
+os.environ |= {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "DGLBACKEND": "pytorch"}
+
+import numpy as np
+import pytest
+from hypothesis import settings
+from scipy import sparse
+
+import biggae
+from tests.helpers import communities, prepared
+
+settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session")
+def graphs(tmp_path_factory):
+    """Small graphs of each kind. Tests must leave them as they are."""
+    folder = tmp_path_factory.mktemp("graphs")
+    edges, nodes = communities()
+    words = sparse.csr_array(np.random.default_rng(0).random((200, 150)) < 0.05)
+    kinds = {
+        "dense": {"nodes": nodes},
+        "sparse": {"nodes": words},
+        "bare": {},
+        "weighted": {"nodes": nodes, "weight": "strength"},
+        "two-sided": {"bipartite": True, "dst_nodes": nodes},
+    }
+    return {kind: prepared(folder / kind, edges, **given) for kind, given in kinds.items()}
+
+
+@pytest.fixture(scope="session")
+def runs(graphs, tmp_path_factory):
+    """A short default run on each graph."""
+    folder = tmp_path_factory.mktemp("runs")
+    for kind, graph in graphs.items():
+        biggae.train(graph.path, folder / kind, steps=12, dim=17, device="cpu")
+    return {kind: folder / kind for kind in graphs}

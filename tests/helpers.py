@@ -1,0 +1,162 @@
+"""Small graphs, dense references, and ways to run the command line."""
+
+import contextlib
+import io
+import os
+import subprocess
+import sys
+from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import torch
+
+import biggae
+from biggae.cli import main
+from biggae.config import TrainSettings
+from biggae.data.graph import Graph
+from biggae.plan import Shape, resolve
+from biggae.training.start import initialise
+from biggae.training.trainer import Trainer
+
+ROOT = Path(__file__).parent.parent
+needs_dgl = pytest.mark.skipif(find_spec("dgl") is None, reason="DGL is not installed")
+SAMPLERS = [pytest.param("dgl", marks=needs_dgl), "torch"]
+
+
+def real(name):
+    path = Path(os.environ.get("BIGGAE_DATA", "no-data")) / name
+    if not path.exists():
+        pytest.skip(f"BIGGAE_DATA does not hold {name}")
+    return path
+
+
+def communities(nodes=200, rows=1200, groups=8, seed=0):
+    """Edges mostly within groups, with a few hubs, and a node table that hints at the group."""
+    rng = np.random.default_rng(seed)
+    src = (nodes * rng.random(rows) ** 1.5).astype(int)
+    near = rng.integers(nodes // groups, size=rows) * groups + src % groups
+    dst = np.where(rng.random(rows) < 0.9, near, rng.integers(nodes, size=rows))
+    group = np.arange(nodes) % groups
+    features = rng.standard_normal((groups, 6))[group] + rng.standard_normal((nodes, 6))
+    edges = pa.table({"src": src, "dst": dst, "strength": rng.uniform(0.2, 3, rows)})
+    return edges, pa.table({"id": np.arange(nodes), "features": list(features), "label": group})
+
+
+def prepared(path, edges, **settings):
+    biggae.prepare(edges, path, **settings)
+    return Graph.open(path)
+
+
+def trainer_for(graph, changes=None, ranks=None, home=None, **flags):
+    settings = TrainSettings(**flags)
+    plan = replace(resolve(settings, Shape.of(graph, graph.transform)), **changes or {})
+    trainer = Trainer(
+        graph, plan, ranks, sampler=settings.sampler, home=home or torch.device("cpu")
+    )
+    initialise(trainer)
+    return trainer
+
+
+def a_hat(graph, hidden=None):
+    """Â of the training edges, straight from the stored parquet."""
+    table, count = graph.table("train"), graph.num_nodes
+    weights = table["weight"].to_numpy() if graph.summary["weighted"] else np.ones(len(table))
+    a = np.zeros((count, count))
+    a[table["src"], table["dst"]] = weights / weights.mean()
+    a += a.T
+    if hidden is not None:
+        a[hidden[0], hidden[1]] = a[hidden[1], hidden[0]] = 0
+    a += np.eye(count)
+    return torch.tensor(a / np.sqrt(np.outer(a.sum(1), a.sum(1))), dtype=torch.float32)
+
+
+def dense(csr, width):
+    rows = torch.repeat_interleave(csr.offsets.diff())
+    matrix = torch.zeros(len(csr.offsets) - 1, width, device=rows.device)
+    return matrix.index_put_((rows, csr.columns.long()), csr.values, accumulate=True)
+
+
+def all_ids(graph):
+    return [node for side in graph.sides for node in graph.ids(side).to_pylist()]
+
+
+def id_pairs(graph, *splits):
+    """Stored edges as sets of the user's ids."""
+    ids = all_ids(graph)
+    splits = splits or ("train", "val", "test")
+    return {frozenset((ids[u], ids[v])) for split in splits for u, v in graph.pairs(split).T}
+
+
+def feature_matrix(graph, transform=None):
+    x = graph.features(transform or graph.transform)
+    if isinstance(x, np.ndarray):
+        return x
+    matrix = np.zeros(x.shape, np.float32)
+    matrix[np.repeat(np.arange(x.shape[0]), np.diff(x.indptr)), x.indices] = x.values
+    return matrix
+
+
+def read_embeddings(path):
+    table = pq.read_table(path)
+    return table["id"].to_pylist(), np.array(table["embedding"].to_pylist())
+
+
+def embedded_bytes(run, **settings):
+    output = Path(f"{run}.parquet")
+    biggae.embed(run, output, **settings)
+    return output.read_bytes()
+
+
+def files_in(folder):
+    paths = (path for path in folder.rglob("*") if path.is_file())
+    return {path.relative_to(folder): path.read_bytes() for path in paths}
+
+
+class Outcome(NamedTuple):
+    status: int
+    stdout: str
+    stderr: str
+
+
+def cli(*arguments):
+    """The command line, in this process."""
+    out, err, status = io.StringIO(), io.StringIO(), 0
+    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+        try:
+            main(list(map(str, arguments)))
+        except SystemExit as exit:
+            status = exit.code
+    return Outcome(status, out.getvalue(), err.getvalue())
+
+
+def refusal(*arguments):
+    """The one message of a command that a user's mistake must stop."""
+    status, stdout, stderr = cli(*arguments)
+    assert (status, stdout, stderr.count("error: ")) == (2, "", 1), stderr
+    return stderr.partition("error: ")[2]
+
+
+def start(*arguments, **options):
+    command = [sys.executable, *map(str, arguments)]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return subprocess.Popen(command, cwd=ROOT, **pipes, **options)
+
+
+def finish(process, status=0):
+    try:
+        stdout, stderr = process.communicate(timeout=300)
+    finally:
+        process.terminate()
+    assert status is None or process.returncode == status, stderr[-4000:]
+    return Outcome(process.returncode, stdout, stderr)
+
+
+def torchrun(ranks, *arguments):
+    launcher = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node"
+    return start(*launcher.split(), ranks, *arguments)

@@ -1,0 +1,39 @@
+"""What test_ranks.py runs under torchrun: GRAPH FOLDER DEVICE."""
+
+import sys
+from pathlib import Path
+
+from safetensors.torch import save_file
+
+import biggae
+from biggae.data.graph import Graph
+from biggae.training.ranks import join_ranks
+from tests.helpers import trainer_for
+
+FLAGS = {"model": "vgae", "dim": 9, "batch_size": 32, "fanout": "3"}
+PRESETS = {"default": {}, "paper": {"preset": "paper", "no_features": True}}
+
+
+def gradients_of(trainer):
+    batch = next(trainer.batches(0))
+    _, (rows, grads) = trainer.gradients(*batch)
+    table = trainer.table.new_zeros(trainer.table.shape).index_copy_(0, rows, grads)
+    return {name: p.grad for name, p in trainer.model.named_parameters()} | {"table": table}
+
+
+def main(graph, folder, device):
+    with join_ranks(device) as ranks:
+        trainer = trainer_for(Graph.open(graph), ranks=ranks, **FLAGS)
+        save_file(gradients_of(trainer), folder / f"gradients-{ranks.rank}")
+        for step, batch in zip(range(1, 9), trainer.batches(0), strict=False):
+            trainer.step(*batch, step)
+        save_file(trainer.weights(), folder / f"weights-{ranks.rank}")
+    for name, flags in PRESETS.items():
+        flags = FLAGS | flags | {"device": device}
+        biggae.train(graph, folder / f"{name}-whole", steps=24, **flags)
+        for steps in (7, 24):
+            biggae.train(graph, folder / f"{name}-parts", steps=steps, **flags)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], Path(sys.argv[2]), sys.argv[3])

@@ -1,0 +1,68 @@
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from torch.testing import assert_close
+
+import biggae
+from biggae.training.ranks import Ranks
+from tests.helpers import SAMPLERS, cli, finish, torchrun, trainer_for
+from tests.rank_worker import gradients_of
+from tests.test_ranks import check_ranks_agree
+
+pytestmark = [
+    pytest.mark.cuda,
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="torch sees no GPU"),
+]
+GPU, CPU = torch.device("cuda", 0), torch.device("cpu")
+
+
+@pytest.mark.parametrize("home", [GPU, CPU])
+@pytest.mark.parametrize("kind", ["dense", "sparse", "weighted", "two-sided"])
+def test_gradients_equal_the_cpus(graphs, kind, home):
+    flags = {"dim": 17, "fanout": "-1", "changes": {"smoothing": 0}}
+    found = gradients_of(trainer_for(graphs[kind], ranks=Ranks(device=GPU), home=home, **flags))
+    expected = gradients_of(trainer_for(graphs[kind], **flags))
+    assert_close(found, expected, check_device=False, rtol=1e-3, atol=1e-5)
+
+
+@pytest.mark.parametrize("sampler", SAMPLERS)
+@pytest.mark.parametrize("preset", ["default", "paper"])
+@pytest.mark.parametrize("bf16", [False, True])
+def test_checkpoints_move_between_devices(graphs, tmp_path, sampler, preset, bf16):
+    flags = {"preset": preset, "model": "vgae", "dim": 16, "sampler": sampler, "bf16": bf16}
+    for steps, device in ((30, "cuda"), (60, "cpu"), (100, "cuda")):
+        biggae.train(graphs["dense"].path, tmp_path, steps=steps, device=device, **flags)
+    assert biggae.evaluate(tmp_path)["test"]["auc"] > 0.7
+
+
+def test_only_building_a_batch_waits_for_the_host(graphs):
+    trainer = trainer_for(graphs["dense"], ranks=Ranks(device=GPU), home=GPU, dim=17)
+    batches = trainer.batches(0)
+    trainer.step(*next(batches), 1)
+    batch = next(batches)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that the mode is a prototype
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        loss = trainer.step(*batch, 2)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert np.isfinite(loss.item())
+
+
+def test_nccl_ranks_stay_identical_and_resume_exactly(graphs, tmp_path):
+    world = min(2, torch.cuda.device_count())
+    finish(torchrun(world, "-m", "tests.rank_worker", graphs["dense"].path, tmp_path, "cuda"))
+    check_ranks_agree(tmp_path, world)
+
+
+def test_out_of_memory_names_the_flags(graphs, tmp_path):
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction(1e-6)
+    try:
+        found = cli("train", graphs["dense"].path, "-o", tmp_path, "--dim=8192")
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert found.status == 1 and "--batch-size" in found.stderr

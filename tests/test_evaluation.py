@@ -1,0 +1,159 @@
+import sys
+
+import networkx as nx
+import numpy as np
+import pyarrow as pa
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from pytest import approx
+from sklearn.metrics import average_precision_score, ndcg_score, roc_auc_score
+
+import biggae
+from biggae.evaluation import metrics, protocols
+from biggae.evaluation.heldout import HeldOut
+from biggae.evaluation.scorers import AdamicAdar
+from biggae.evaluation.text import render
+from tests.helpers import cli, communities, prepared, read_embeddings
+
+SCORES = st.lists(st.integers(0, 9), min_size=1, max_size=40).map(np.array)
+
+
+def network(graph, *splits):
+    found = nx.empty_graph(graph.num_nodes)
+    found.add_edges_from(edge for split in splits for edge in graph.pairs(split).T.tolist())
+    return found
+
+
+def scores_of(run, tmp_path):
+    biggae.embed(run, tmp_path / "z.parquet", edges="train")
+    z = read_embeddings(tmp_path / "z.parquet")[1]
+    return z @ z.T
+
+
+@given(SCORES, SCORES)
+def test_auc_and_ap_equal_scikit_learns_with_ties(positive, negative):
+    truth, scores = [1] * len(positive) + [0] * len(negative), np.r_[positive, negative]
+    assert metrics.auc(positive, negative).value == approx(roc_auc_score(truth, scores))
+    ap = metrics.average_precision(positive, negative)
+    assert ap.value == approx(average_precision_score(truth, scores))
+    assert ap.low <= ap.value <= ap.high
+
+
+def test_the_auc_interval_covers_the_truth_19_times_in_20():
+    draws = np.random.default_rng(0).standard_normal((600, 2, 150))
+    found = [metrics.auc(positive + 2**0.5, negative) for positive, negative in draws]
+    assert np.mean([low <= 0.8413 <= high for _, low, high in found]) == approx(0.95, abs=0.03)
+
+
+@pytest.mark.parametrize("kind", ["dense", "two-sided"])
+def test_evaluate_equals_brute_force_on_embeds_output(graphs, runs, tmp_path, kind, monkeypatch):
+    monkeypatch.setattr(protocols, "HARD_WALKS", 60_000)  # enough to reach every hard negative
+    graph, scores = graphs[kind], scores_of(runs[kind], tmp_path)
+    found = biggae.evaluate(runs[kind], k=10)["test"]
+    held = HeldOut.of(graph, "test")
+    truth = np.arange(2 * len(held)) < len(held)
+    pair_scores = scores[*np.hstack([held.edges, held.negatives])]
+    assert found["auc"] == approx(roc_auc_score(truth, pair_scores), abs=1e-3)
+    assert found["ap"] == approx(average_precision_score(truth, pair_scores), abs=1e-3)
+
+    whole, train = network(graph, "train", "val", "test"), network(graph, "train")
+    side, hops = set(range(graph.sides[-1].start, graph.num_nodes)), 2 + graph.bipartite
+    uniform, hard = [], []
+    for u, v in held.edges.T:
+        strangers = side - {u, *whole[u]}
+        uniform.append(1 + (scores[u, list(strangers)] > scores[u, v]).sum())
+        if near := strangers & nx.descendants_at_distance(train, u, hops):
+            hard.append(1 + (scores[u, list(near)] > scores[u, v]).sum())
+    assert found["mrr"] == approx(np.mean(1 / np.array(uniform)), abs=2e-3)
+    assert found["hits@10_uniform"] == approx(np.mean(np.array(uniform) <= 10))
+    assert found["mrr_hard"] == approx(np.mean(1 / np.array(hard)), abs=2e-3)
+
+    test, recalls, gains = network(graph, "test"), [], []
+    for u in (node for node in range(graph.sides[0].stop) if test[node]):
+        open_ = np.array(sorted(side - {u, *whole[u]} | set(test[u])))
+        wanted = np.isin(open_, list(test[u]))
+        recalls.append(wanted[np.argsort(-scores[u, open_])[:10]].sum() / wanted.sum())
+        gains.append(ndcg_score([wanted], [scores[u, open_]], k=10))
+    assert found["recall@10_all"] == approx(np.mean(recalls))
+    assert found["ndcg@10_all"] == approx(np.mean(gains))
+    assert sum(band["edges"] for band in found["by_degree"]) == len(held)
+
+
+def test_baselines_equal_networkx(graphs, runs):
+    graph, found = graphs["bare"], biggae.evaluate(runs["bare"])["baselines"]
+    pairs = np.hstack([graph.pairs("test"), graph.pairs("test_negatives")]).T.tolist()
+    truth, train = np.arange(len(pairs)) < len(pairs) // 2, network(graph, "train")
+    for name, index in (
+        ("adamic_adar", nx.adamic_adar_index),
+        ("preferential_attachment", nx.preferential_attachment),
+    ):
+        expected = roc_auc_score(truth, [score for _, _, score in index(train, pairs)])
+        assert found[name]["auc"] == approx(expected, abs=1e-4)
+    scorer, (askers, others) = AdamicAdar(graph.adjacency("train")), np.split(np.arange(200), [20])
+    expected = scorer.pairs(askers.repeat(180), np.tile(others, 20))
+    assert scorer.matrix(askers, others).ravel().numpy() == approx(expected, abs=1e-5)
+
+
+def test_every_figure_is_printed_with_its_negatives_and_an_interval(graphs, runs):
+    printed = cli("evaluate", runs["dense"]).stdout
+    assert f"against {graphs['dense'].summary['test_negatives']} uniform non-edges" in printed
+    for words in ("fixed uniform nodes", "two hops away", "NDCG@50", "±", "untrained", "k-means"):
+        assert words in printed
+
+
+def test_anyones_vectors_are_judged_on_the_same_pairs(runs, tmp_path):
+    biggae.embed(runs["dense"], tmp_path / "z.parquet", edges="train")
+    ids, z = read_embeddings(tmp_path / "z.parquet")
+    shuffled = {"id": list(map(str, ids[::-1])), "vector": list(z[::-1])}
+    assert biggae.evaluate(runs["dense"], embeddings=shuffled) == biggae.evaluate(runs["dense"])
+
+
+def test_equal_vectors_tie_and_are_said_to_lose(runs):
+    found = biggae.evaluate(runs["bare"], embeddings=np.ones((200, 3)))
+    assert found["test"]["auc"] == 0.5 and found["test"]["mrr"] < 0.02
+    assert "loses to the Adamic-Adar baseline in AUC" in render(found)
+
+
+def test_vectors_that_saw_the_test_edges_get_a_warning(runs, tmp_path):
+    biggae.embed(runs["bare"], tmp_path / "z.parquet")
+    assert (
+        "flatters" in cli("evaluate", runs["bare"], "--embeddings", tmp_path / "z.parquet").stderr
+    )
+
+
+def test_the_label_probe_knows_signal_from_noise(runs):
+    exact = biggae.evaluate(runs["dense"], embeddings=np.eye(8)[np.arange(200) % 8])["labels"]
+    assert (exact["probe_accuracy"], exact["kmeans_nmi"]) == (1, approx(1))
+    noise = np.random.default_rng(0).standard_normal((200, 8))
+    assert biggae.evaluate(runs["dense"], embeddings=noise)["labels"]["probe_accuracy"] < 0.3
+
+
+@pytest.mark.parametrize("per_edge", [False, True])
+def test_given_negatives_follow_the_open_graph_benchmark(tmp_path, monkeypatch, per_edge):
+    monkeypatch.setitem(sys.modules, "outdated", None)  # else ogb looks online for an update
+    evaluator = pytest.importorskip("ogb.linkproppred").Evaluator
+    rng = np.random.default_rng(0)
+    z = rng.integers(3, size=(200, 2)).astype(np.float32)  # so that ties abound
+    edges = np.stack([rng.integers(100, size=60), rng.integers(100, 200, size=60)])
+    askers = edges[0].repeat(30) if per_edge else rng.integers(200, size=100)
+    negatives = np.stack([askers, rng.integers(200, size=len(askers))])
+    given = {
+        "test_edges": edges,
+        "test_negatives": negatives,
+        "nodes": pa.table({"id": range(200)}),
+    }
+    prepared(tmp_path / "g", communities()[0], **given)
+    biggae.train(tmp_path / "g", tmp_path / "run", dim=4, steps=0)
+    found = biggae.evaluate(tmp_path / "run", embeddings=z, k="3,10,50")["test"]
+
+    positive, negative = (torch.tensor((z[u] * z[v]).sum(1)) for u, v in (edges, negatives))
+    each = negative.view(60, 30) if per_edge else negative.expand(60, -1)
+    ranked = evaluator("ogbl-citation2").eval({"y_pred_pos": positive, "y_pred_neg": each})
+    assert found["mrr_given"] == approx(ranked["mrr_list"].mean().item())
+    if per_edge:
+        assert 0 < found["hits@10_given"] == approx(ranked["hits@10_list"].mean().item())
+    else:
+        pooled = evaluator("ogbl-collab").eval({"y_pred_pos": positive, "y_pred_neg": negative})
+        assert 0 < found["hits@50_given"] == approx(pooled["hits@50"])

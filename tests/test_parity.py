@@ -1,0 +1,154 @@
+"""The sampled and layer-wise paths against dense maths."""
+
+import numpy as np
+import pytest
+import torch
+from torch.nn.functional import normalize, softplus
+from torch.testing import assert_close
+
+from biggae.errors import UserError
+from biggae.model import dense, propagation
+from biggae.model.dense import DenseReference
+from biggae.model.losses import reconstruction_loss
+from biggae.model.propagation import WholeGraph
+from biggae.sampling.features import FeatureStore
+from tests.helpers import SAMPLERS, a_hat, communities, feature_matrix, prepared, trainer_for
+
+KINDS = ["dense", "sparse", "bare", "weighted"]
+
+
+def twin_of(trainer):
+    """The dense reference with a trainer's weights."""
+    model = trainer.model
+    twin = DenseReference(trainer.graph, model.logstd is not None)
+    twin.first.data = trainer.table if model.first is None else model.first.data
+    twin.mu.data = model.mu.data
+    if model.logstd is not None:
+        twin.logstd.data = model.logstd.data
+    return twin
+
+
+def encoded(trainer, nodes, table):
+    fanouts, rng = trainer.plan.sampled_fanouts, np.random.default_rng(0)
+    seen = trainer.source.neighbourhood(nodes, fanouts, rng)
+    block = trainer.model.table_block(seen.blocks)
+    pooled = None if table is None else block.gather(table).requires_grad_()
+    return trainer.model.views(seen, pooled), block, pooled
+
+
+def layerwise(trainer):
+    graph = trainer.graph
+    whole = WholeGraph(graph.adjacency("train"))
+    x = graph.transform and FeatureStore(graph.features(graph.transform))
+    with torch.no_grad():
+        return whole.fill(trainer.model.layerwise(whole, x, trainer.table))
+
+
+@pytest.mark.parametrize("sampler", SAMPLERS)
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("changes", [{}, {"precompute": False}])
+def test_full_fanout_gives_the_dense_output_and_gradients(graphs, sampler, kind, changes):
+    trainer = trainer_for(graphs[kind], changes, preset="paper", fanout="-1", sampler=sampler)
+    twin, nodes = twin_of(trainer), torch.tensor([0, 3, 77, 150])
+    (z,), block, pooled = encoded(trainer, nodes, trainer.table)
+    expected = twin.encode()[0][nodes]
+    assert_close(z, expected)
+    for output in (z, expected):
+        output.sin().sum().backward()
+    assert_close(trainer.model.mu.grad, twin.mu.grad)
+    if pooled is None:
+        assert_close(trainer.model.first.grad, twin.first.grad)
+    else:
+        assert_close(block.transposed @ pooled.grad, twin.first.grad[block.input_nodes])
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_dense_reference_is_the_papers_formula(graphs, kind, monkeypatch):
+    monkeypatch.setattr(dense, "BLOCK_SCORES", 1)
+    graph = graphs[kind]
+    reference, a = DenseReference(graph), a_hat(graph)
+    x = torch.tensor(feature_matrix(graph)) if graph.transform else torch.eye(graph.num_nodes)
+    z = a @ (a @ x @ reference.first).relu() @ reference.mu
+    scores, n, m = z @ z.T, graph.num_nodes, 2 * graph.summary["train_edges"]
+    weights = a / a.diag().sqrt().outer(a.diag().sqrt())
+    expected = (weights * softplus(-scores)).sum() / (2 * m)
+    expected = expected + softplus(scores)[a == 0].sum() / (2 * (n * n - m))
+    assert_close(reference.loss(), expected)
+    gradients = (
+        torch.autograd.grad(loss, reference.first) for loss in (reference.loss(), expected)
+    )
+    assert_close(*gradients)
+
+
+def test_the_dense_reference_refuses_a_large_graph(tmp_path):
+    graph = prepared(tmp_path / "g", np.arange(60_000).reshape(2, -1), val=0, test=0)
+    with pytest.raises(UserError, match="up to 50,000 nodes"):
+        DenseReference(graph)
+
+
+@pytest.mark.parametrize("model", ["gae", "vgae"])
+@pytest.mark.parametrize("weight", [None, "strength"])
+def test_the_mean_batch_loss_is_the_dense_loss(tmp_path, model, weight):
+    edges, nodes = communities(nodes=16, rows=30, groups=2)
+    graph = prepared(tmp_path / "g", edges, nodes=nodes, weight=weight, val=0, test=0)
+    trainer = trainer_for(graph, {"negatives": 8}, preset="paper", model=model, fanout="-1", dim=4)
+    twin, draws = twin_of(trainer), 1500
+    with torch.no_grad():
+        trainer.model.mu *= 3
+        sampled = np.array([trainer.model(trainer.source.batch(s), None) for s in range(draws)])
+        whole = np.array([twin.loss() for _ in range(draws)])
+        mu, logstd = twin.encode()
+    tolerance = 3.5 * np.sqrt((sampled.var() + whole.var()) / draws)
+    assert abs(sampled.mean() - whole.mean()) < tolerance
+
+    # The tolerance is tight enough to miss neither the diagonal nor the KL term.
+    slots, own = 2 * graph.summary["train_edges"], mu.square().sum(1)
+    if model == "gae":
+        diagonal = softplus(-own).sum() / slots - softplus(own).sum() / (16**2 - slots)
+        assert abs(diagonal / 2) > 2 * tolerance
+    else:
+        kl = 0.5 * (own + ((2 * logstd).exp() - 1 - 2 * logstd).sum(1)).mean() / 16
+        assert kl > 2 * tolerance
+
+
+def test_the_two_sided_loss_counts_pairs_across_the_sides(graphs):
+    graph = graphs["two-sided"]
+    trainer = trainer_for(graph, {"negatives": 40}, preset="paper")
+    z = torch.randn(graph.num_nodes, 2, generator=torch.Generator().manual_seed(0))
+    z[: graph.sides[0].stop] += 1
+    split, model = graph.sides[0].stop, trainer.model
+    scores, edges = z[:split] @ z[split:].T, a_hat(graph)[:split, split:] > 0
+    expected = (softplus(-scores[edges]).mean() + softplus(scores[~edges]).mean()) / 2
+    batches = map(trainer.source.batch, range(400))
+    losses = [reconstruction_loss(z[b.seen.nodes], b, model.sizes, model.slots) for b in batches]
+    assert np.mean(losses) == pytest.approx(expected.item(), abs=0.006)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_layerwise_equals_the_dense_encoder(graphs, kind, monkeypatch):
+    for name, value in {"SPAN_ROWS": 37, "SPAN_SLOTS": 300, "SPILL_BYTES": 0}.items():
+        monkeypatch.setattr(propagation, name, value)
+    trainer = trainer_for(graphs[kind], preset="paper", model="vgae")
+    assert_close(layerwise(trainer), twin_of(trainer).encode()[0])
+
+
+@pytest.mark.parametrize("kind", [*KINDS, "two-sided"])
+@pytest.mark.parametrize("preset", ["default", "paper"])
+def test_layerwise_equals_full_fanout_over_three_hops(graphs, kind, preset):
+    trainer = trainer_for(graphs[kind], preset=preset, fanout="-1,-1,-1", dim=17)
+    model = trainer.model
+    views, _, _ = encoded(trainer, torch.arange(trainer.graph.num_nodes), trainer.table)
+    weights = model.view_weights(model.blend.tolist())
+    scaled = [view * weight**0.5 for view, weight in zip(views, weights, strict=True)]
+    assert_close(layerwise(trainer), torch.cat(scaled, dim=1))
+
+
+def test_the_default_encoder_is_its_formula(graphs):
+    graph = graphs["sparse"]
+    trainer, a = trainer_for(graph, dim=17), a_hat(graph)
+    (features, table, _), _, _ = encoded(
+        trainer_for(graph, dim=17, fanout="-1"), torch.arange(200), trainer.table
+    )
+    h = normalize(torch.tensor(feature_matrix(graph)) @ trainer.model.features.weight)
+    assert_close(features, normalize(h + a @ h + a @ a @ h))
+    assert_close(table, normalize(a @ trainer.table))

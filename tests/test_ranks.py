@@ -1,0 +1,104 @@
+"""Several ranks, under real torchrun."""
+
+import json
+import socket
+from unittest.mock import patch
+
+import pyarrow.parquet as pq
+import pytest
+from safetensors.torch import load_file
+from torch.testing import assert_close
+
+import biggae
+from biggae.training.ranks import Ranks
+from biggae.training.run import Run
+from tests.helpers import embedded_bytes, finish, prepared, start, torchrun, trainer_for
+from tests.rank_worker import FLAGS, PRESETS, gradients_of
+
+
+def check_ranks_agree(folder, world):
+    weights = [load_file(folder / f"weights-{rank}") for rank in range(world)]
+    assert "table" in weights[0]
+    for other in weights[1:]:
+        assert_close(other, weights[0], rtol=0, atol=0)
+    for name in PRESETS:
+        parts, whole = (Run.open(folder / f"{name}-{way}") for way in ("parts", "whole"))
+        assert_close(*(run.checkpoints.weights(24) for run in (parts, whole)), rtol=0, atol=0)
+        assert embedded_bytes(parts.path) == embedded_bytes(whole.path)
+        assert [row["step"] for row in parts.metrics()] == [row["step"] for row in whole.metrics()]
+
+
+@pytest.mark.parametrize("world", [2, 3])
+def test_ranks_average_gradients_stay_identical_and_resume_exactly(graphs, tmp_path, world):
+    graph = graphs["dense"]
+    finish(torchrun(world, "-m", "tests.rank_worker", graph.path, tmp_path, "cpu"))
+    check_ranks_agree(tmp_path, world)
+
+    alone = []
+    for rank in range(world):
+        trainer = trainer_for(graph, **FLAGS)
+        source = trainer.source
+        parts = source.plan, source.sides, source.sampler, source.features
+        trainer.source = type(source)(*parts, rank, world)
+        alone.append(gradients_of(trainer))
+    assert not alone[0]["table"].equal(alone[1]["table"])
+    mean = {name: sum(own[name] for own in alone) / world for name in alone[0]}
+    assert_close(load_file(tmp_path / "gradients-1"), mean)
+
+    assert biggae.train(graph.path, tmp_path / "default-parts", steps=30, **FLAGS)["steps"] == 30
+
+
+def test_the_job_trains_with_fewer_edges_than_ranks(tmp_path):
+    graph = prepared(tmp_path / "g", [("a", "b")])
+    flags = "-o", tmp_path / "run", "--steps=12", "--device=cpu", "--json"
+    found = finish(torchrun(2, "jobs/train_ddp.py", graph.path, *flags))
+    assert json.loads(found.stdout)["steps"] == 12
+
+
+def test_the_ranks_parts_equal_one_file(tmp_path):
+    biggae.dataset("synthetic", tmp_path, nodes=20_000, edges=30_000, features=0)
+    biggae.prepare(tmp_path / "edges.parquet", tmp_path / "g", nodes=tmp_path / "nodes.parquet")
+    biggae.train(tmp_path / "g", tmp_path / "run", preset="paper", steps=1)
+    finish(torchrun(2, "jobs/embed_ddp.py", tmp_path / "run", "-o", tmp_path / "parts"))
+    biggae.embed(tmp_path / "run", tmp_path / "one.parquet")
+    assert [pq.read_metadata(part).num_rows > 0 for part in (tmp_path / "parts").iterdir()] == [
+        True
+    ] * 2
+    assert pq.read_table(tmp_path / "parts").equals(pq.read_table(tmp_path / "one.parquet"))
+
+
+@pytest.mark.parametrize(
+    ("flag", "cause"), [("--lr=1e30", "the loss is not finite"), ("--dim=0", "--dim must be")]
+)
+def test_a_failure_stops_all_ranks_and_is_told_once(graphs, tmp_path, flag, cause):
+    flags = "-o", tmp_path, "--preset=paper", "--device=cpu", flag
+    found = finish(torchrun(2, "-m", "biggae", "train", graphs["dense"].path, *flags), status=1)
+    assert found.stderr.count(cause) == 1
+
+
+def test_an_error_on_rank_0_alone_stops_the_other(graphs, runs):
+    flags = "-o", runs["bare"], "--device=cpu"
+    found = finish(torchrun(2, "-m", "biggae", "train", graphs["dense"].path, *flags), status=1)
+    assert found.stderr.count("trained on another graph") == 1
+
+
+def test_two_agents_train_as_two_machines(graphs, tmp_path):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        endpoint = f"127.0.0.1:{probe.getsockname()[1]}"
+    launcher = (
+        "-m torch.distributed.run --nnodes 2 --nproc-per-node 1 --local-addr 127.0.0.1 "
+        f"--rdzv-backend c10d --rdzv-endpoint {endpoint} jobs/train_ddp.py"
+    )
+    flags = graphs["dense"].path, "-o", tmp_path, "--dim=16", "--steps=20", "--device=cpu"
+    agents = [start(*launcher.split(), *flags) for _ in range(2)]
+    assert "".join(finish(agent).stderr for agent in agents).count("2 rank(s) on cpu") == 1
+    assert biggae.evaluate(tmp_path)["test"]["auc"] > 0.75
+
+
+def test_ranks_that_see_different_graphs_are_refused(graphs, tmp_path):
+    with (
+        patch.object(Ranks, "exchange", lambda self, value: [value, graphs["bare"].hash]),
+        pytest.raises(biggae.UserError, match="rank 1 sees another graph"),
+    ):
+        biggae.train(graphs["dense"].path, tmp_path)

@@ -1,0 +1,142 @@
+from collections import Counter
+from itertools import combinations
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.stats import chisquare
+
+from biggae.sampling.blocks import BlockSampler, HiddenEdges
+from biggae.sampling.edges import EdgeOrder, shuffled
+from biggae.sampling.sparse import Groups
+from tests.helpers import SAMPLERS, a_hat, dense, prepared, trainer_for
+
+
+def spread_out(block, nodes):
+    """A block with a column for every node of the graph."""
+    matrix = torch.zeros(len(block.matrix.offsets) - 1, nodes)
+    matrix[:, block.input_nodes] = dense(block.matrix, len(block.input_nodes))
+    return matrix
+
+
+@pytest.mark.parametrize("sampler", SAMPLERS)
+def test_a_path_of_three_has_the_values_worked_out_on_paper(tmp_path, sampler):
+    graph = prepared(tmp_path / "g", [(0, 1), (1, 2)], val=0, test=0)
+    blocks = BlockSampler(graph.adjacency("train"), sampler)
+    (block,) = blocks.sample(torch.arange(3), [-1], np.random.default_rng(0))
+    link = 6**-0.5
+    expected = [[1 / 2, link, 0], [link, 1 / 3, link], [0, link, 1 / 2]]
+    torch.testing.assert_close(spread_out(block, 3), torch.tensor(expected))
+
+
+@pytest.mark.parametrize("sampler", SAMPLERS)
+def test_every_subset_of_neighbours_is_equally_likely(tmp_path, sampler):
+    stars = [(hub, 1000 + leaf) for hub in range(500) for leaf in range(6)]
+    blocks = BlockSampler(
+        prepared(tmp_path / "g", stars, val=0, test=0).adjacency("train"), sampler
+    )
+    slots = torch.cat([blocks.picker(torch.arange(500), 3, seed) for seed in range(10)])
+    assert (slots.view(10, 500, 3) // 6 == torch.arange(500)[:, None]).all()
+    drawn = Counter(tuple(sorted(row)) for row in (slots % 6).view(-1, 3).tolist())
+    assert set(drawn) == set(combinations(range(6), 3))
+    assert chisquare(list(drawn.values())).pvalue > 0.001
+
+
+@pytest.mark.parametrize("sampler", SAMPLERS)
+@pytest.mark.parametrize("kind", ["bare", "weighted"])
+@pytest.mark.parametrize("hide", [False, True])
+def test_blocks_are_exact_at_full_fanout_and_unbiased_below(graphs, sampler, kind, hide):
+    graph, rng = graphs[kind], np.random.default_rng(0)
+    blocks = BlockSampler(graph.adjacency("train"), sampler)
+    hidden = pairs = None
+    if hide:
+        slots = torch.from_numpy(rng.integers(len(blocks.indices), size=200))
+        pairs = torch.searchsorted(blocks.indptr, slots, right=True) - 1, blocks.indices[slots]
+        hidden = HiddenEdges.of(*pairs, None if blocks.weights is None else blocks.weights[slots])
+    nodes, expected = torch.arange(graph.num_nodes), a_hat(graph, pairs)
+
+    def sample(fanout):
+        (block,) = blocks.sample(nodes, [fanout], rng, hidden)
+        inputs = len(block.input_nodes)
+        torch.testing.assert_close(
+            dense(block.transposed, len(nodes)).T, dense(block.matrix, inputs)
+        )
+        return spread_out(block, len(nodes))
+
+    def error(matrix):
+        return (matrix - expected).norm() / expected.norm()
+
+    torch.testing.assert_close(sample(-1), expected)
+    assert error(sample(2)) > 1
+    assert error(sum(sample(2) for _ in range(500)) / 500) < 0.1
+
+
+@pytest.mark.parametrize("sampler", SAMPLERS)
+def test_neither_direction_of_a_target_reaches_the_encoder(graphs, sampler):
+    batch = trainer_for(graphs["dense"], sampler=sampler, dim=9).source.batch(0)
+    nodes = batch.seen.nodes
+    src, dst = nodes[batch.pairs.src], nodes[batch.pairs.dst]
+    for block in batch.seen.blocks:
+        matrix = torch.zeros(200, 200)
+        matrix[nodes] = spread_out(block, 200)
+        assert not matrix[src, dst].any() and not matrix[dst, src].any()
+        assert matrix.count_nonzero() > 800
+        nodes = block.input_nodes
+
+
+@pytest.mark.parametrize("sampler", SAMPLERS)
+def test_a_batch_follows_from_its_step_alone_on_several_threads(graphs, sampler):
+    torch.set_num_threads(2)
+    try:
+        first, second = (
+            trainer_for(graphs["bare"], sampler=sampler, fanout="2,2", dim=9).source for _ in "ab"
+        )
+        other = [second.batch(step) for step in range(7)][-1]
+        blocks = [batch.seen.blocks[-1] for batch in (first.batch(7), second.batch(7), other)]
+    finally:
+        torch.set_num_threads(1)
+    assert spread_out(blocks[0], 200).equal(spread_out(blocks[1], 200))
+    assert not spread_out(blocks[0], 200).equal(spread_out(blocks[2], 200))
+
+
+def test_training_batches_hold_training_edges_only(graphs):
+    graph = graphs["bare"]
+    source, seen = trainer_for(graph, dim=9).source, set()
+    for batch in map(source.batch, range(12)):
+        ends = (batch.seen.nodes[end].tolist() for end in (batch.pairs.src, batch.pairs.dst))
+        seen |= set(map(frozenset, zip(*ends, strict=True)))
+    assert seen == set(map(frozenset, graph.pairs("train").T.tolist()))
+
+
+@pytest.mark.parametrize("preset", ["default", "paper"])
+def test_each_side_has_a_pool_of_its_own(graphs, preset):
+    graph = graphs["two-sided"]
+    batch = trainer_for(graph, preset=preset, dim=9).source.batch(0)
+    for side, pool in zip(graph.sides, batch.pools, strict=True):
+        assert set(batch.seen.nodes[pool].tolist()) <= set(range(side.start, side.stop))
+
+
+@given(st.integers(1, 3000), st.integers(0, 2**64 - 1))
+def test_shuffling_is_a_permutation(size, key):
+    found = shuffled(np.arange(size), size, np.full(size, key, np.uint64))
+    assert sorted(found) == list(range(size))
+
+
+@given(st.integers(1, 4), st.integers(1, 6), st.sampled_from([1, 4]), st.integers(0, 99))
+def test_an_epoch_deals_each_slot_to_one_rank_once(world, steps, run_length, seed):
+    count = 8 * world * steps
+    orders = [EdgeOrder(count, 8, run_length, seed, rank, world) for rank in range(world)]
+    dealt = np.concatenate([order.slots(step) for order in orders for step in range(steps)])
+    assert sorted(dealt) == list(range(count))
+
+
+@given(st.lists(st.integers(0, 20) | st.integers(0, 2**31 - 2), min_size=1))
+def test_groups_equal_unique(ids):
+    groups = Groups.of(torch.tensor(ids))
+    distinct, labels, counts = np.unique(ids, return_inverse=True, return_counts=True)
+    assert groups.distinct.tolist() == distinct.tolist()
+    assert groups.labels.tolist() == labels.tolist()
+    assert groups.offsets.diff().tolist() == counts.tolist()
+    assert groups.order.tolist() == np.argsort(ids, kind="stable").tolist()

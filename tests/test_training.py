@@ -1,0 +1,80 @@
+import json
+
+import numpy as np
+import pytest
+
+import biggae
+from biggae.training.run import Run
+from biggae.training.trainer import prefetched
+from tests.helpers import communities, embedded_bytes, read_embeddings, real
+
+
+@pytest.mark.parametrize("preset", ["default", "paper"])
+@pytest.mark.parametrize("model", ["gae", "vgae"])
+@pytest.mark.parametrize("kind", ["dense", "bare", "weighted", "two-sided"])
+def test_every_model_learns(graphs, tmp_path, preset, model, kind):
+    biggae.train(graphs[kind].path, tmp_path, preset=preset, model=model, dim=16, steps=100)
+    losses = [row["loss"] for row in Run.open(tmp_path).metrics()[1:]]
+    assert np.mean(losses[-2:]) < np.mean(losses[:2])
+    assert biggae.evaluate(tmp_path)["test"]["auc"] > 0.7
+
+
+@pytest.mark.parametrize("preset", ["default", "paper"])
+def test_bfloat16_is_used_and_learns_as_well(graphs, tmp_path, preset):
+    losses = []
+    for bf16 in (False, True):
+        run = tmp_path / str(bf16)
+        biggae.train(
+            graphs["dense"].path, run, preset=preset, model="vgae", dim=16, steps=20, bf16=bf16
+        )
+        losses.append(Run.open(run).metrics()[-1]["loss"])
+    assert losses[0] != losses[1] and losses[0] == pytest.approx(losses[1], rel=0.02)
+
+
+@pytest.mark.parametrize("dim", [1, 2, 3, 4, 5])
+def test_dim_is_the_stored_width(graphs, tmp_path, dim):
+    biggae.train(graphs["dense"].path, tmp_path / "run", dim=dim, steps=2)
+    biggae.embed(tmp_path / "run", tmp_path / "z.parquet")
+    assert read_embeddings(tmp_path / "z.parquet")[1].shape == (200, dim)
+
+
+def test_the_seed_decides_the_bytes(graphs, tmp_path):
+    for name, seed in {"a": 1, "b": 1, "c": 2}.items():
+        biggae.train(graphs["dense"].path, tmp_path / name, model="vgae", dim=9, steps=8, seed=seed)
+    first, again, other = (embedded_bytes(tmp_path / name) for name in "abc")
+    assert first == again != other
+
+
+def test_the_default_stops_early_and_embeds_its_best_step(graphs, tmp_path):
+    found = biggae.train(graphs["dense"].path, tmp_path / "run", dim=16)
+    assert found["kept_step"] < found["steps"] < found["settings"]["step_budget"]
+    measured = biggae.evaluate(tmp_path / "run")["val"]
+    assert measured["auc"] == pytest.approx(found["validation"]["auc"], abs=1e-3)
+    biggae.train(graphs["dense"].path, tmp_path / "short", dim=16, steps=found["kept_step"])
+    assert embedded_bytes(tmp_path / "short") == embedded_bytes(tmp_path / "run")
+
+
+def test_steps_are_exact_and_the_paper_keeps_the_last(graphs, tmp_path):
+    found = biggae.train(graphs["bare"].path, tmp_path, preset="paper", steps=23)
+    assert (found["steps"], found["kept_step"]) == (23, 23)
+
+
+def test_without_validation_edges_the_budget_runs_out(tmp_path):
+    found = biggae.fit(communities()[0], tmp_path / "z.parquet", val=0, test=0, dim=8)
+    assert found["steps"] == found["kept_step"] == found["settings"]["step_budget"]
+    assert json.loads(json.dumps(found))["test"] is None
+
+
+def test_prefetching_keeps_the_order_and_passes_errors_on():
+    ahead = prefetched(lambda step: 6 // (3 - step), 0)
+    assert [next(ahead) for _ in range(3)] == [2, 3, 6]
+    with pytest.raises(ZeroDivisionError):
+        next(ahead)
+
+
+@pytest.mark.parametrize(("preset", "floor"), [("paper", 0.89), ("default", 0.955)])
+def test_cora(tmp_path, preset, floor):
+    edges, nodes = real("cora/edges.parquet"), real("cora/nodes.parquet")
+    found = biggae.fit(edges, tmp_path / "z.parquet", nodes=nodes, preset=preset)
+    assert found["test"]["auc"] > floor
+    assert found["labels"]["probe_accuracy"] > 0.7
