@@ -114,6 +114,20 @@ def markdown_table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
     return "".join("| " + " | ".join(map(str, line)) + " |\n" for line in lines)
 
 
+def run_parts(purpose: str, results: Results, *parts: Callable[[], str]) -> None:
+    """A command line that runs some or all of a benchmark's parts. Each returns its table."""
+    import click
+
+    named = {part.__name__: part for part in parts}
+
+    @click.command(help=purpose)
+    @click.argument("chosen", nargs=-1, type=click.Choice(list(named)))
+    def main(chosen: tuple[str, ...]) -> None:
+        results.publish("\n".join(f"{named[n].__doc__}\n\n{named[n]()}" for n in chosen or named))
+
+    main()
+
+
 if __name__ == "__main__":
     module, function = sys.argv[1].split(":")
     print(json.dumps(getattr(importlib.import_module(module), function)(**json.loads(sys.argv[2]))))

@@ -1,17 +1,24 @@
 """How well the default predicts links: on real graphs, on other shapes, and with parts removed."""
 
 import statistics
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-import click
 import numpy as np
 
 import biggae
-from benchmarks.harness import WORK, Results, Row, data_files, markdown_table, percent, split_of
+from benchmarks.harness import (
+    WORK,
+    Results,
+    Row,
+    data_files,
+    markdown_table,
+    percent,
+    run_parts,
+    split_of,
+)
 from benchmarks.pipelines import against_cleora, quality
 from benchmarks.shapes import SHAPES
 from biggae.config import TrainSettings
@@ -151,18 +158,5 @@ def two_sides() -> str:
     )
 
 
-PARTS: dict[str, Callable[[], str]] = {
-    part.__name__: part for part in (real, shapes, ablation, two_sides)
-}
-
-
-@click.command(help=__doc__)
-@click.argument("parts", nargs=-1, type=click.Choice(list(PARTS)))
-def main(parts: tuple[str, ...]) -> None:
-    RESULTS.publish(
-        "\n".join(f"{PARTS[part].__doc__}\n\n{PARTS[part]()}" for part in parts or PARTS)
-    )
-
-
 if __name__ == "__main__":
-    main()
+    run_parts(__doc__, RESULTS, real, shapes, ablation, two_sides)

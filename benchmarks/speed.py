@@ -8,16 +8,15 @@ import os
 import statistics
 import subprocess
 import sys
-from collections.abc import Callable
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-import click
 import numpy as np
 
 import biggae
+from benchmarks.commands import LOOPBACK, torchrun
 from benchmarks.contenders import VGAE
 from benchmarks.harness import (
     ROOT,
@@ -27,6 +26,7 @@ from benchmarks.harness import (
     data_files,
     in_process,
     markdown_table,
+    run_parts,
     split_of,
 )
 from benchmarks.pipelines import WIDTH, against_cleora
@@ -230,20 +230,10 @@ def ranks() -> str:
             "allocator": True,
         }
         arguments |= {"batch_size": 4096, "seconds": 0, "steps": 100}
-        launch = (
-            f"-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node {world}"
-        )
-        command = [
-            sys.executable,
-            *launch.split(),
-            "-m",
-            "benchmarks.harness",
-            "benchmarks.contenders:throughput",
-        ]
-        env = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
-        output = subprocess.check_output(
-            [*command, json.dumps(arguments)], cwd=ROOT, env=env, text=True
-        )
+        launcher = f"--standalone --nproc-per-node {world} -m benchmarks.harness"
+        command = torchrun(launcher, "benchmarks.contenders:throughput", json.dumps(arguments))
+        env = os.environ | LOOPBACK | {"OMP_NUM_THREADS": "1"}
+        output = subprocess.check_output(command, cwd=ROOT, env=env, text=True)
         return json.JSONDecoder().raw_decode(output)[0]
 
     for repeat in range(REPEATS):
@@ -285,19 +275,5 @@ def stages() -> str:
     return markdown_table(header, lines) + limits
 
 
-PARTS: dict[str, Callable[[], str]] = {
-    part.__name__: part
-    for part in (throughput, table, learning, pipelines, inference, ranks, stages)
-}
-
-
-@click.command(help=__doc__)
-@click.argument("parts", nargs=-1, type=click.Choice(list(PARTS)))
-def main(parts: tuple[str, ...]) -> None:
-    RESULTS.publish(
-        "\n".join(f"{PARTS[part].__doc__}\n\n{PARTS[part]()}" for part in parts or PARTS)
-    )
-
-
 if __name__ == "__main__":
-    main()
+    run_parts(__doc__, RESULTS, throughput, table, learning, pipelines, inference, ranks, stages)

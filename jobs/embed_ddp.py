@@ -1,4 +1,4 @@
-"""`torchrun --nproc-per-node 2 jobs/embed_ddp.py RUN -o FOLDER`, with the flags of `biggae embed`."""
+"""`biggae embed` for torchrun: `torchrun --nproc-per-node 2 jobs/embed_ddp.py RUN -o FOLDER`"""
 
 import sys
 

@@ -1,4 +1,4 @@
-"""`torchrun --nproc-per-node 2 jobs/train_ddp.py GRAPH -o RUN`, with the flags of `biggae train`."""
+"""`biggae train` for torchrun: `torchrun --nproc-per-node 2 jobs/train_ddp.py GRAPH -o RUN`"""
 
 import sys
 

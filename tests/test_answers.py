@@ -1,7 +1,7 @@
 """score, recommend and match against brute force on embed's output."""
 
 import csv
-from itertools import combinations
+from itertools import combinations, pairwise
 
 import networkx as nx
 import numpy as np
@@ -14,6 +14,7 @@ from pytest import approx
 
 import biggae
 from biggae.inference import links, matching, search
+from examples.introductions import introduce, invent_profiles
 from tests.helpers import all_ids, cli, communities, prepared, read_embeddings, refusal
 
 
@@ -164,7 +165,7 @@ def named(tmp_path_factory):
     folder = tmp_path_factory.mktemp("named")
     ids = ["=1+1", "@b", "007", "Doe, J", "-e", "f"]
     nodes = {"id": ids, "who": ["Ann", "+Bo", "Cy", "Di", "Twin", "Twin"]}
-    edges = list(zip(ids, ids[1:], strict=False))
+    edges = list(pairwise(ids))
     biggae.fit(edges, folder / "z", nodes=nodes, names="who", dim=4, steps=1)
     return folder / "z.run"
 
@@ -217,3 +218,12 @@ def test_one_side_is_embedded_in_its_own_id_type(tmp_path, out):
     assert sided == [("src", "7"), ("src", "8"), ("dst", "7"), ("dst", "x")]
     biggae.embed(f"{out}.run", out, side="src")
     assert read_embeddings(out)[0] == [7, 8]
+
+
+def test_the_example_introduces_like_minds_who_are_not_yet_linked(tmp_path):
+    profiles = {name: set(own) for name, own in invent_profiles(60).items()}
+    pairs = introduce(profiles, tmp_path).to_pylist()
+    shared = [len(profiles[pair["src"]] & profiles[pair["dst"]]) for pair in pairs]
+    anyone = [len(first & second) for first, second in combinations(profiles.values(), 2)]
+    assert len(pairs) >= 28 and max(shared) < 3
+    assert np.mean(shared) > np.mean([count for count in anyone if count < 3]) + 0.3

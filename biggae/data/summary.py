@@ -47,7 +47,7 @@ def announce(graph: Graph) -> None:
         "nodes_without_training_edges": "nodes have no training edge, so no link shapes them",
         "missing_feature_rows": "nodes have no feature row and get zeros",
         "missing_feature_values": "feature values are missing and become zero",
-        "overlap_with_training": "held-out pairs overlap the edge list and are left out of training",
+        "overlap_with_training": "held-out pairs are in the edge list too, and leave training",
         "overlap_of_val_and_test": "pairs are both validation and test edges",
         "val_negatives_that_are_edges": "of the validation negatives are edges",
         "test_negatives_that_are_edges": "of the test negatives are edges",

@@ -32,7 +32,7 @@ class Pairs:
     src: Tensor
     dst: Tensor
     weights: Tensor | None
-    # Row r is an end of the edges `edges[offsets[r]:offsets[r + 1]]`, whose other ends are `others`.
+    # Row r is an end of `edges[offsets[r]:offsets[r + 1]]`, whose other ends are `others`.
     offsets: Tensor
     edges: Tensor
     others: Tensor

@@ -1,0 +1,49 @@
+"""biggae's commands as a user runs them, with their time and memory. Linux only."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from benchmarks.harness import ROOT, Row
+
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"}
+
+
+def alone(*arguments: Any) -> list[str]:
+    return [sys.executable, "-m", "biggae", *map(str, arguments)]
+
+
+def torchrun(options: str, *arguments: Any) -> list[str]:
+    launcher = f"-m torch.distributed.run --local-addr 127.0.0.1 {options}"
+    return [sys.executable, *launcher.split(), *map(str, arguments)]
+
+
+def watched(command: list[str]) -> Row:
+    """Run a command with --json. Memory is that of its largest process, read every 50 ms."""
+    peaks = {"VmHWM": 0, "RssAnon": 0}
+    with tempfile.TemporaryFile() as output:
+        started = time.perf_counter()
+        process = psutil.Popen(
+            [*command, "--json"], cwd=ROOT, env=os.environ | LOOPBACK, stdout=output
+        )
+        while process.poll() is None:
+            with suppress(psutil.Error, OSError, IndexError):  # a process may end at any moment
+                for member in (process, *process.children()):
+                    status = Path(f"/proc/{member.pid}/status").read_text()
+                    for name in peaks:
+                        peaks[name] = max(peaks[name], int(status.split(f"{name}:")[1].split()[0]))
+            time.sleep(0.05)
+        seconds = time.perf_counter() - started
+        if process.returncode:
+            raise subprocess.CalledProcessError(process.returncode, command)
+        output.seek(0)
+        memory = {"peak_gib": peaks["VmHWM"] / 2**20, "own_gib": peaks["RssAnon"] / 2**20}
+        return {"seconds": seconds, **memory, "result": json.load(output)}

@@ -1,0 +1,188 @@
+"""Jobs that are killed, and jobs on two machines."""
+
+import os
+import shutil
+import socket
+import subprocess
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+import psutil
+
+import biggae
+from benchmarks.commands import LOOPBACK, alone, torchrun
+from benchmarks.harness import ROOT, WORK, Results, Row, markdown_table, run_parts, split_of
+
+RESULTS = Results("faults")
+HANG_SECONDS = 300
+ENV = os.environ | LOOPBACK | {"OMP_NUM_THREADS": "1"}
+KILLS = {  # (moment, ranks): how many
+    ("prepare", 1): 8,
+    ("step", 1): 10,
+    ("checkpoint", 1): 10,
+    ("embed", 1): 8,
+    ("step", 2): 7,
+    ("checkpoint", 2): 7,
+}
+# Each stage's output, and the file that shows that its work has begun.
+OUTPUTS = {"prepare": "graph", "train": "run", "embed": "z.parquet"}
+BEGUN = {"prepare": ".graph.*.partial", "train": "run/run.json", "embed": ".z.parquet.*.partial"}
+WRITING = "run/checkpoints/.*.partial"
+
+
+class Job:
+    """prepare, train and embed on a synthetic graph: once undisturbed, then with a kill."""
+
+    def __init__(self, folder: Path, ranks: int, nodes: int = 20_000, steps: int = 40) -> None:
+        self.folder, self.ranks, self.steps = folder, ranks, steps
+        biggae.dataset("synthetic", folder, nodes=nodes, features=8)
+        self.spans: dict[str, float] = {}
+        for stage, output in OUTPUTS.items():
+            process = self._start(stage, folder / "whole")
+            began = _wait_for(process, folder / "whole", BEGUN[stage])
+            last = f"run/checkpoints/state-{steps:08}.*" if stage == "train" else output
+            self.spans[stage] = _wait_for(process, folder / "whole", last) - began
+            _finish(process)
+
+    def survives(self, moment: str, rng: np.random.Generator) -> bool:
+        """Whether a SIGKILL at such a moment still ends in the undisturbed job's bytes."""
+        stage, trial = moment if moment in OUTPUTS else "train", self.folder / "trial"
+        stages = list(OUTPUTS)
+        while True:  # a kill that misses its moment does not count
+            shutil.rmtree(trial, ignore_errors=True)
+            for done in stages[: stages.index(stage)]:
+                shutil.copytree(self.folder / "whole" / OUTPUTS[done], trial / OUTPUTS[done])
+            process = self._start(stage, trial)
+            if self._kill(process, trial, stage, moment, rng):
+                break
+            _finish(process)
+        if self.ranks > 1:
+            _finish(process)  # torchrun starts the ranks again
+        else:
+            process.communicate()
+        for left in stages[stages.index(stage) + (self.ranks > 1) :]:
+            _finish(self._start(left, trial))
+        return (trial / "z.parquet").read_bytes() == (self.folder / "whole/z.parquet").read_bytes()
+
+    def _kill(
+        self, process: psutil.Popen, trial: Path, stage: str, moment: str, rng: np.random.Generator
+    ) -> bool:
+        def unfinished() -> bool:
+            if stage != "train":
+                return any(trial.glob(BEGUN[stage]))
+            last = any(trial.glob(f"run/checkpoints/state-{self.steps:08}.*"))
+            return not last and any(trial.glob(WRITING)) == (moment == "checkpoint")
+
+        _wait_for(process, trial, BEGUN[stage])
+        members = [process] if self.ranks == 1 else process.children()
+        time.sleep(rng.uniform(0, self.spans[stage]))
+        if moment == "checkpoint":
+            _wait_for(process, trial, WRITING)
+        if not unfinished():
+            return False
+        for member in members:  # frozen, so that the moment can be checked before the kill
+            member.suspend()
+        if hit := unfinished():
+            members.pop(rng.integers(len(members))).kill()
+        for member in members:
+            member.resume()
+        return hit
+
+    def _start(self, stage: str, folder: Path) -> psutil.Popen:
+        data, run = self.folder, folder / "run"
+        training = [
+            folder / "graph",
+            "--model=vgae",
+            "--dim=64",
+            "--batch-size=256",
+            "--device=cpu",
+        ]
+        arguments = {
+            "prepare": [data / "edges.parquet", "--nodes", data / "nodes.parquet"],
+            "train": [*training, f"--steps={self.steps}", "--checkpoint-every=3"],
+            "embed": [run],
+        }[stage]
+        arguments = [stage, *arguments, "-o", folder / OUTPUTS[stage]]
+        options = f"--standalone --nproc-per-node {self.ranks} --max-restarts 2 -m biggae"
+        several = stage == "train" and self.ranks > 1
+        return _launch(torchrun(options, *arguments) if several else alone(*arguments))
+
+
+def _launch(command: list[str]) -> psutil.Popen:
+    return psutil.Popen(command, cwd=ROOT, env=ENV, stderr=subprocess.PIPE, text=True)
+
+
+def _wait_for(process: psutil.Popen, folder: Path, pattern: str) -> float:
+    deadline = time.monotonic() + HANG_SECONDS
+    while process.poll() is None and not any(folder.glob(pattern)):
+        if time.monotonic() > deadline:
+            process.terminate()
+            raise TimeoutError(f"{process.args} hangs")
+        time.sleep(0.002)
+    return time.monotonic()
+
+
+def _finish(process: psutil.Popen) -> None:
+    try:
+        errors = process.communicate(timeout=HANG_SECONDS)[1]
+    except subprocess.TimeoutExpired:
+        process.terminate()
+        raise
+    if process.returncode:
+        raise RuntimeError(f"{process.args} failed:\n{errors[-3000:]}")
+
+
+def kills() -> str:
+    """SIGKILL at seeded random moments."""
+    lines = []
+    with TemporaryDirectory(dir=WORK) as folder:
+        jobs = {ranks: Job(Path(folder, str(ranks)), ranks) for ranks in (1, 2)}
+
+        def trial(moment: str, ranks: int, seed: list[int]) -> Row:
+            return {"same_bytes": jobs[ranks].survives(moment, np.random.default_rng(seed))}
+
+        for kind, ((moment, ranks), count) in enumerate(KILLS.items()):
+            key: Row = {"part": "kills", "moment": moment, "ranks": ranks}
+            for seed in range(count):
+                RESULTS.once(partial(trial, moment, ranks, [kind, seed]), **key, seed=seed)
+            lines.append([moment, ranks, count, sum(RESULTS.values("same_bytes", **key))])
+    return markdown_table(["killed in", "ranks", "kills", "ended with the same bytes"], lines)
+
+
+def _one_process(*arguments: Path | str) -> list[list[str]]:
+    return [alone("train", *arguments)]
+
+
+def _two_machines(*arguments: Path | str) -> list[list[str]]:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    options = f"--nnodes 2 --nproc-per-node 1 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:{port}"
+    return [torchrun(options, "jobs/train_ddp.py", *arguments)] * 2
+
+
+def machines() -> str:
+    """Test AUC of one process, and of two torchrun agents on loopback."""
+
+    def measure(dataset: str, commands: Callable[..., list[list[str]]]) -> Row:
+        with TemporaryDirectory(dir=WORK) as run:
+            for process in list(map(_launch, commands(split_of(dataset, 0), "-o", run))):
+                errors = process.communicate()[1]
+                assert process.returncode == 0, errors
+            return {"auc": biggae.evaluate(run)["test"]["auc"]}
+
+    ways = {"one process": _one_process, "two agents": _two_machines}
+    lines = []
+    for dataset in ("pubmed", "gowalla"):
+        key: Row = {"part": "machines", "dataset": dataset}
+        rows = [RESULTS.once(partial(measure, dataset, ways[way]), **key, way=way) for way in ways]
+        lines.append([dataset, *(f"{100 * row['auc']:.2f}" for row in rows)])
+    return markdown_table(["", *ways], lines)
+
+
+if __name__ == "__main__":
+    run_parts(__doc__, RESULTS, kills, machines)

@@ -1,0 +1,68 @@
+"""Nodes that a run never saw: embedded by its weights, after an update, and after retraining."""
+
+import statistics
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+import pyarrow.parquet as pq
+from torch.nn.functional import cosine_similarity
+
+import biggae
+from benchmarks.harness import WORK, Results, Row, data_files, markdown_table, run_parts, split_of
+from biggae.data.graph import Graph
+from biggae.evaluation import metrics
+from biggae.evaluation.scorers import InnerProduct
+from biggae.inference.embedding import Embeddings
+from biggae.training.run import Run
+
+RESULTS = Results("updates")
+NEW_SHARE = 0.1
+WAYS = ("embed --graph", "train --init-from", "train afresh")
+
+
+def _measure(dataset: str) -> Row:
+    graph, nodes = Graph.open(split_of(dataset, 0)), data_files(dataset)[1]
+    ids = graph.ids(graph.sides[0]).to_numpy()
+    new = np.random.default_rng(0).random(graph.num_nodes) < NEW_SHARE
+    old_edges, old_val = (p[:, ~new[p].any(axis=0)] for p in map(graph.pairs, ("train", "val")))
+    tests = [p[:, new[p].any(axis=0)] for p in map(graph.pairs, ("test", "test_negatives"))]
+    table = pq.read_table(nodes).sort_by("id").filter(~new) if nodes else None
+    with TemporaryDirectory(dir=WORK) as folder:
+        earlier, first, updated, fresh = (Path(folder, name) for name in "gabc")
+        biggae.prepare(ids[old_edges], earlier, nodes=table, val_edges=ids[old_val], test=0)
+        biggae.train(earlier, first)
+        seconds = [
+            0,
+            biggae.train(graph.path, updated, init_from=first)["seconds"],
+            biggae.train(graph.path, fresh, seed=1)["seconds"],
+        ]
+        carried = Embeddings(Run.open(first), "train", graph).matrix()
+        trained = [Embeddings(Run.open(run), "train").matrix() for run in (updated, fresh)]
+    return {
+        way: {
+            "auc": metrics.auc(*(InnerProduct(z).pairs(*pairs) for pairs in tests)).value,
+            # Without the degree coordinate, which any two runs share.
+            "cosine": statistics.mean(cosine_similarity(z[~new, :-1], carried[~new, :-1]).tolist()),
+            "seconds": took,
+        }
+        for way, z, took in zip(WAYS, [carried, *trained], seconds, strict=True)
+    }
+
+
+def new_nodes() -> str:
+    """Test AUC on the edges of a tenth of the nodes, which the first run's graph lacked."""
+    lines = []
+    for dataset in ("pubmed", "gowalla"):
+        row = RESULTS.once(partial(_measure, dataset), dataset=dataset)
+        for way in WAYS:
+            auc, cosine, seconds = row[way].values()
+            lines.append(
+                [dataset, f"`{way}`", f"{100 * auc:.1f}", f"{seconds:.0f} s", f"{cosine:.2f}"]
+            )
+    return markdown_table(["graph", "", "AUC", "training", "old nodes' cosine to before"], lines)
+
+
+if __name__ == "__main__":
+    run_parts(__doc__, RESULTS, new_nodes)
