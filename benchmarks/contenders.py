@@ -133,7 +133,7 @@ def throughput(
     allocator: bool,
     steps: int = 0,
 ) -> Row:
-    """Whole steps for `seconds`, or `steps` of them. The rate is over one epoch, set-up included."""
+    """Whole steps for `seconds`, or `steps` of them. Set-up is spread over one epoch."""
     kind, path = _imported(name, allocator), Path(graph)
     if not steps:
         for cached in path.glob("derived/propagated-*/"):

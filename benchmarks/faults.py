@@ -101,12 +101,12 @@ class Job:
             "--batch-size=256",
             "--device=cpu",
         ]
-        arguments = {
+        given: dict[str, list] = {
             "prepare": [data / "edges.parquet", "--nodes", data / "nodes.parquet"],
             "train": [*training, f"--steps={self.steps}", "--checkpoint-every=3"],
             "embed": [run],
-        }[stage]
-        arguments = [stage, *arguments, "-o", folder / OUTPUTS[stage]]
+        }
+        arguments = [stage, *given[stage], "-o", folder / OUTPUTS[stage]]
         options = f"--standalone --nproc-per-node {self.ranks} --max-restarts 2 -m biggae"
         several = stage == "train" and self.ranks > 1
         return _launch(torchrun(options, *arguments) if several else alone(*arguments))

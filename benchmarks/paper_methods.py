@@ -28,7 +28,9 @@ def spectral(graph: Graph, seed: int) -> np.ndarray:
     )
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # that the graph is not connected
-        return spectral_embedding(adjacency, n_components=BASELINE_DIM, random_state=seed)
+        # ARPACK can take a thousand times as long where a graph has hundreds of components.
+        solver = {"eigen_solver": "lobpcg", "eigen_tol": 0.01, "random_state": seed}
+        return spectral_embedding(adjacency, n_components=BASELINE_DIM, **solver)
 
 
 def deepwalk(graph: Graph, seed: int) -> np.ndarray:
@@ -45,7 +47,8 @@ def deepwalk(graph: Graph, seed: int) -> np.ndarray:
         [walk[walk >= 0].tolist() for walk in walks],
         vector_size=BASELINE_DIM, window=10, min_count=0, sg=1, epochs=1, workers=1, seed=seed,
     )  # fmt: skip
-    return model.wv.vectors[np.argsort(model.wv.index_to_key)]
+    z = model.wv.vectors[np.argsort(model.wv.index_to_key)]
+    return z - z.mean(axis=0)  # skip-gram vectors share an offset that swamps inner products
 
 
 def full_batch(graph: Graph, seed: int, model: str) -> np.ndarray:

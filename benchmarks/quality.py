@@ -67,7 +67,11 @@ def _trained(
 
 
 def _cell(prefix: str = "", **key: Any) -> str:
-    aucs, mrrs = (RESULTS.values(prefix + metric, **key) for metric in ("auc", "mrr"))
+    return _both(RESULTS.rows(**key), prefix)
+
+
+def _both(rows: list[Row], prefix: str = "") -> str:
+    aucs, mrrs = ([row[prefix + metric] for row in rows] for metric in ("auc", "mrr"))
     return f"{percent(aucs)} / {statistics.mean(mrrs):.3f}" if aucs else "–"
 
 
@@ -83,21 +87,10 @@ def real() -> str:
         cleora = "–"
         if data_files(dataset)[1] is None:
             rows = [against_cleora(dataset, split, "pycleora") for split in range(splits)]
-            cleora = f"{percent([r['auc'] for r in rows])} / {statistics.mean(r['mrr'] for r in rows):.3f}"
-        seconds = statistics.median(RESULTS.values("seconds", **key))
-        lines.append(
-            [dataset, *(_cell(prefix, **key) for prefix in prefixes), cleora, f"{seconds:.0f} s"]
-        )
+            cleora = _both(rows)
+        lines.append([dataset, *(_cell(prefix, **key) for prefix in prefixes), cleora])
     return markdown_table(
-        [
-            "graph",
-            "default",
-            "untrained",
-            "Adamic-Adar",
-            "pref. attachment",
-            "pycleora",
-            "training",
-        ],
+        ["graph", "default", "untrained", "Adamic-Adar", "pref. attachment", "pycleora"],
         lines,
     )
 

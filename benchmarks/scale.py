@@ -111,9 +111,10 @@ def road() -> str:
     lines = [[stage, *_cost(row[stage])] for stage in ("prepare", "train", "embed", "evaluate")]
     return markdown_table(["", *COST], lines) + (
         f"\n{row['finite_rows']:,} finite rows. Test AUC {judged['test']['auc']:.3f} at step "
-        f"{trained['kept_step']} of {trained['steps']}, {judged['baselines']['untrained']['auc']:.3f}"
-        f" at step 0, {row['random_table_auc']:.3f} on a random table. Checkpoints took "
-        f"{trained['checkpoint_seconds']:.1f} s, {trained['checkpoint_seconds'] / trained['seconds']:.1%}.\n"
+        f"{trained['kept_step']} of {trained['steps']}, "
+        f"{judged['baselines']['untrained']['auc']:.3f} at step 0, "
+        f"{row['random_table_auc']:.3f} on a random table. Checkpoints took "
+        f"{trained['checkpoint_seconds']:.1f} s of {trained['seconds']:.1f} s.\n"
     )
 
 

@@ -1,4 +1,4 @@
-"""Generated graphs of shapes unlike the citation graphs. Each is an edge list and perhaps features."""
+"""Generated graphs unlike the citation graphs. Each is an edge list, and perhaps features."""
 
 from collections.abc import Callable
 

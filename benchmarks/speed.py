@@ -94,8 +94,9 @@ def _race(
         key = {"part": part, "name": name, "allocator": allocator, "batch_size": size}
         rates = _median("with_setup", **key), _median("steady", **key)
         ours = ours or rates
+        setting = ", biggae's allocator" if allocator else ", as it comes"
         lines.append([
-            name + ("" if name.startswith("biggae") else ", biggae's allocator" if allocator else ", as it comes"),
+            name if name.startswith("biggae") else name + setting,
             f"{size:,}", RESULTS.values("negatives", **key)[0],
             *(f"{rate:,.0f} ({own / rate:.1f}×)" for own, rate in zip(ours, rates, strict=True)),
             f"{_median('peak_mib', **key):,.0f}",
@@ -152,7 +153,8 @@ def learning() -> str:
             seconds = statistics.median(reached)
             lines.append([
                 dataset, name, f"{100 * statistics.median(p[:, 1].max() for p in repeats):.1f}",
-                f"{repeats[0][-1, 0]:.0f} s", f"{seconds:.1f} s" if seconds < np.inf else "not reached",
+                f"{repeats[0][-1, 0]:.0f} s",
+                f"{seconds:.1f} s" if seconds < np.inf else "not reached",
                 f"{_median('peak_mib', part='learning', dataset=dataset, name=name):,.0f}",
             ])  # fmt: skip
             for repeat, points in enumerate(repeats):
@@ -223,7 +225,7 @@ def ranks() -> str:
     """One rank of one thread, and two."""
 
     def measure(world: int) -> Row:
-        arguments = {
+        arguments: Row = {
             "name": "biggae VGAE",
             "graph": str(_million()[0]),
             "nodes": None,
@@ -271,7 +273,7 @@ def stages() -> str:
         "step",
         "limit",
     ]
-    limits = f"\nThe machine: {row['gflops']:.0f} GFLOP/s and {row['million_rows']:.0f}M random rows/s.\n"
+    limits = f"\nLimits: {row['gflops']:.0f} GFLOP/s, {row['million_rows']:.0f}M random rows/s.\n"
     return markdown_table(header, lines) + limits
 
 

@@ -44,7 +44,9 @@ def _measure(dataset: str) -> Row:
         way: {
             "auc": metrics.auc(*(InnerProduct(z).pairs(*pairs) for pairs in tests)).value,
             # Without the degree coordinate, which any two runs share.
-            "cosine": statistics.mean(cosine_similarity(z[~new, :-1], carried[~new, :-1]).tolist()),
+            "cosine": statistics.mean(
+                cosine_similarity(z[:, :-1], carried[:, :-1]).numpy()[~new].tolist()
+            ),
             "seconds": took,
         }
         for way, z, took in zip(WAYS, [carried, *trained], seconds, strict=True)

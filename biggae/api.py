@@ -14,6 +14,7 @@ from biggae.config import (
     PrepareSettings,
     RecommendSettings,
     ScoreSettings,
+    Settings,
     TrainSettings,
     read_config,
 )
@@ -131,7 +132,7 @@ def fit(
 ) -> Summary:
     """Go from an edge list to embeddings: prepare, train, embed and evaluate."""
     settings = _over_config(config, settings)
-    stages = {
+    stages: dict[type[Settings], dict[str, Any]] = {
         kind: {name: settings.pop(name) for name in kind.declared() & settings.keys() - NOT_IN_FIT}
         for kind in (TrainSettings, EmbedSettings, EvaluateSettings)
     }

@@ -24,7 +24,7 @@ def _option(declared: Field) -> click.Option:
     """A setting's flag. Left out, it is None, so that a config file or a preset can fill it."""
     details, flag = declared.metadata, config.flag(declared.name)
     usual = "" if declared.default in (None, False) else f" [default: {declared.default}]"
-    common = {"help": details["help"] + usual, "default": None}
+    common: dict[str, Any] = {"help": details["help"] + usual, "default": None}
     if details["kind"] is bool:
         both_ways = f"{flag}/--no-{flag[2:]}" if declared.default is None else flag
         return click.Option([both_ways], is_flag=True, **common)

@@ -74,9 +74,9 @@ class GraphAutoEncoder(BaseEstimator):
         check_is_fitted(self)
         if graph is None:
             return Embeddings(Run.open(self.run_), "all").matrix().numpy()
-        settings = {"bipartite": self.bipartite, "weight": self.weight, "val": 0, "test": 0}
+        inputs = {"bipartite": self.bipartite, "weight": self.weight, "val": 0, "test": 0} | inputs
         with TemporaryDirectory(prefix="biggae-") as folder:
-            api.prepare(graph, Path(folder, "graph"), **settings | inputs)
+            api.prepare(graph, Path(folder, "graph"), **inputs)
             other = Graph.open(Path(folder, "graph"))
             return Embeddings(Run.open(self.run_), "all", other).matrix().numpy()
 

@@ -60,7 +60,7 @@ class Plan:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:
-        return cls(**stored | {"fanouts": tuple(stored["fanouts"])})
+        return replace(cls(**stored), fanouts=tuple(stored["fanouts"]))
 
     @property
     def sampled_fanouts(self) -> tuple[int, ...]:

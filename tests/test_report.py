@@ -45,16 +45,9 @@ def test_the_page_needs_no_other_file(folder):
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="chromium is not on PATH")
 def test_ids_stay_text_in_a_browser(folder, tmp_path):
-    flags = [
-        "--headless",
-        "--disable-gpu",
-        "--disable-quic",
-        "--no-first-run",
-        "--disable-background-networking",
-        "--disable-component-update",
-        "--disable-sync",
-        "--dump-dom",
-    ] + ["--no-sandbox"] * (os.geteuid() == 0)
+    flags = ["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--dump-dom"]
+    flags += ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
+    flags += ["--no-sandbox"] * (os.geteuid() == 0)
     command = [
         "chromium",
         *flags,

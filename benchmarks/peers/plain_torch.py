@@ -12,7 +12,7 @@ WIDTH, NEGATIVES, TEMPERATURE = 64, 256, 0.1
 
 
 class PlainTorch:
-    """One sampled hop over a table, the target edge hidden, and a cosine softmax with a degree prior."""
+    """One sampled hop over a table, the target hidden, and a cosine softmax with a degree prior."""
 
     negatives = f"{NEGATIVES} shared"
 

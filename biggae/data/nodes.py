@@ -216,7 +216,7 @@ class NodeTable:
         elif column.kind == "number":
             stored = values = batch.numbers(name)
         else:
-            matrix = read_vectors(batch, name, column.width)
+            matrix: Any = read_vectors(batch, name, column.width)
             dense = isinstance(matrix, np.ndarray)
             values = matrix.ravel() if isinstance(matrix, np.ndarray) else matrix.data
             density = np.count_nonzero(values) / (len(batch) * column.width)

@@ -117,5 +117,5 @@ def content_hash(graph: Graph, id_hashes: np.ndarray) -> str:
     if graph.transform:
         x = graph.features(graph.transform)
         arrays += [x.indptr, x.indices, x.values] if isinstance(x, SparseFeatures) else [x]
-    parts = [hashlib.sha256(np.ascontiguousarray(array).ravel()).hexdigest() for array in arrays]
+    parts = [hashlib.sha256(array.ravel().data).hexdigest() for array in arrays]
     return digest([graph.manifest["sides"], parts])

@@ -80,7 +80,7 @@ class ScaleFitter:
         with np.errstate(invalid="ignore", divide="ignore"):  # a column may be all missing
             self._scaler.partial_fit(values)
         self._non_binary |= ((values != 0) & (values != 1) & ~np.isnan(values)).any(axis=0)
-        self._nonzeros += np.count_nonzero(values)
+        self._nonzeros += int(np.count_nonzero(values))
         self._values += values.size
 
     def fit(self) -> list[str]:

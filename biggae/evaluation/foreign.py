@@ -62,13 +62,15 @@ def read_embeddings(given: Any, graph: Graph) -> Tensor:
         raise UserError(f"{source.name} {problem}; it needs one row per node")
     if absent := int((rows == 0).sum()):
         warn(f"{source.name} has no vector for {absent:,} nodes; they get zeros")
-    if is_path(given) and kind_of(Path(given)) == EMBEDDINGS and Path(given).suffix != ".csv":  # noqa: SIM102
-        if pq.read_metadata(given).metadata[b"biggae.edges"] == b"all":
-            warn(
-                f"{given} was propagated over the test edges too, which flatters it; embed with --edges train"
-            )
+    if is_path(given) and _propagated_all_edges(Path(given)):
+        warn(f"{given} has seen the test edges, which flatters it; embed with --edges train")
     z, start = np.zeros((graph.num_nodes + 1, width), np.float32), 0
     for part in parts:
         z[nodes[start : start + len(part)]] = part  # rows of unknown ids go to the spare last one
         start += len(part)
     return torch.from_numpy(z[:-1])
+
+
+def _propagated_all_edges(path: Path) -> bool:
+    is_ours = kind_of(path) == EMBEDDINGS and path.suffix.lower() != ".csv"
+    return is_ours and pq.read_metadata(path).metadata[b"biggae.edges"] == b"all"

@@ -17,7 +17,8 @@ MAX_CLASSES = 300
 
 def labelled_nodes(graph: Graph) -> tuple[np.ndarray, np.ndarray, list[str]]:
     """The nodes that have a label, their class numbers, and the classes' names."""
-    nodes, classes, names = [np.empty(0, np.int64)], [np.empty(0, np.int64)], []
+    nodes, classes = [np.empty(0, np.int64)], [np.empty(0, np.int64)]
+    names: list[str] = []
     for side in graph.sides:
         table = graph.nodes(side)
         if "label" in table.column_names and not table["label"].type.num_fields:

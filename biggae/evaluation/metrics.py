@@ -4,8 +4,6 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
 
 Z95 = 1.96
 
@@ -33,9 +31,8 @@ def _variance_of_mean(values: np.ndarray) -> float:
 
 def share_beaten(scores: np.ndarray, rivals: np.ndarray) -> np.ndarray:
     rivals = np.sort(rivals)
-    return (rivals.searchsorted(scores, "left") + rivals.searchsorted(scores, "right")) / (
-        2 * len(rivals)
-    )
+    below, up_to = rivals.searchsorted(scores, "left"), rivals.searchsorted(scores, "right")
+    return (below + up_to) / (2 * len(rivals))
 
 
 def auc(positive: np.ndarray, negative: np.ndarray) -> Estimate:
@@ -54,16 +51,16 @@ def average_precision(positive: np.ndarray, negative: np.ndarray) -> Estimate:
     return estimate(value, shrunk * (1 - shrunk) / len(positive))
 
 
-def ranks(positive: Tensor, rivals: Tensor, tolerance: float = 0) -> np.ndarray:
+def ranks(positive: np.ndarray, rivals: np.ndarray, tolerance: float = 0) -> np.ndarray:
     """Each positive's rank from 1 in its row of rivals, where -inf marks no rival.
 
     A rival ties if it is within `tolerance` of the positive, relative to it.
     """
-    own, others = positive.numpy()[:, None], rivals.numpy()
+    own = positive[:, None]
     margin = tolerance * np.abs(own)
     above, level = (
         np.add.reduce(beats, axis=1, dtype=np.int32)
-        for beats in (others > own + margin, others >= own - margin)
+        for beats in (rivals > own + margin, rivals >= own - margin)
     )
     return 1 + (above + level) / 2
 
@@ -90,9 +87,3 @@ def retrieval_metrics(hits: np.ndarray, relevant: np.ndarray, ks: list[int]) -> 
         found[f"recall@{k}"] = mean(hits[:, :k].sum(axis=1) / relevant)
         found[f"ndcg@{k}"] = mean(hits[:, :k] @ gains[: hits[:, :k].shape[1]] / ideal)
     return found
-
-
-def without(scores: Tensor, places: tuple[np.ndarray, np.ndarray]) -> Tensor:
-    """Mark these places of a score matrix as holding no rival."""
-    scores[torch.from_numpy(places[0]), torch.from_numpy(places[1])] = -torch.inf
-    return scores

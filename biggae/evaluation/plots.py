@@ -97,9 +97,12 @@ def node_map(z: np.ndarray, classes: np.ndarray, names: list[str]) -> str:
     panel.set_axis_off()
     counts = np.bincount(classes)
     shown = np.argsort(-counts, kind="stable")[: min(MAP_CLASSES, np.count_nonzero(counts))]
-    panel.scatter(*points[~np.isin(classes, shown)].T, s=8, color="#d0d3d8")
+    x, y, rare = points[:, 0], points[:, 1], ~np.isin(classes, shown)
+    panel.scatter(x[rare], y[rare], s=8, color="#d0d3d8")
     dots = [
-        panel.scatter(*points[classes == number].T, s=10, color=colormaps["tab10"](place))
+        panel.scatter(
+            x[classes == number], y[classes == number], s=10, color=colormaps["tab10"](place)
+        )
         for place, number in enumerate(shown)
     ]
     # A dollar sign would start matplotlib's maths mode.

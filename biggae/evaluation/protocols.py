@@ -1,7 +1,6 @@
 """What test edges are compared with. Every scorer meets the same pairs."""
 
 import numpy as np
-import torch
 
 from biggae.data.graph import Graph
 from biggae.data.pairs import locate, pack
@@ -108,10 +107,9 @@ class Protocols:
     def _uniform_ranks(self, scorer: Scorer, positive: np.ndarray) -> np.ndarray:
         ranks = np.empty(len(self.held))
         for part, known in self._known:
-            rivals = metrics.without(
-                scorer.matrix(self.held.edges[0, part], self._candidates), known
-            )
-            ranks[part] = metrics.ranks(torch.from_numpy(positive[part]), rivals, TIE)
+            rivals = scorer.matrix(self.held.edges[0, part], self._candidates).numpy()
+            rivals[known] = -np.inf
+            ranks[part] = metrics.ranks(positive[part], rivals, TIE)
         return ranks
 
     def _against_given(
@@ -120,12 +118,8 @@ class Protocols:
         own = self.held.negatives_per_edge
         if own is None:
             return metrics.pooled_ranking_metrics(positive, negative, ks)
-        rivals = scorer.pairs(self.held.edges[0].repeat(own.shape[1]), own.ravel()).reshape(
-            own.shape
-        )
-        return metrics.ranking_metrics(
-            metrics.ranks(*map(torch.from_numpy, (positive, rivals))), ks
-        )
+        rivals = scorer.pairs(self.held.edges[0].repeat(own.shape[1]), own.ravel())
+        return metrics.ranking_metrics(metrics.ranks(positive, rivals.reshape(own.shape)), ks)
 
     def _hard_ranks(self, scorer: Scorer) -> np.ndarray:
         """Ranks of the edges that have a hard negative."""
@@ -136,7 +130,7 @@ class Protocols:
             positive = scores[np.arange(len(askers)), columns[: len(askers)]]
             rivals = np.full_like(scores, -np.inf)
             rivals[rows, columns[len(askers) :]] = scores[rows, columns[len(askers) :]]
-            found = metrics.ranks(*map(torch.from_numpy, (positive, rivals)), TIE)
+            found = metrics.ranks(positive, rivals, TIE)
             ranks.append(found[np.unique(rows)])
         return np.concatenate(ranks)
 
@@ -155,10 +149,8 @@ class Protocols:
             scorer.matrix, askers, np.arange(side.start, side.stop), self.known_before, max(ks)
         )
         hits = self.are_targets(askers.repeat(top.nodes.shape[1]), top.nodes.ravel())
-        relevant = np.diff(self._targets.searchsorted([askers << 32, (askers + 1) << 32]), axis=0)[
-            0
-        ]
-        return metrics.retrieval_metrics(hits.reshape(top.nodes.shape), relevant, ks)
+        first, last = self._targets.searchsorted([askers << 32, (askers + 1) << 32])
+        return metrics.retrieval_metrics(hits.reshape(top.nodes.shape), last - first, ks)
 
     def _by_degree(
         self, positive: np.ndarray, negative: np.ndarray, ranks: np.ndarray
@@ -168,13 +160,7 @@ class Protocols:
         bands = []
         for low, high in zip(DEGREE_BANDS, (*DEGREE_BANDS[1:], np.inf), strict=True):
             if (inside := (low <= lower) & (lower < high)).any():
-                name = (
-                    f"{low}+"
-                    if high == np.inf
-                    else f"{low}–{high - 1}"
-                    if high - low > 1
-                    else f"{low}"
-                )
+                name = {low + 1: f"{low}", np.inf: f"{low}+"}.get(high, f"{low}–{high - 1}")
                 found = {"mrr": metrics.mean(1 / ranks[inside])}
                 if len(negative):
                     found["auc"] = metrics.auc(positive[inside], negative)

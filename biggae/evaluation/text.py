@@ -58,8 +58,9 @@ def verdicts(result: Result) -> list[str]:
     if labels := result["labels"]:
         lines.append(
             f"Labels ({labels['classes']} classes, {labels['nodes']:,} nodes): logistic regression "
-            f"accuracy {figure(labels, 'probe_accuracy')} against {labels['majority_accuracy']:.3f} "
-            f"for the commonest class; k-means NMI {figure(labels, 'kmeans_nmi')}."
+            f"accuracy {figure(labels, 'probe_accuracy')} against "
+            f"{labels['majority_accuracy']:.3f} for the commonest class; "
+            f"k-means NMI {figure(labels, 'kmeans_nmi')}."
         )
     return lines
 

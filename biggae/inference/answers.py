@@ -148,7 +148,8 @@ def write_matches(run: Run, output: Path) -> dict[str, Any]:
         "an optimal matching" if method == "optimal" else "greedy, over each node's best candidates"
     )
     say(
-        f"wrote {rows:,} pairs to {output}: {how}; total score {total:,.1f}, {unmatched:,} nodes left"
+        f"wrote {rows:,} pairs to {output}: {how}; total score {total:,.1f}, "
+        f"{unmatched:,} nodes left"
     )
     return {
         "output": str(output),

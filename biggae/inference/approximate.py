@@ -1,6 +1,7 @@
 """Top-k search through a FAISS index, tuned and measured against exact search."""
 
 import math
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -26,7 +27,7 @@ class ApproximateSearch:
         self._centre = vectors.mean(axis=0)
         vectors -= self._centre
         lists = max(1, min(round(2 * math.sqrt(len(vectors))), len(vectors) // 40))
-        self._index = faiss.index_factory(
+        self._index: Any = faiss.index_factory(
             z.shape[1], f"IVF{lists},Flat", faiss.METRIC_INNER_PRODUCT
         )
         self._index.cp.max_points_per_centroid = 64

@@ -63,9 +63,7 @@ class LinkSearch:
             warn("searching exactly, which is slow at this size; install biggae's faiss extra")
             return None
         search = ApproximateSearch(self.z, askers, candidates, self.known, k)
-        say(
-            f"FAISS search: recall {search.recall:.3f} against exact search, on {search.sampled:,} nodes"
-        )
+        say(f"FAISS: recall {search.recall:.3f} against exact search on {search.sampled:,} nodes")
         self.recall = min(search.recall, self.recall or 1)
         return search
 
@@ -76,7 +74,7 @@ class LinkSearch:
         longest = [
             np.sort(nodes[np.argsort(-norms[nodes])[:2000]]) for nodes in (askers, candidates)
         ]
-        best = self._overall(*longest, count)
+        best = self._overall(longest[0], longest[1], count)
         if len(longest[0]) == len(askers) and len(longest[1]) == len(candidates):
             return best
         bar = best.scores[-1] if len(best.scores) == count else -np.inf

@@ -44,9 +44,7 @@ def transferred_weights(run: Run, graph: Graph, edges: EdgeSet) -> Tensors:
         ]
     )
     known = old_rows >= 0
-    say(
-        f"{known.sum():,} nodes of {graph.path} are known to {run.path}, and {(~known).sum():,} are new"
-    )
+    say(f"{graph.path}: {known.sum():,} nodes are known to {run.path}, {(~known).sum():,} new")
     if "table" in weights:
         if not known.any() and not run.plan.feature_width:
             raise UserError(

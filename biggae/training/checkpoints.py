@@ -96,7 +96,7 @@ def _checksum(tensors: Tensors) -> int:
     checksum = 0
     for name, tensor in sorted(tensors.items()):
         checksum = zlib.crc32(f"{name}{list(tensor.shape)}".encode(), checksum)
-        checksum = zlib.crc32(tensor.numpy().ravel(), checksum)
+        checksum = zlib.crc32(tensor.numpy().ravel().data, checksum)
     return checksum
 
 

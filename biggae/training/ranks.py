@@ -89,7 +89,7 @@ def _mean_in_rank_order(ranks: Ranks, bucket: dist.GradBucket) -> torch.futures.
 def choose_device(name: str) -> torch.device:
     if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
-    index = int(name.partition(":")[2] or os.environ.get("LOCAL_RANK", 0))
+    index = int(name.partition(":")[2] or os.environ.get("LOCAL_RANK", "0"))
     if index >= torch.cuda.device_count():
         raise UserError(
             f"--device {name} needs GPU {index}, and torch sees {torch.cuda.device_count()} GPUs; "

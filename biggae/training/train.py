@@ -105,9 +105,8 @@ def _trainer(
     needs = Needs.of(plan, graph)
     home = place(needs, ranks.device, settings.sampler)
     say(plan.describe())
-    say(
-        f"{ranks.world} rank(s) on {ranks.device.type}; about {gibibytes(needs.on_host(ranks.world))}"
-    )
+    memory = gibibytes(needs.on_host(ranks.world))
+    say(f"{ranks.world} rank(s) on {ranks.device.type}; about {memory} of memory")
     return Trainer(graph, plan, ranks, transform=transform, sampler=settings.sampler, home=home)
 
 

@@ -64,8 +64,9 @@ class Validator:
 
         def judge(blend: Sequence[float]) -> Validation:
             weights = torch.tensor(model.view_weights(blend))
-            margins = metrics.without(torch.tensordot(weights, rivals, 1), self._known)
-            ranks = metrics.ranks(torch.zeros(len(margins)), margins)
+            margins = torch.tensordot(weights, rivals, 1).numpy()
+            margins[self._known] = -np.inf
+            ranks = metrics.ranks(np.zeros(len(margins), np.float32), margins)
             beaten = metrics.share_beaten((weights @ edges).numpy(), (weights @ non_edges).numpy())
             return Validation(float(beaten.mean()), float((1 / ranks).mean()), list(blend))
 

@@ -78,12 +78,14 @@ def extract_member(path: Path, role: str, scratch: Path) -> tuple[Path, str]:
         raise UserError(f"{path} is not a whole archive ({error}); fetch it again") from None
 
 
+def _partition_values(path: Path) -> dict[str, str]:
+    folders = (folder.partition("=") for folder in path.parent.parts)
+    return {unquote(key): unquote(value) for key, equals, value in folders if equals}
+
+
 def join_parts(name: str, parts: dict[Path, Source]) -> Source:
     """One source over all the parts. Hive's `key=value` folders become columns."""
-    hive = {
-        path: dict(map(unquote, part.split("=", 1)) for part in path.parent.parts if "=" in part)  # type: ignore[misc]
-        for path in parts
-    }
+    hive = {path: _partition_values(path) for path in parts}
 
     def completed(batch: Batch, path: Path, columns: Collection[str]) -> Batch:
         table = batch.table
