@@ -117,7 +117,8 @@ def throughput() -> str:
 def table() -> str:
     """The featureless model on gowalla."""
     entrants = [("biggae table", True), ("plain torch", False), ("plain torch", True)]
-    return _race("table", split_of("gowalla", 0), None, entrants, (4096,))
+    graph = split_of("gowalla", 0)
+    return "\n".join(_race("table", graph, None, entrants, (size,)) for size in BATCH_SIZES[1:])
 
 
 def learning() -> str:

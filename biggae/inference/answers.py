@@ -116,7 +116,8 @@ def write_recommendations(run: Run, output: Path, settings: RecommendSettings) -
         rows = write_tables(output, PAIRS, top_tables(settings.top or 10))
     say(f"wrote {rows:,} links to {output}")
     exact = search.recall is None
-    return {"output": str(output), "links": rows, "exact": exact, "recall": search.recall or 1.0}
+    recall = 1.0 if exact else search.recall
+    return {"output": str(output), "links": rows, "exact": exact, "recall": recall}
 
 
 def _askers(

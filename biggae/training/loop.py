@@ -17,6 +17,7 @@ from biggae.plan import Plan
 from biggae.training.checkpoints import Progress, Tensors
 from biggae.training.run import Run
 from biggae.training.trainer import Trainer
+from biggae.training.validation import Validation
 
 CONFER_EVERY = 10  # steps between looks at the loss, the clock and signals
 MIN_CHECKPOINT_SECONDS = 120
@@ -114,7 +115,7 @@ class Loop:
                 progress.stale, progress.bar = 0, found.quality
             elif progress.step % self.plan.validate_every == 0:  # early extra looks cost nothing
                 progress.stale += 1
-            if self._keeps_best and found.quality > progress.kept.get("quality", -math.inf):
+            if self._keeps_best and self._is_best(found, trainer.validator.noise):
                 progress.kept_step = progress.step
                 progress.kept = asdict(found) | {"quality": found.quality}
                 self._remember_best()
@@ -122,6 +123,13 @@ class Loop:
             self.run.log({"step": progress.step, **row, "seconds": round(self._seconds(), 3)})
         progress.stale = trainer.ranks.exchange(progress.stale)[0]
         return row
+
+    def _is_best(self, found: Validation, noise: float) -> bool:
+        """The best of many looks is partly luck, so the untrained model yields to a clear gain."""
+        kept = self.progress.kept
+        if kept and self.progress.kept_step == 0:
+            return found.auc >= kept["auc"] and found.quality > kept["quality"] + noise
+        return found.quality > kept.get("quality", -math.inf)
 
     @property
     def _keeps_best(self) -> bool:

@@ -19,6 +19,7 @@ MAX_RANKED = 2000
 EXACT_TO_SLOTS = 1 << 21  # in a larger graph the blocks are sampled, generously
 WIDE_FANOUT = 64
 MRR_WEIGHT = 0.25
+NOISE_PER_EDGE = 0.1
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class Validator:
     ) -> None:
         edges = held.edges[:, sample_of(len(held), MAX_EDGES)]
         negatives = held.negatives[:, sample_of(held.negatives.shape[1], MAX_EDGES)]
+        self.noise = NOISE_PER_EDGE / edges.shape[1] ** 0.5  # in a difference of two qualities
         candidates = graph.candidates()
         parts = [*edges, *negatives, candidates]
         nodes = Groups.of(torch.from_numpy(np.concatenate(parts)))
