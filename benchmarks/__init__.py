@@ -1,1 +1,1 @@
-"""Benchmarks. Run each as `python -m benchmarks.NAME`; docs/benchmarks.md has their results."""
+"""Benchmarks. Run each as `python -m benchmarks.NAME`; docs/performance.md says how."""

@@ -30,6 +30,7 @@ class Progress:
     step: int = 0
     kept_step: int = 0  # whose weights are the model: the best, or the last
     kept: dict[str, Any] = field(default_factory=dict)  # that step's validation
+    untrained_auc: float = 0.0  # on the validation edges
     stale: int = 0  # validations since the last real gain
     bar: float | None = None  # the quality at that gain
     loss_sum: float = 0.0  # since the last row of metrics

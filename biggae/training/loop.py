@@ -108,7 +108,9 @@ class Loop:
             row["loss"] = progress.loss_sum / progress.loss_steps
         progress.loss_sum, progress.loss_steps = 0.0, 0
         if self.run and trainer.validator:
-            found = trainer.validator(trainer.model, trainer.table)
+            found = trainer.validator(trainer.model, trainer.table, progress.untrained_auc)
+            if progress.step == 0:
+                progress.untrained_auc = found.auc
             row |= {"val_auc": found.auc, "val_mrr": found.mrr}
             trainer.model.blend.copy_(torch.tensor(found.blend))
             if progress.bar is None or found.quality > progress.bar + REAL_GAIN:
@@ -117,7 +119,7 @@ class Loop:
                 progress.stale += 1
             if self._keeps_best and self._is_best(found, trainer.validator.noise):
                 progress.kept_step = progress.step
-                progress.kept = asdict(found) | {"quality": found.quality}
+                progress.kept = asdict(found)
                 self._remember_best()
         if self.run:
             self.run.log({"step": progress.step, **row, "seconds": round(self._seconds(), 3)})
@@ -126,10 +128,8 @@ class Loop:
 
     def _is_best(self, found: Validation, noise: float) -> bool:
         """The best of many looks is partly luck, so the untrained model yields to a clear gain."""
-        kept = self.progress.kept
-        if kept and self.progress.kept_step == 0:
-            return found.auc >= kept["auc"] and found.quality > kept["quality"] + noise
-        return found.quality > kept.get("quality", -math.inf)
+        margin = noise if self.progress.kept_step == 0 else 0
+        return found.quality > self.progress.kept.get("quality", -math.inf) + margin
 
     @property
     def _keeps_best(self) -> bool:

@@ -19,6 +19,7 @@ MAX_RANKED = 2000
 EXACT_TO_SLOTS = 1 << 21  # in a larger graph the blocks are sampled, generously
 WIDE_FANOUT = 64
 MRR_WEIGHT = 0.25
+SHORTFALL_WEIGHT = 3
 NOISE_PER_EDGE = 0.1
 
 
@@ -27,11 +28,12 @@ class Validation:
     auc: float
     mrr: float
     blend: list[float]
+    quality: float  # what training maximises
 
-    @property
-    def quality(self) -> float:
-        """What training maximises. AUC alone would reward popularity over precision."""
-        return self.auc + MRR_WEIGHT * self.mrr
+
+def quality(auc: float, mrr: float, untrained_auc: float) -> float:
+    """AUC alone would reward popularity over precision, but little of it may be traded away."""
+    return auc + MRR_WEIGHT * mrr - SHORTFALL_WEIGHT * max(0, untrained_auc - auc)
 
 
 class Validator:
@@ -56,7 +58,9 @@ class Validator:
         self._on_device, self._device = move(self._seen, device), device
 
     @torch.no_grad()
-    def __call__(self, model: AutoEncoder, table: Tensor | None) -> Validation:
+    def __call__(
+        self, model: AutoEncoder, table: Tensor | None, untrained_auc: float = 0
+    ) -> Validation:
         """The model's quality under the best blend of its views, found one number at a time."""
         pooled = None if table is None else model.table_block(self._seen.blocks).gather(table)
         views = model.views(self._on_device, move(pooled, self._device))
@@ -70,7 +74,8 @@ class Validator:
             margins[self._known] = -np.inf
             ranks = metrics.ranks(np.zeros(len(margins), np.float32), margins)
             beaten = metrics.share_beaten((weights @ edges).numpy(), (weights @ non_edges).numpy())
-            return Validation(float(beaten.mean()), float((1 / ranks).mean()), list(blend))
+            auc, mrr = float(beaten.mean()), float((1 / ranks).mean())
+            return Validation(auc, mrr, list(blend), quality(auc, mrr, untrained_auc))
 
         best = judge([options[0] for options in model.blend_options])
         for place, options in enumerate(model.blend_options):

@@ -1,0 +1,56 @@
+"""What a released version stored must open for ever. Add to `fixtures/`; never change it."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+
+import biggae
+from biggae.data.graph import Graph
+from tests.helpers import id_pairs, prepared, read_embeddings, refusal
+
+FIXTURES = Path(__file__).parent / "fixtures"
+
+
+@pytest.fixture(params=["format-1/default", "format-1/two-sided-paper"])
+def stored(request, tmp_path):
+    """A folder with edges.csv, and the graph, run and embeddings.parquet made from it."""
+    return shutil.copytree(FIXTURES / request.param, tmp_path / "stored")
+
+
+def test_a_stored_run_gives_its_stored_embeddings(stored):
+    biggae.embed(stored / "run", stored / "again.parquet")
+    before, now = (pq.read_table(stored / f"{name}.parquet") for name in ("embeddings", "again"))
+    assert now.drop_columns("embedding").equals(before.drop_columns("embedding"))
+    np.testing.assert_allclose(
+        read_embeddings(stored / "again.parquet")[1],
+        read_embeddings(stored / "embeddings.parquet")[1],
+        atol=1e-5,
+    )
+
+
+def test_a_stored_run_is_evaluated_and_trained_further(stored):
+    expected = json.loads((stored / "expected.json").read_text())
+    assert biggae.evaluate(stored / "run")["test"]["auc"] == pytest.approx(expected["auc"])
+    assert (
+        biggae.train(stored / "graph", stored / "run", steps=14, **expected["train"])["steps"] == 14
+    )
+    assert biggae.train(stored / "graph", stored / "next", init_from=stored / "run", steps=1)
+
+
+def test_the_same_file_is_split_as_it_was(stored):
+    before = Graph.open(stored / "graph")
+    now = prepared(stored / "again", stored / "edges.csv", bipartite=before.bipartite)
+    for split in ("train", "val", "test"):
+        assert id_pairs(now, split) == id_pairs(before, split)
+
+
+@pytest.mark.parametrize("kind", ["graph", "run"])
+def test_a_folder_from_a_newer_version_is_refused(stored, kind):
+    path = stored / kind / f"{kind}.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"version": 99}))
+    assert "newer biggae" in refusal("evaluate", stored / "run")
+    assert "newer biggae" in refusal("train", stored / "graph", "-o", stored / "run", "--overwrite")
