@@ -17,7 +17,7 @@ import numpy as np
 
 import biggae
 from benchmarks.commands import LOOPBACK, torchrun
-from benchmarks.contenders import VGAE
+from benchmarks.contenders import CLASSES, VGAE
 from benchmarks.harness import (
     ROOT,
     WORK,
@@ -33,6 +33,9 @@ from benchmarks.pipelines import WIDTH, against_cleora
 
 REPEATS = 3
 BATCH_SIZES = (1024, 4096, 16_384)
+# Smaller batches give the peers more updates. biggae keeps the one timed for throughput.
+LEARNING_BATCH_SIZES = dict.fromkeys(["DGL", "PyG", "plain torch"], 4096)
+LEARNING_BATCH_SIZES |= dict.fromkeys(["biggae VGAE", "biggae table"], BATCH_SIZES[-1])
 RESULTS = Results("speed")
 PYG_PYTHON = os.environ.get("BIGGAE_PYG_PYTHON", sys.executable)
 
@@ -125,54 +128,54 @@ def learning() -> str:
     """Validation AUC against time from the files."""
     from matplotlib.figure import Figure
 
-    names, missing = _present(["DGL", "PyG", "dense reference", "biggae VGAE", "biggae default"])
-    sizes = {"DGL": 4096, "PyG": 4096, "biggae VGAE": 16_384}
-    budgets = {"pubmed": 15, "facebook-pages": 30}
-    figure, lines = Figure(figsize=(9, 3.4), layout="constrained"), []
-    for panel, (dataset, budget) in zip(figure.subplots(1, 2), budgets.items(), strict=True):
-        edges, nodes = data_files(dataset)
-        for repeat in range(REPEATS):
-            for name in names:
-                seconds = budget / 4 if name == "biggae default" else budget
-                measure = partial(
-                    _call, "curve", name, graph=split_of(dataset, 0), edges=edges, nodes=nodes,
-                    batch_size=sizes.get(name), seconds=seconds, seed=repeat,
-                )  # fmt: skip
-                RESULTS.once(measure, part="learning", dataset=dataset, name=name, repeat=repeat)
-        curves = {
-            name: list(
-                map(np.array, RESULTS.values("points", part="learning", dataset=dataset, name=name))
+    featured, missing = _present(["DGL", "PyG", "dense reference", "biggae VGAE", "biggae default"])
+    races = {  # seconds, and who runs; the first sets the mark
+        "pubmed": (15, featured),
+        "facebook-pages": (30, featured),
+        "gowalla": (10, ["plain torch", "biggae table"]),
+    }
+    figure, lines = Figure(figsize=(11, 3.4), layout="constrained"), []
+    for panel, (dataset, (seconds, names)) in zip(
+        figure.subplots(1, 3), races.items(), strict=True
+    ):
+        curves = _curves(dataset, seconds, names)
+        marks = [points[:, 1].max() for points in curves[names[0]]]
+        for name, repeats in curves.items():
+            reached = statistics.median(
+                min(points[points[:, 1] >= mark, 0], default=np.inf)
+                for points, mark in zip(repeats, marks, strict=True)
             )
-            for name in names
-        }
-        targets = [points[:, 1].max() for points in curves[names[0]]]
-        for colour, (name, repeats) in enumerate(curves.items()):
-            reached = [
-                min(p[p[:, 1] >= bar, 0], default=np.inf)
-                for p, bar in zip(repeats, targets, strict=True)
-            ]
-            seconds = statistics.median(reached)
             lines.append([
                 dataset, name, f"{100 * statistics.median(p[:, 1].max() for p in repeats):.1f}",
                 f"{repeats[0][-1, 0]:.0f} s",
-                f"{seconds:.1f} s" if seconds < np.inf else "not reached",
+                f"{reached:.1f} s" if reached < np.inf else "not reached",
                 f"{_median('peak_mib', part='learning', dataset=dataset, name=name):,.0f}",
             ])  # fmt: skip
+            colour = f"C{list(CLASSES).index(name)}"
             for repeat, points in enumerate(repeats):
-                panel.plot(
-                    *points.T, color=f"C{colour}", linewidth=1, label=None if repeat else name
-                )
-        panel.set(
-            title=dataset, xlabel="seconds from the files", ylabel="validation AUC", ylim=(0.75, 1)
-        )
-    panel.legend(frameon=False)
-    figure.savefig(RESULTS.path.with_name("learning.png"), dpi=110)
-    return (
-        markdown_table(
-            ["graph", "", "best AUC", "within", f"time to {names[0]}'s best", "peak MiB"], lines
-        )
-        + missing
-    )
+                panel.plot(*points.T, color=colour, linewidth=1, label=None if repeat else name)
+        panel.set(title=dataset, xlabel="seconds from the files", ylabel="validation AUC")
+        panel.set(xlim=(0, seconds), ylim=(0.7, 1))
+        panel.legend(frameon=False, loc="lower right", fontsize="small")
+    figure.savefig(RESULTS.path.with_name("learning.png"), dpi=100)
+    header = ["graph", "", "best AUC", "within", "time to the first one's best", "peak MiB"]
+    return markdown_table(header, lines) + missing
+
+
+def _curves(dataset: str, seconds: float, names: list[str]) -> dict[str, list[np.ndarray]]:
+    """Each contender's repeats, as rows of seconds and AUC."""
+    edges, nodes = data_files(dataset)
+    curves: dict[str, list[np.ndarray]] = {name: [] for name in names}
+    for repeat in range(REPEATS):
+        for name in names:
+            measure = partial(
+                _call, "curve", name, graph=split_of(dataset, 0), edges=edges, nodes=nodes,
+                batch_size=LEARNING_BATCH_SIZES.get(name), seed=repeat,
+                seconds=seconds / 4 if name == "biggae default" else seconds,
+            )  # fmt: skip
+            row = RESULTS.once(measure, part="learning", dataset=dataset, name=name, repeat=repeat)
+            curves[name].append(np.array(row["points"]))
+    return curves
 
 
 def pipelines() -> str:
@@ -223,29 +226,28 @@ def inference() -> str:
 
 
 def ranks() -> str:
-    """One rank of one thread, and two."""
+    """Ranks of one thread. Two jobs that never talk show what the machine allows."""
+    arguments: Row = {"name": "biggae VGAE", "graph": str(_million()[0]), "nodes": None}
+    arguments |= {"allocator": True, "batch_size": BATCH_SIZES[-1], "seconds": 0, "steps": 60}
+    env = os.environ | LOOPBACK | {"OMP_NUM_THREADS": "1"}
 
-    def measure(world: int) -> Row:
-        arguments: Row = {
-            "name": "biggae VGAE",
-            "graph": str(_million()[0]),
-            "nodes": None,
-            "allocator": True,
-        }
-        arguments |= {"batch_size": 4096, "seconds": 0, "steps": 100}
-        launcher = f"--standalone --nproc-per-node {world} -m benchmarks.harness"
-        command = torchrun(launcher, "benchmarks.contenders:throughput", json.dumps(arguments))
-        env = os.environ | LOOPBACK | {"OMP_NUM_THREADS": "1"}
-        output = subprocess.check_output(command, cwd=ROOT, env=env, text=True)
-        return json.JSONDecoder().raw_decode(output)[0]
+    def measure(worlds: list[int]) -> Row:
+        job = "-m", "benchmarks.harness", "benchmarks.contenders:throughput", json.dumps(arguments)
+        commands = (torchrun(f"--standalone --nproc-per-node {world}", *job) for world in worlds)
+        started = [
+            subprocess.Popen(command, cwd=ROOT, env=env, stdout=subprocess.PIPE, text=True)
+            for command in commands
+        ]
+        found = (json.JSONDecoder().raw_decode(process.communicate()[0])[0] for process in started)
+        return {"steady": sum(row["steady"] for row in found)}
 
+    ways = {"one rank": [1], "two ranks": [2], "two separate jobs": [1, 1]}
     for repeat in range(REPEATS):
-        for world in (1, 2):
-            RESULTS.once(partial(measure, world), part="ranks", world=world, repeat=repeat)
-    one, two = (_median("steady", part="ranks", world=world) for world in (1, 2))
-    return markdown_table(
-        ["ranks", "edges/s"], [[1, f"{one:,.0f}"], [2, f"{two:,.0f} ({two / one:.2f}×)"]]
-    )
+        for way, worlds in ways.items():
+            RESULTS.once(partial(measure, worlds), part="ranks", way=way, repeat=repeat)
+    rates = {way: _median("steady", part="ranks", way=way) for way in ways}
+    lines = [[way, f"{rate:,.0f} ({rate / rates['one rank']:.2f}×)"] for way, rate in rates.items()]
+    return markdown_table(["", "edges/s"], lines)
 
 
 def stages() -> str:

@@ -65,4 +65,8 @@ class PlainTorch:
     @torch.no_grad()
     def embeddings(self) -> Tensor:
         h = self.table.weight * self.scale[:, None]
-        return functional.normalize(h.index_add(0, self.src, h[self.dst]))
+        prior = self.degrees.log1p()[:, None]
+        popularity = 0.07**0.5 * (4 + (prior - prior.mean()) / 4)  # as in biggae
+        return torch.cat(
+            [functional.normalize(h.index_add(0, self.src, h[self.dst])), popularity], 1
+        )

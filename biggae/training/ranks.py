@@ -3,6 +3,7 @@
 import atexit
 import json
 import os
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -68,7 +69,9 @@ class Ranks:
     def data_parallel(self, model: nn.Module) -> nn.Module:
         if self.world == 1 or not any(True for _ in model.parameters()):
             return model
-        wrapped = nn.parallel.DistributedDataParallel(model, broadcast_buffers=False)
+        # The argument's successor, forward_sync_buffers, is missing from older versions of torch.
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):
+            wrapped = nn.parallel.DistributedDataParallel(model, broadcast_buffers=False)
         wrapped.register_comm_hook(self, _mean_in_rank_order)
         return wrapped
 
