@@ -181,7 +181,7 @@ def _curves(dataset: str, seconds: float, names: list[str]) -> dict[str, list[np
 def pipelines() -> str:
     """From an edge file to parquet, without features."""
     tools: dict[str, dict[str, Any]] = {name: {} for name in _present(["pycleora"])[0]}
-    tools |= {"biggae --steps 0": {"dim": WIDTH, "steps": 0}, "biggae": {"dim": WIDTH}}
+    tools["biggae --steps 0"] = {"dim": WIDTH, "steps": 0}
     lines = []
     for dataset in ("gowalla", "road-usa-ne"):
         rows = [
@@ -194,16 +194,8 @@ def pipelines() -> str:
                 statistics.mean(row[field] for row in rows if row["tool"] == tool)
                 for field in ("auc", "mrr", "seconds", "peak_mib")
             )
-            lines.append(
-                [
-                    dataset,
-                    tool,
-                    f"{100 * auc:.1f}",
-                    f"{mrr:.3f}",
-                    f"{seconds:.1f} s",
-                    f"{peak:,.0f}",
-                ]
-            )
+            cells = f"{100 * auc:.1f}", f"{mrr:.3f}", f"{seconds:.1f} s", f"{peak:,.0f}"
+            lines.append([dataset, tool, *cells])
     return (
         markdown_table(["graph", "", "test AUC", "MRR", "time", "peak MiB"], lines)
         + _present(["pycleora"])[1]
