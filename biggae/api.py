@@ -136,8 +136,9 @@ def fit(
         kind: {name: settings.pop(name) for name in kind.declared() & settings.keys() - NOT_IN_FIT}
         for kind in (TrainSettings, EmbedSettings, EvaluateSettings)
     }
-    for kind, chosen in {**stages, PrepareSettings: settings}.items():
+    for kind, chosen in stages.items():
         kind.build(chosen)  # a bad flag of a late stage fails before the first
+    PrepareSettings.build(settings)
     from biggae.data.outputs import EMBEDDINGS, claim
     from biggae.training.run import FITTED_GRAPH, locked
 

@@ -1,7 +1,6 @@
 """Top-k search through a FAISS index, tuned and measured against exact search."""
 
 import math
-from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -27,8 +26,9 @@ class ApproximateSearch:
         self._centre = vectors.mean(axis=0)
         vectors -= self._centre
         lists = max(1, min(round(2 * math.sqrt(len(vectors))), len(vectors) // 40))
-        self._index: Any = faiss.index_factory(
-            z.shape[1], f"IVF{lists},Flat", faiss.METRIC_INNER_PRODUCT
+        width = z.shape[1]
+        self._index = faiss.IndexIVFFlat(
+            faiss.IndexFlatIP(width), width, lists, faiss.METRIC_INNER_PRODUCT
         )
         self._index.cp.max_points_per_centroid = 64
         self._index.train(vectors)
