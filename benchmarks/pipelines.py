@@ -13,6 +13,8 @@ from benchmarks.harness import WORK, Results, Row, data_files, in_process, peak_
 from biggae.data.graph import Graph
 
 WIDTH = 64
+# biggae's own thresholds, through the environment so that the peer need not import torch.
+ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(256 << 20), "MALLOC_TRIM_THRESHOLD_": str(512 << 20)}
 
 
 def against_cleora(dataset: str, split: int, tool: str, **flags: Any) -> Row:
@@ -29,9 +31,9 @@ def against_cleora(dataset: str, split: int, tool: str, **flags: Any) -> Row:
         else:
             edges = data_files(dataset)[0]
         started = time.perf_counter()
-        job = "run_cleora" if tool == "pycleora" else "run_biggae"
+        job, env = ("run_cleora", ALLOCATOR) if tool == "pycleora" else ("run_biggae", {})
         found = in_process(
-            f"benchmarks.pipelines:{job}", edges=edges, output=output, split=split, **flags
+            f"benchmarks.pipelines:{job}", env=env, edges=edges, output=output, split=split, **flags
         )
         return found | {"seconds": time.perf_counter() - started} | judge(graph, output)
 
