@@ -52,6 +52,8 @@ def read(tmp_path):
         "src,dst\n1,2\n\ufeffsrc,dst\n2,3\n30,1\n",
         'src,dst,note\n1,2,"two\nlines"\n2,3,\n30,1,"a ""b"", c"\n',
         "1 2 {}\n2 3 {}\n30 1 {}\n",
+        "1,2,\n2,3,\n30,1,\n",
+        ",0,1\n0,1,2\n1,2,3\n2,30,1\n",
     ],
 )
 @pytest.mark.parametrize("block", [3, text.BLOCK])
@@ -168,6 +170,8 @@ def test_two_kinds_of_column_get_a_hint(read):
         ("src,dst\n1,2\n# note\n3,\n", ["line 4", "'dst'", "empty id"]),
         ('src,dst\na,b\nc,"d\ne,f\n', ["line 3", "quote"]),
         ("src,dst\na,b\n#c,d\n", ["line 3", "comment or a row"]),
+        ("src,dst\n1,2\n#N/A,3\n", ["line 3", "comment or a row"]),
+        (",2\n2,3\n3,4\n", ["line 1", "--header or --no-header"]),
         ("src,dst\nZoë,b\n".encode("cp1252"), ["--encoding"]),
         ("", ["no rows"]),
         ("src,dst\n", ["no edges"]),

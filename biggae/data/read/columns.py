@@ -101,7 +101,7 @@ def _guess_ends(source: Source, free: list[str]) -> tuple[str, str] | None:
 
 
 def _is_attribute(column: pa.Array) -> bool:
-    pattern = rf"{NUMBER}|^\{{\}}$|^\d{{4}}-\d\d-\d\d"
+    pattern = rf"{NUMBER}|^(\{{\}})?$|^\d{{4}}-\d\d-\d\d"
     return is_text(column.type) and pc.all(pc.match_substring_regex(column, pattern)).as_py()
 
 

@@ -12,6 +12,7 @@ from biggae.errors import UserError
 
 SEPARATOR_NAMES = {"\t": "tabs", ";": "semicolons", ",": "commas", "|": "bars", " ": "spaces"}
 MARKERS = ("#", "%")
+SPREADSHEET_ERROR = re.compile(r"#(N/A|[A-Z/0]+[!?])")
 
 Recogniser = Callable[[Sequence[str]], bool]  # whether these fields are known column names
 
@@ -36,7 +37,7 @@ class Dialect:
             return True
         if self.marked_ids:
             return False
-        return True if self.integer_ids else None
+        return True if self.integer_ids and not SPREADSHEET_ERROR.match(line) else None
 
 
 def split_line(line: str, separator: str) -> list[str]:
@@ -151,7 +152,11 @@ def _is_header(first: list[str], rest: list[list[str]], known: Recogniser) -> bo
         return True
     columns = list(zip(*(row for row in rest if len(row) == len(first)), strict=True))
     if any(_is_number(field) or re.match(r"\d{4}-\d\d-\d\d", field) for field in first):
-        return first[0] == ""  # pandas leaves its index unnamed, and may number the others
+        if first[0]:
+            return False
+        # pandas leaves its index unnamed, and numbers unnamed columns from 0.
+        numbers = list(filter(_is_number, first))
+        return True if numbers == list(map(str, range(len(numbers)))) else None
     if any(all(map(_is_number, column)) for column in columns):
         return True
     seen = {field for column in columns[:3] for field in column}
