@@ -14,6 +14,7 @@ from pytest import approx
 
 import biggae
 from biggae.inference import links, matching, search
+from biggae.inference.approximate import ApproximateSearch
 from examples.introductions import introduce, invent_profiles
 from tests.helpers import all_ids, cli, communities, prepared, read_embeddings, refusal
 
@@ -139,6 +140,16 @@ def test_faiss_reports_its_true_recall_and_skips_a_hubs_neighbours(tmp_path, out
     assert found["score"].to_numpy() == approx(scores, abs=1e-3)
     recall = (scores.reshape(3000, 10) >= np.sort(new)[:, [-10]] - 1e-5).mean()
     assert not summary["exact"] and 0.95 <= recall == approx(summary["recall"], abs=0.015)
+
+
+def test_hubs_do_not_force_faiss_through_most_of_its_index():
+    pytest.importorskip("faiss")
+    rng, nodes = np.random.default_rng(0), np.arange(5000)
+    z = rng.normal(size=(1000, 32))[nodes % 1000] + 0.1 * rng.normal(size=(5000, 32))
+    z /= np.linalg.norm(z, axis=1, keepdims=True)
+    z = torch.tensor(np.c_[z, np.where(rng.random(5000) < 0.02, 1.6, 1)], dtype=torch.float32)
+    search = ApproximateSearch(z, nodes, nodes, lambda _: (nodes[:0], nodes[:0]), k=10)
+    assert search.recall >= 0.95 and search.share_searched < 0.1
 
 
 @pytest.mark.parametrize("bipartite", [False, True])

@@ -11,6 +11,7 @@ from biggae.inference.search import Known, Top, exact_top, inner_products
 
 TARGET_RECALL = 0.97
 SAMPLE = 1000
+LONGEST_PER_ROOT = 8  # of n candidates, this many times √n bypass the index
 MOST_FETCHED = 512  # an asker with more neighbours to skip than this is searched exactly
 
 
@@ -21,7 +22,12 @@ class ApproximateSearch:
         import faiss
 
         self._z, self._candidates, self._known, self._k = z, candidates, known, k
-        vectors = z.numpy()[candidates]
+        # The longest vectors, those of hubs, are near the top for askers in every direction, and
+        # an index would miss them in its distant lists. They are searched exactly.
+        by_length = candidates[np.argsort(-z.norm(dim=1).numpy()[candidates], kind="stable")]
+        longest = round(min(LONGEST_PER_ROOT * math.sqrt(len(candidates)), len(candidates) / 10))
+        self._longest, self._indexed = map(np.sort, np.split(by_length, [longest]))
+        vectors = z.numpy()[self._indexed]
         # A shift of all candidates changes no ranking, and centred ones cluster by direction.
         self._centre = vectors.mean(axis=0)
         vectors -= self._centre
@@ -42,6 +48,7 @@ class ApproximateSearch:
             self._index.nprobe = math.ceil(1.5 * self._index.nprobe)
         self.recall = self._recall(fresh, self._exact(fresh))
         self.sampled = len(fresh)
+        self.share_searched = min(1, self._index.nprobe / lists)
 
     def __call__(self, askers: np.ndarray) -> Top:
         k = self._k
@@ -60,13 +67,15 @@ class ApproximateSearch:
     def _fetch(self, askers: np.ndarray, count: int) -> Top:
         queries = self._z.numpy()[askers]
         scores, places = self._index.search(queries, count)
-        nodes = self._candidates[places]
+        nodes = self._indexed[places]
         keys = pack(np.broadcast_to(np.arange(len(askers))[:, None], nodes.shape), nodes)
         barred = (
             (places < 0) | (nodes == askers[:, None]) | np.isin(keys, pack(*self._known(askers)))
         )
         scores = np.where(barred, -np.inf, scores + (queries @ self._centre)[:, None])
-        order = np.argsort(barred, axis=1, kind="stable")[:, : self._k]
+        hubs = exact_top(inner_products(self._z), askers, self._longest, self._known, self._k)
+        nodes, scores = np.hstack([nodes, hubs.nodes]), np.hstack([scores, hubs.scores])
+        order = np.argsort(-scores, axis=1, kind="stable")[:, : self._k]
         return Top(np.take_along_axis(nodes, order, 1), np.take_along_axis(scores, order, 1))
 
     def _exact(self, askers: np.ndarray) -> Top:

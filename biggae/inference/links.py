@@ -63,7 +63,10 @@ class LinkSearch:
             warn("searching exactly, which is slow at this size; install biggae's faiss extra")
             return None
         search = ApproximateSearch(self.z, askers, candidates, self.known, k)
-        say(f"FAISS: recall {search.recall:.3f} against exact search on {search.sampled:,} nodes")
+        say(
+            f"FAISS searches {search.share_searched:.1%} of its index: recall {search.recall:.3f} "
+            f"against exact search on {search.sampled:,} nodes"
+        )
         self.recall = min(search.recall, self.recall or 1)
         return search
 
