@@ -1,49 +1,55 @@
 """Whole jobs, from an edge file to parquet, and the one evaluator that judges their output."""
 
+import importlib
 import time
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.csv
+import pyarrow.parquet as pq
 
 import biggae
 from benchmarks.harness import WORK, Results, Row, data_files, in_process, peak_mebibytes, split_of
 from biggae.data.graph import Graph
 
 WIDTH = 64
+PEERS = {"pycleora": "cleora", "torchbiggraph": "biggraph"}  # package: module in peers/
 # biggae's own thresholds, through the environment so that the peer need not import torch.
 ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(256 << 20), "MALLOC_TRIM_THRESHOLD_": str(512 << 20)}
 
 
-def against_cleora(dataset: str, split: int, tool: str, **flags: Any) -> Row:
+def whole_job(dataset: str, split: int, tool: str, **flags: Any) -> Row:
     """Time one tool in a process of its own, start-up included, and judge it."""
     graph, output = Graph.open(split_of(dataset, split)), WORK / "embeddings.parquet"
 
     def measure() -> Row:
         output.unlink(missing_ok=True)
-        if tool == "pycleora":
+        if tool in PEERS:
             ends = [graph.ids(graph.sides[0]).take(nodes) for nodes in graph.pairs("train")]
             edges = WORK / "train.txt"
             options = pyarrow.csv.WriteOptions(include_header=False, delimiter=" ")
             pyarrow.csv.write_csv(pa.table(ends, ["src", "dst"]), edges, options)
+            job, env, arguments = "run_peer", ALLOCATOR, {"peer": tool}
         else:
             edges = data_files(dataset)[0]
+            job, env, arguments = "run_biggae", {}, {"split": split, **flags}
         started = time.perf_counter()
-        job, env = ("run_cleora", ALLOCATOR) if tool == "pycleora" else ("run_biggae", {})
         found = in_process(
-            f"benchmarks.pipelines:{job}", env=env, edges=edges, output=output, split=split, **flags
+            f"benchmarks.pipelines:{job}", env=env, edges=edges, output=output, **arguments
         )
         return found | {"seconds": time.perf_counter() - started} | judge(graph, output)
 
     return Results("pipelines").once(measure, dataset=dataset, split=split, tool=tool)
 
 
-def run_cleora(edges: str, output: str, split: int) -> Row:
-    from benchmarks.peers.cleora import embed
-
-    embed(Path(edges), Path(output), WIDTH)
+def run_peer(edges: str, output: str, peer: str) -> Row:
+    ids, z = importlib.import_module(f"benchmarks.peers.{PEERS[peer]}").embed(Path(edges), WIDTH)
+    z /= np.linalg.norm(z, axis=1, keepdims=True).clip(min=1e-12)  # both score by cosine
+    table = pa.table({"id": ids, "embedding": pa.FixedSizeListArray.from_arrays(z.ravel(), WIDTH)})
+    pq.write_table(table, output, compression="none", use_dictionary=False)
     return {"peak_mib": peak_mebibytes()}
 
 

@@ -19,7 +19,7 @@ from benchmarks.harness import (
     run_parts,
     split_of,
 )
-from benchmarks.pipelines import against_cleora, quality
+from benchmarks.pipelines import quality, whole_job
 from benchmarks.shapes import SHAPES
 from biggae.config import TrainSettings
 from biggae.data.graph import Graph
@@ -86,7 +86,7 @@ def real() -> str:
         prefixes = "", "untrained_", "adamic_adar_", "preferential_attachment_"
         cleora = "–"
         if data_files(dataset)[1] is None:
-            rows = [against_cleora(dataset, split, "pycleora") for split in range(splits)]
+            rows = [whole_job(dataset, split, "pycleora") for split in range(splits)]
             cleora = _both(rows)
         lines.append([dataset, *(_cell(prefix, **key) for prefix in prefixes), cleora])
     return markdown_table(

@@ -29,7 +29,7 @@ from benchmarks.harness import (
     run_parts,
     split_of,
 )
-from benchmarks.pipelines import WIDTH, against_cleora
+from benchmarks.pipelines import PEERS, WIDTH, whole_job
 
 REPEATS = 3
 BATCH_SIZES = (1024, 4096, 16_384)
@@ -45,7 +45,7 @@ def _is_installed(name: str) -> bool:
         return not subprocess.run(
             [PYG_PYTHON, "-c", "import pyg_lib, torch_geometric"], capture_output=True
         ).returncode
-    return name not in ("DGL", "pycleora") or find_spec(name.lower()) is not None
+    return name not in ("DGL", *PEERS) or find_spec(name.lower()) is not None
 
 
 def _present(names: list[str]) -> tuple[list[str], str]:
@@ -180,14 +180,16 @@ def _curves(dataset: str, seconds: float, names: list[str]) -> dict[str, list[np
 
 def pipelines() -> str:
     """From an edge file to parquet, without features."""
-    tools: dict[str, dict[str, Any]] = {name: {} for name in _present(["pycleora"])[0]}
+    peers, missing = _present(list(PEERS))
+    tools: dict[str, dict[str, Any]] = {name: {} for name in peers}
     tools["biggae --steps 0"] = {"dim": WIDTH, "steps": 0}
     lines = []
     for dataset in ("gowalla", "road-usa-ne"):
         rows = [
-            against_cleora(dataset, split, tool, **flags)
+            whole_job(dataset, split, tool, **flags)
             for split in range(REPEATS)
             for tool, flags in tools.items()
+            if split == 0 or tool != "torchbiggraph"  # it takes many minutes
         ]
         for tool in tools:
             auc, mrr, seconds, peak = (
@@ -196,10 +198,7 @@ def pipelines() -> str:
             )
             cells = f"{100 * auc:.1f}", f"{mrr:.3f}", f"{seconds:.1f} s", f"{peak:,.0f}"
             lines.append([dataset, tool, *cells])
-    return (
-        markdown_table(["graph", "", "test AUC", "MRR", "time", "peak MiB"], lines)
-        + _present(["pycleora"])[1]
-    )
+    return markdown_table(["graph", "", "test AUC", "MRR", "time", "peak MiB"], lines) + missing
 
 
 def inference() -> str:
