@@ -1,7 +1,7 @@
 """How much memory a plan needs, and where its large arrays should lie."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 import torch
 
@@ -9,6 +9,7 @@ from biggae.data.graph import Graph
 from biggae.errors import UserError
 from biggae.memory import available_bytes
 from biggae.plan import Plan
+from biggae.training.validation import MAX_EDGES, WIDE_FANOUT
 
 BASE_BYTES = 500 << 20  # Python, torch and DGL
 
@@ -20,6 +21,7 @@ class Needs:
     table: int  # with its optimiser's state
     leader: int  # rank 0's second table: for smoothing, then for the best step
     step: int
+    validation: int  # rank 0's fixed blocks, and a pass over them
     mapped: int  # adjacency and features, which the host pages from disk
 
     @classmethod
@@ -39,16 +41,24 @@ class Needs:
             step += 100 * entries + 16 * rows * (plan.hidden or plan.dim)
         step += 2 * rows * (features // nodes) + 20 * plan.feature_width * (plan.hidden or plan.dim)
 
+        rows, validation = 4 * min(MAX_EDGES, graph.summary["val_edges"]), 0
+        for fanout in (WIDE_FANOUT, *plan.sampled_fanouts[1:]):
+            entries = rows * (1 + min(slots // nodes, fanout if fanout > 0 else slots))
+            rows = min(nodes, entries)
+            validation += 30 * entries
+        validation += rows * (8 * (plan.hidden or plan.dim) + features // nodes)
+
         paper = plan.preset == "paper"
         return cls(
             table=(3 * table if paper else table + 4 * nodes * bool(table)) + 24 * nodes,
             leader=0 if paper else table + 4 * slots * bool(plan.smoothing),
             step=step,
+            validation=validation,
             mapped=8 * (nodes + slots) + 4 * slots * graph.summary["weighted"] + features,
         )
 
     def on_host(self, ranks: int) -> int:
-        return ranks * (BASE_BYTES + self.table + self.step) + self.leader
+        return ranks * (BASE_BYTES + self.table + self.step) + self.leader + self.validation
 
 
 def place(needs: Needs, device: torch.device, sampler: str) -> torch.device:
@@ -57,7 +67,7 @@ def place(needs: Needs, device: torch.device, sampler: str) -> torch.device:
     home, required = torch.device("cpu"), needs.on_host(ranks)
     if device.type == "cuda":
         free = torch.cuda.mem_get_info(device)[0]
-        if sampler != "dgl" and needs.mapped + needs.table + needs.leader + needs.step < 0.8 * free:
+        if sampler != "dgl" and sum(astuple(needs)) < 0.8 * free:
             home, required = device, ranks * BASE_BYTES + 2 * needs.leader
     if required > (available := available_bytes()):
         flags = "--batch-size or --fanout"
