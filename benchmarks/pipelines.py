@@ -27,6 +27,7 @@ def whole_job(dataset: str, split: int, tool: str, **flags: Any) -> Row:
 
     def measure() -> Row:
         output.unlink(missing_ok=True)
+        arguments: Row
         if tool in PEERS:
             ends = [graph.ids(graph.sides[0]).take(nodes) for nodes in graph.pairs("train")]
             edges = WORK / "train.txt"
