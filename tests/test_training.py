@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 import biggae
+from biggae.training.checkpoints import Progress
+from biggae.training.loop import count_staleness
 from biggae.training.run import Run
 from biggae.training.trainer import prefetched
 from tests.helpers import communities, embedded_bytes, read_embeddings, real
@@ -52,6 +54,15 @@ def test_the_default_stops_early_and_embeds_its_best_step(graphs, tmp_path):
     assert measured["auc"] == pytest.approx(found["validation"]["auc"], abs=1e-3)
     biggae.train(graphs["dense"].path, tmp_path / "short", dim=16, steps=found["kept_step"])
     assert embedded_bytes(tmp_path / "short") == embedded_bytes(tmp_path / "run")
+
+
+@pytest.mark.parametrize(("kept_step", "stale"), [(0, 1), (4, 3)])
+def test_only_a_climb_back_to_the_untrained_model_postpones_the_stop(kept_step, stale):
+    progress = Progress(kept_step=kept_step)
+    for quality in (0.9, 0.8, 0.82, 0.84):
+        count_staleness(progress, quality, validate_every=4)
+        progress.step += 4
+    assert progress.stale == stale
 
 
 def test_steps_are_exact_and_the_paper_keeps_the_last(graphs, tmp_path):

@@ -58,12 +58,16 @@ def curves(scores: dict[str, np.ndarray], is_edge: np.ndarray) -> str:
         ("false positive rate", "true positive rate"), ("recall", "precision")
     )
     for name, values in scores.items():
-        style: dict[str, Any] = {"color": COLOURS[name], "zorder": 3 if name == "model" else 2}
+        style = _style(name)
         roc.plot(*roc_curve(is_edge, values)[:2], label=NAMES[name], **style)
         precision, recall, _ = precision_recall_curve(is_edge, values)
         pr.plot(recall, precision, drawstyle="steps-post", **style)
     roc.legend(frameon=False, loc="lower right")
     return _data_url(figure)
+
+
+def _style(name: str) -> dict[str, Any]:
+    return {"color": COLOURS[name], "zorder": 3 if name == "model" else 2}
 
 
 def by_degree(results: dict[str, dict[str, Any]]) -> str:
@@ -73,13 +77,8 @@ def by_degree(results: dict[str, dict[str, Any]]) -> str:
         for name, found in results.items():
             bands = found["by_degree"]
             values = [band.get(key, np.nan) for band in bands]
-            panel.plot(
-                [band["degree"] for band in bands],
-                values,
-                ".-",
-                color=COLOURS[name],
-                label=NAMES[name],
-            )
+            degrees = [band["degree"] for band in bands]
+            panel.plot(degrees, values, ".-", label=NAMES[name], **_style(name))
     axes[1].legend(frameon=False)
     return _data_url(figure)
 

@@ -33,6 +33,7 @@ class Progress:
     untrained_auc: float = 0.0  # on the validation edges
     stale: int = 0  # validations since the last real gain
     bar: float | None = None  # the quality at that gain
+    latest: float = 0.0  # the quality at the last validation
     loss_sum: float = 0.0  # since the last row of metrics
     loss_steps: int = 0
     seconds: float = 0.0

@@ -113,10 +113,7 @@ class Loop:
                 progress.untrained_auc = found.auc
             row |= {"val_auc": found.auc, "val_mrr": found.mrr}
             trainer.model.blend.copy_(torch.tensor(found.blend))
-            if progress.bar is None or found.quality > progress.bar + REAL_GAIN:
-                progress.stale, progress.bar = 0, found.quality
-            elif progress.step % self.plan.validate_every == 0:  # early extra looks cost nothing
-                progress.stale += 1
+            count_staleness(progress, found.quality, self.plan.validate_every)
             if self._keeps_best and self._is_best(found, trainer.validator.noise):
                 progress.kept_step = progress.step
                 progress.kept = asdict(found)
@@ -167,6 +164,16 @@ class Loop:
 
     def _seconds(self) -> float:
         return time.monotonic() - self._began
+
+
+def count_staleness(progress: Progress, quality: float, validate_every: int) -> None:
+    # The first steps can spoil a smoothed table for a while, so a climb back is waited for.
+    recovering = progress.kept_step == 0 and quality > progress.latest + REAL_GAIN
+    progress.latest = quality
+    if progress.bar is None or quality > progress.bar + REAL_GAIN:
+        progress.stale, progress.bar = 0, quality
+    elif not recovering and progress.step % validate_every == 0:  # extra early looks cost nothing
+        progress.stale += 1
 
 
 def is_done(progress: Progress, plan: Plan, steps: int | None) -> bool:

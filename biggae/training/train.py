@@ -175,6 +175,8 @@ def _load(live: Tensors, stored: Tensors) -> None:
 def _summary(loop: Loop, output: Path) -> dict[str, Any]:
     progress, plan = loop.progress, loop.plan
     kept = f"kept step {progress.kept_step:,}"
+    if progress.step > progress.kept_step == 0:
+        kept += ", which no later step clearly beat"
     if progress.kept:
         share, popularity = progress.kept["blend"]
         kept += f" (validation AUC {progress.kept['auc']:.3f}, MRR {progress.kept['mrr']:.3f})"
