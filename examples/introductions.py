@@ -1,4 +1,4 @@
-"""From each person's top five strengths to introductions: `python examples/introductions.py OUT`.
+"""From each person's top five strengths to introductions: `python examples/introductions.py [OUT]`.
 
 People who share at least three strengths are linked. `match` then pairs each person with someone
 who is not linked to them, yet sits among the same people. The profiles are invented.
@@ -44,6 +44,7 @@ def introduce(profiles: dict[str, list[str]], folder: Path) -> pa.Table:
 
 if __name__ == "__main__":
     profiles = invent_profiles(120)
-    for pair in introduce(profiles, Path(sys.argv[1])).to_pylist()[:10]:
+    folder = Path(sys.argv[1] if sys.argv[1:] else "introductions")
+    for pair in introduce(profiles, folder).to_pylist()[:10]:
         common = sorted(set(profiles[pair["src"]]) & set(profiles[pair["dst"]]))
         print(f"{pair['src']}, meet {pair['dst']}: you share {' and '.join(common) or 'friends'}")
