@@ -111,6 +111,24 @@ def test_the_mean_batch_loss_is_the_dense_loss(tmp_path, model, weight):
         assert kl > 2 * tolerance
 
 
+def test_mirrored_noise_steadies_the_gradient(tmp_path):
+    edges, _ = communities(nodes=400, rows=4000, groups=2)
+    graph = prepared(tmp_path / "g", edges, val=0, test=0)
+    trainer = trainer_for(graph, {"negatives": 8}, preset="paper")
+    batch, model = trainer.source.batch(0), trainer.model
+    generator = torch.Generator().manual_seed(0)
+
+    def gradient(mirrored):
+        shared = torch.zeros(16, requires_grad=True)
+        mu = shared.expand(len(batch.seen.nodes), -1)
+        z = mu + torch.randn(mu.shape, generator=generator)
+        loss = reconstruction_loss(z, batch, model.sizes, model.slots, mu if mirrored else None)
+        return torch.autograd.grad(loss, shared)[0]
+
+    plain, steady = (torch.stack([gradient(m) for _ in range(100)]).var() for m in (False, True))
+    assert steady < plain / 2
+
+
 def test_the_two_sided_loss_counts_pairs_across_the_sides(graphs):
     graph = graphs["two-sided"]
     trainer = trainer_for(graph, {"negatives": 40}, preset="paper")

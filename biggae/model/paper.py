@@ -46,7 +46,7 @@ class PaperAutoEncoder(AutoEncoder):
         logstd = (h @ self.logstd).float()
         z = reparametrise(mu, logstd, seeded_noise(batch, mu.device))
         kl = kl_loss(mu, logstd, batch, self.sizes)
-        return reconstruction_loss(z, batch, self.sizes, self.slots) + kl
+        return reconstruction_loss(z, batch, self.sizes, self.slots, mu) + kl
 
     def _before_heads(self, seen: Neighbourhood, pooled: Tensor | None) -> Tensor:
         """Â ReLU(Â X W₀): aggregating before the heads multiplies the fewest rows."""
