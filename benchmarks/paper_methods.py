@@ -20,6 +20,7 @@ BASELINE_DIM = 128
 def spectral(graph: Graph, seed: int) -> np.ndarray:
     from scipy.sparse import csr_matrix
     from sklearn.manifold import spectral_embedding
+    from sklearn.preprocessing import normalize
 
     adjacency = csr_matrix(graph.adjacency("train").rows(np.arange(graph.num_nodes)), dtype=float)
     adjacency.indices, adjacency.indptr = (
@@ -30,7 +31,8 @@ def spectral(graph: Graph, seed: int) -> np.ndarray:
         warnings.simplefilter("ignore")  # that the graph is not connected
         # ARPACK can take a thousand times as long where a graph has hundreds of components.
         solver = {"eigen_solver": "lobpcg", "eigen_tol": 0.01, "random_state": seed}
-        return spectral_embedding(adjacency, n_components=BASELINE_DIM, **solver)
+        z = spectral_embedding(adjacency, n_components=BASELINE_DIM, **solver)
+    return normalize(z)  # or the long rows of small components outscore true edges
 
 
 def deepwalk(graph: Graph, seed: int) -> np.ndarray:
