@@ -38,7 +38,7 @@ SPLITS = {
     "gowalla": 3,
     "road-usa-ne": 3,
 }
-ABLATED = {"cora": 3, "pubmed": 1, "gowalla": 1}
+ABLATED = {"cora": 3, "citeseer": 3, "pubmed": 1, "gowalla": 1, "forest": 3, "weak_features": 3}
 ABLATIONS: dict[str, dict[str, Any]] = {  # flags, and under "plan" changes that have no flag
     "the default": {},
     "without the degree term": {"plan": {"popularity": False}},
@@ -64,6 +64,17 @@ def _trained(
                 f"{name}_{key}": value for key, value in quality(graph, scorer, split).items()
             }
     return found | {"seconds": seconds}
+
+
+def _graph(name: str, split: int) -> Path:
+    """An 85/5/10 split of a real graph, or of a generated one."""
+    if name not in SHAPES:
+        return split_of(name, split)
+    edges, features = SHAPES[name](np.random.default_rng(split))
+    path = WORK / f"{name}-{split}"
+    if not path.exists():
+        biggae.prepare(edges, path, nodes=features, val=0.05, test=0.10)
+    return path
 
 
 def _cell(prefix: str = "", **key: Any) -> str:
@@ -98,11 +109,9 @@ def real() -> str:
 def shapes() -> str:
     """Test AUC / MRR on generated graphs of other shapes."""
     lines = []
-    for name, generate in SHAPES.items():
+    for name in SHAPES:
         for seed in range(3):
-            edges, features = generate(np.random.default_rng(seed))
-            graph = WORK / f"{name}-{seed}"
-            biggae.prepare(edges, graph, nodes=features, val=0.05, test=0.10)
+            graph = _graph(name, seed)
             for preset in ("default", "paper"):
                 measure = partial(
                     _trained, graph, "test", preset == "default", preset=preset, seed=seed
@@ -119,16 +128,15 @@ def ablation() -> str:
     lines = []
     for name, flags in ABLATIONS.items():
         for dataset, splits in ABLATED.items():
-            if data_files(dataset)[1] or not (flags.get("no_table") or "features" in name):
-                for split in range(splits):
-                    measure = partial(
-                        _trained, split_of(dataset, split), "val", False, seed=split, **flags
-                    )
+            for split in range(splits):
+                graph = _graph(dataset, split)
+                if Graph.open(graph).transform or not (flags.get("no_table") or "features" in name):
+                    measure = partial(_trained, graph, "val", False, seed=split, **flags)
                     RESULTS.once(
                         measure, part="ablation", change=name, dataset=dataset, split=split
                     )
         lines.append([name, *(_cell(part="ablation", change=name, dataset=d) for d in ABLATED)])
-    return markdown_table(["", *ABLATED], lines)
+    return markdown_table(["", *(name.replace("_", " ") for name in ABLATED)], lines)
 
 
 def two_sides() -> str:

@@ -1,6 +1,6 @@
 """Nodes that a run never saw: embedded by its weights, after an update, and after retraining."""
 
-import statistics
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -12,7 +12,8 @@ from torch.nn.functional import cosine_similarity
 import biggae
 from benchmarks.harness import WORK, Results, Row, data_files, markdown_table, run_parts, split_of
 from biggae.data.graph import Graph
-from biggae.evaluation import metrics
+from biggae.evaluation.heldout import HeldOut
+from biggae.evaluation.protocols import Protocols
 from biggae.evaluation.scorers import InnerProduct
 from biggae.inference.embedding import Embeddings
 from biggae.training.run import Run
@@ -27,7 +28,9 @@ def _measure(dataset: str) -> Row:
     ids = graph.ids(graph.sides[0]).to_numpy()
     new = np.random.default_rng(0).random(graph.num_nodes) < NEW_SHARE
     old_edges, old_val = (p[:, ~new[p].any(axis=0)] for p in map(graph.pairs, ("train", "val")))
-    tests = [p[:, new[p].any(axis=0)] for p in map(graph.pairs, ("test", "test_negatives"))]
+    held = HeldOut.of(graph, "test")
+    edges, negatives = (p[:, new[p].any(axis=0)] for p in (held.edges, held.negatives))
+    protocols = Protocols(graph, replace(held, edges=edges, negatives=negatives), "test")
     table = pq.read_table(nodes).sort_by("id").filter(~new) if nodes else None
     with TemporaryDirectory(dir=WORK) as folder:
         earlier, first, updated, fresh = (Path(folder, name) for name in "gabc")
@@ -40,30 +43,25 @@ def _measure(dataset: str) -> Row:
         ]
         carried = Embeddings(Run.open(first), "train", graph).matrix()
         trained = [Embeddings(Run.open(run), "train").matrix() for run in (updated, fresh)]
-    return {
-        way: {
-            "auc": metrics.auc(*(InnerProduct(z).pairs(*pairs) for pairs in tests)).value,
-            # Without the degree coordinate, which any two runs share.
-            "cosine": statistics.mean(
-                cosine_similarity(z[:, :-1], carried[:, :-1]).numpy()[~new].tolist()
-            ),
-            "seconds": took,
-        }
-        for way, z, took in zip(WAYS, [carried, *trained], seconds, strict=True)
-    }
+    old, found = np.unique(old_edges), {}
+    for way, z, took in zip(WAYS, [carried, *trained], seconds, strict=True):
+        judged = protocols.judge(InnerProduct(z), [10])
+        # Without the degree coordinate, which any two runs share.
+        cosine = cosine_similarity(z[old, :-1], carried[old, :-1]).mean().item()
+        found[way] = [judged["auc"], judged["mrr"], took, cosine]
+    return found
 
 
 def new_nodes() -> str:
-    """Test AUC on the edges of a tenth of the nodes, which the first run's graph lacked."""
+    """Test AUC / MRR on the edges of a tenth of the nodes, which the first run's graph lacked."""
     lines = []
     for dataset in ("pubmed", "gowalla"):
         row = RESULTS.once(partial(_measure, dataset), dataset=dataset)
         for way in WAYS:
-            auc, cosine, seconds = row[way].values()
-            lines.append(
-                [dataset, f"`{way}`", f"{100 * auc:.1f}", f"{seconds:.0f} s", f"{cosine:.2f}"]
-            )
-    return markdown_table(["graph", "", "AUC", "training", "old nodes' cosine to before"], lines)
+            auc, mrr, seconds, cosine = row[way]
+            quality = f"{100 * auc:.1f} / {mrr:.3f}"
+            lines.append([dataset, f"`{way}`", quality, f"{seconds:.0f} s", f"{cosine:.2f}"])
+    return markdown_table(["graph", "", "AUC / MRR", "training", "old nodes' cosine"], lines)
 
 
 if __name__ == "__main__":
