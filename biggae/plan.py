@@ -67,9 +67,12 @@ class Plan:
         return self.fanouts[:-1] if self.precompute else self.fanouts
 
     def validates_at(self, step: int) -> bool:
-        """At every interval, and more often early on, when the model changes fastest."""
+        """At every interval, at the budget's end, and early on, when the model changes fastest.
+
+        --steps has no say, so that a run which is taken further equals one long run.
+        """
         every = self.validate_every
-        return step % every == 0 or step in (every // 8, every // 4, every // 2)
+        return step % every == 0 or step in (every // 8, every // 4, every // 2, self.step_budget)
 
     def describe(self) -> str:
         inputs = [f"{self.feature_width:,} features"] if self.feature_width else []

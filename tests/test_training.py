@@ -4,11 +4,13 @@ import numpy as np
 import pytest
 
 import biggae
+from biggae.config import TrainSettings
+from biggae.plan import Shape, resolve
 from biggae.training.checkpoints import Progress
 from biggae.training.loop import count_staleness
 from biggae.training.run import Run
 from biggae.training.trainer import prefetched
-from tests.helpers import communities, embedded_bytes, read_embeddings, real
+from tests.helpers import cli, communities, embedded_bytes, read_embeddings, real
 
 
 @pytest.mark.parametrize("preset", ["default", "paper"])
@@ -63,6 +65,18 @@ def test_only_a_climb_back_to_the_untrained_model_postpones_the_stop(kept_step, 
         count_staleness(progress, quality, validate_every=4)
         progress.step += 4
     assert progress.stale == stale
+
+
+@pytest.mark.parametrize("edges", [50, 25_000, 910_327, 100_000_000])
+def test_the_last_step_of_the_budget_is_validated(edges):
+    plan = resolve(TrainSettings(), Shape(nodes=edges // 5, edges=edges))
+    assert plan.validates_at(plan.step_budget)
+
+
+def test_it_says_when_the_last_step_was_not_validated(graphs, tmp_path):
+    command = "train", graphs["bare"].path, "-o", tmp_path, "--dim=8", "--batch-size=16"
+    every = cli(*command, "--steps=1").stderr.split("make --steps a multiple of ")[1].split()[0]
+    assert "not validated" not in cli(*command, "--steps", every).stderr
 
 
 def test_steps_are_exact_and_the_paper_keeps_the_last(graphs, tmp_path):

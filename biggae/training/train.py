@@ -183,6 +183,11 @@ def _summary(loop: Loop, output: Path) -> dict[str, Any]:
         kept += f"; table share {share:g}" if plan.feature_width and plan.table_width else ""
         kept += f"; popularity weight {popularity:g}" if plan.popularity else ""
     say(f"{output}: {progress.step:,} steps in {progress.seconds:.1f} s, {kept}")
+    if progress.kept and not plan.validates_at(progress.step):
+        say(
+            f"step {progress.step:,} was not validated, so it could not be kept; to have the last "
+            f"step judged, make --steps a multiple of {plan.validate_every:,}"
+        )
     return {
         "run": str(output),
         "steps": progress.step,
