@@ -70,9 +70,9 @@ def _graph(name: str, split: int) -> Path:
     """An 85/5/10 split of a real graph, or of a generated one."""
     if name not in SHAPES:
         return split_of(name, split)
-    edges, features = SHAPES[name](np.random.default_rng(split))
     path = WORK / f"{name}-{split}"
     if not path.exists():
+        edges, features = SHAPES[name](np.random.default_rng(split))
         biggae.prepare(edges, path, nodes=features, val=0.05, test=0.10)
     return path
 
