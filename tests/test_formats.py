@@ -15,7 +15,7 @@ from tests.helpers import id_pairs, prepared, read_embeddings, refusal
 FIXTURES = Path(__file__).parent / "fixtures"
 
 
-@pytest.fixture(params=["format-1/default", "format-1/two-sided-paper"])
+@pytest.fixture(params=sorted(str(p.relative_to(FIXTURES)) for p in FIXTURES.glob("format-*/*")))
 def stored(request, tmp_path):
     """A folder with edges.csv, and the graph, run and embeddings.parquet made from it."""
     return shutil.copytree(FIXTURES / request.param, tmp_path / "stored")
