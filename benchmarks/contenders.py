@@ -15,8 +15,8 @@ from torch import Tensor
 
 from benchmarks.harness import Row, peak_mebibytes
 from benchmarks.peers.inputs import DIM, FANOUT, HIDDEN
-from biggae.data.graph import Graph
-from biggae.evaluation import metrics
+from biggae.graph.folder import Graph
+from biggae.metrics import estimates
 
 VGAE = {"preset": "paper", "model": "vgae", "hidden": HIDDEN, "dim": DIM, "fanout": str(FANOUT)}
 CLASSES = {
@@ -38,7 +38,7 @@ class Biggae:
         self, graph: Path, nodes: Path | None, batch_size: int | None, seed: int = 0
     ) -> None:
         from biggae.config import TrainSettings
-        from biggae.plan import Shape, resolve
+        from biggae.recipes.plan import Shape, resolve
         from biggae.training.ranks import join_ranks
         from biggae.training.sizing import Needs, place
         from biggae.training.start import initialise
@@ -64,7 +64,7 @@ class Biggae:
     @torch.no_grad()
     def embeddings(self) -> Tensor:
         """With the usual blend: choosing one on the validation edges would flatter the curve."""
-        from biggae.model.propagation import WholeGraph
+        from biggae.ops.propagation import WholeGraph
         from biggae.sampling.features import FeatureStore
 
         graph, trainer = self.graph, self.trainer
@@ -87,7 +87,7 @@ class Dense:
     negatives = "all pairs"
 
     def __init__(self, graph: Path, nodes: Path | None, batch_size: int, seed: int = 0) -> None:
-        from biggae.model.dense import DenseReference
+        from biggae.nn.dense import DenseReference
 
         opened = Graph.open(graph)
         self.batch_size = opened.summary["train_edges"]
@@ -108,13 +108,13 @@ def _imported(name: str, allocator: bool) -> Any:
     module, kind = CLASSES[name].split(":")
     if name.startswith("biggae"):
         os.environ["DGLBACKEND"] = "pytorch"
-        for needed in ("dgl", "biggae.training.train", "biggae.data.prepare"):
+        for needed in ("dgl", "biggae.training.train", "biggae.graph.prepare"):
             if importlib.util.find_spec(needed):
                 importlib.import_module(needed)
     else:
         torch.optim.Adam([torch.zeros(1, requires_grad=True)])  # its first use imports for seconds
     if allocator:
-        importlib.import_module("biggae.memory").reuse_freed_buffers()
+        importlib.import_module("biggae.ops.memory").reuse_freed_buffers()
     return getattr(importlib.import_module(module), kind)
 
 
@@ -179,7 +179,7 @@ def curve(
         while True:
             z = contender.embeddings().numpy()
             positive, negative = (np.einsum("ij,ij->i", z[src], z[dst]) for src, dst in pairs)
-            points.append([spent, metrics.auc(positive, negative).value])
+            points.append([spent, estimates.auc(positive, negative).value])
             if spent >= seconds:
                 return {"points": points, "peak_mib": peak_mebibytes()}
             resumed, pause = _now(), min(seconds - spent, max(0.1, 0.3 * (spent - setup)))
@@ -234,8 +234,8 @@ def stages(name: str, graph: str, batch_size: int) -> Row:
 
 def _machine_limits() -> tuple[float, float]:
     """Floating-point operations, and random rows of 256 bytes, a second."""
-    from biggae.memory import large_matrix
-    from biggae.sampling.sparse import fetch
+    from biggae.ops.memory import large_matrix
+    from biggae.ops.sparse import fetch
 
     square, table = torch.randn(1024, 1024), large_matrix(2_000_000, 64).fill_(1)
     products, reads = [], []
@@ -260,8 +260,8 @@ def inference(name: str, graph: str, nodes: str, run: str) -> Row:
             peer.layerwise(batch_size)
             times.append(_now() - started)
         return {"seconds": min(times)}
-    from biggae.inference.embedding import Embeddings
-    from biggae.training.run import Run
+    from biggae.runs.folder import Run
+    from biggae.serving.embedding import Embeddings
 
     started = _now()
     Embeddings(Run.open(run), "train").matrix()

@@ -34,7 +34,7 @@ def data_files(name: str) -> tuple[Path, Path | None]:
 def split_of(name: str, seed: int, **settings: Any) -> Path:
     """The GRAPH of an 85/5/10 split."""
     from biggae.config import PrepareSettings
-    from biggae.data.prepare import prepare_graph
+    from biggae.graph.prepare import prepare_graph
 
     edges, nodes = data_files(name)
     path = WORK / f"{name}-split-{seed}"

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 
 from benchmarks.harness import Results, Row, peak_mebibytes, split_of
-from biggae.data.graph import Graph
-from biggae.evaluation import metrics
+from biggae.graph.folder import Graph
+from biggae.metrics import estimates
 
 BASELINE_DIM = 128
 
@@ -54,7 +54,7 @@ def deepwalk(graph: Graph, seed: int) -> np.ndarray:
 
 
 def full_batch(graph: Graph, seed: int, model: str) -> np.ndarray:
-    from biggae.model.dense import DenseReference
+    from biggae.nn.dense import DenseReference
 
     reference = DenseReference(graph, model.startswith("V"), not model.endswith("*"), seed=seed)
     return reference.fit().numpy()
@@ -62,8 +62,8 @@ def full_batch(graph: Graph, seed: int, model: str) -> np.ndarray:
 
 def mini_batch(graph: Graph, seed: int, model: str) -> np.ndarray:
     from biggae.config import TrainSettings
-    from biggae.inference.embedding import Embeddings
-    from biggae.training.run import Run
+    from biggae.runs.folder import Run
+    from biggae.serving.embedding import Embeddings
     from biggae.training.train import train_run
 
     kind, featureless = model.rstrip("*").lower(), model.endswith("*")
@@ -87,8 +87,8 @@ def measure(results: str, dataset: str, model: str, way: str, splits: int) -> No
         pairs = graph.pairs("test"), graph.pairs("test_negatives")
         positive, negative = ((z[src] * z[dst]).sum(axis=1) for src, dst in pairs)
         return {
-            "auc": metrics.auc(positive, negative).value,
-            "ap": metrics.average_precision(positive, negative).value,
+            "auc": estimates.auc(positive, negative).value,
+            "ap": estimates.average_precision(positive, negative).value,
             "seconds": seconds,
             "peak_mib": peak_mebibytes(),
         }

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 
 import biggae
 from benchmarks.harness import WORK, Results, Row, data_files, in_process, peak_mebibytes, split_of
-from biggae.data.graph import Graph
+from biggae.graph.folder import Graph
 
 WIDTH = 64
 PEERS = {"pycleora": "cleora", "torchbiggraph": "biggraph"}  # package: module in peers/
@@ -74,8 +74,8 @@ def judge(graph: Graph, embeddings: Path) -> Row:
 
 
 def quality(graph: Graph, scorer: Any, split: str = "test") -> Row:
-    from biggae.evaluation.heldout import HeldOut
-    from biggae.evaluation.protocols import Protocols
+    from biggae.metrics.heldout import HeldOut
+    from biggae.metrics.protocols import Protocols
 
     found = Protocols(graph, HeldOut.of(graph, split), split).judge(scorer, [10])
     return {"auc": found["auc"], "mrr": found["mrr"]}

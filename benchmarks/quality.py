@@ -22,11 +22,11 @@ from benchmarks.harness import (
 from benchmarks.pipelines import quality, whole_job
 from benchmarks.shapes import SHAPES
 from biggae.config import TrainSettings
-from biggae.data.graph import Graph
 from biggae.evaluation.evaluate import baselines
 from biggae.evaluation.scorers import InnerProduct
-from biggae.inference.embedding import Embeddings
-from biggae.training.run import Run
+from biggae.graph.folder import Graph
+from biggae.runs.folder import Run
+from biggae.serving.embedding import Embeddings
 from biggae.training.train import train_run
 
 RESULTS = Results("quality")

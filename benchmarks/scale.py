@@ -15,9 +15,9 @@ import biggae
 from benchmarks.commands import alone, torchrun, watched
 from benchmarks.harness import WORK, Results, Row, data_files, markdown_table, run_parts
 from biggae.config import TrainSettings
-from biggae.data.graph import Graph
-from biggae.data.spill import chunks
-from biggae.training.run import Run
+from biggae.graph.folder import Graph
+from biggae.io.spill import chunks
+from biggae.runs.folder import Run
 from biggae.training.train import train_run
 
 RESULTS = Results("scale")

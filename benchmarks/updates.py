@@ -11,12 +11,12 @@ from torch.nn.functional import cosine_similarity
 
 import biggae
 from benchmarks.harness import WORK, Results, Row, data_files, markdown_table, run_parts, split_of
-from biggae.data.graph import Graph
-from biggae.evaluation.heldout import HeldOut
-from biggae.evaluation.protocols import Protocols
 from biggae.evaluation.scorers import InnerProduct
-from biggae.inference.embedding import Embeddings
-from biggae.training.run import Run
+from biggae.graph.folder import Graph
+from biggae.metrics.heldout import HeldOut
+from biggae.metrics.protocols import Protocols
+from biggae.runs.folder import Run
+from biggae.serving.embedding import Embeddings
 
 RESULTS = Results("updates")
 NEW_SHARE = 0.1

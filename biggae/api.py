@@ -27,7 +27,7 @@ NOT_IN_FIT = {"graph", "embeddings"}  # settings that are about another graph or
 
 def prepare(edges: Any, output: PathLike, *, overwrite: bool = False, **settings: Any) -> Summary:
     """Turn an edge list into a GRAPH folder, with held-out edges."""
-    from biggae.data.prepare import prepare_graph
+    from biggae.graph.prepare import prepare_graph
 
     graph = prepare_graph(edges, local_path(output), PrepareSettings.build(settings), overwrite)
     return graph.summary | {"graph": str(graph.path), "hash": graph.hash}
@@ -43,7 +43,7 @@ def train(
 ) -> Summary:
     """Train on a GRAPH. The same command resumes an unfinished RUN."""
     chosen = TrainSettings.build(_over_config(config, settings))
-    from biggae.data.graph import Graph
+    from biggae.graph.folder import Graph
 
     opened = Graph.open(graph)
     from biggae.training.train import train_run
@@ -53,8 +53,8 @@ def train(
 
 def embed(run: PathLike, output: PathLike, *, overwrite: bool = False, **settings: Any) -> Summary:
     """Write every node's embedding. The inner product of two is their score."""
-    from biggae.inference.writing import write_embeddings
-    from biggae.training.run import Run
+    from biggae.runs.folder import Run
+    from biggae.serving.writing import write_embeddings
 
     chosen = EmbedSettings.build(settings)
     return write_embeddings(Run.open(run), local_path(output), chosen, overwrite)
@@ -63,7 +63,7 @@ def embed(run: PathLike, output: PathLike, *, overwrite: bool = False, **setting
 def evaluate(run: PathLike, **settings: Any) -> Summary:
     """Measure a RUN on its test edges, beside baselines."""
     from biggae.evaluation.evaluate import evaluate_run
-    from biggae.training.run import Run
+    from biggae.runs.folder import Run
 
     chosen = EvaluateSettings.build(settings)
     return evaluate_run(Run.open(run), chosen.ks, chosen.embeddings)
@@ -73,9 +73,9 @@ def score(
     run: PathLike, pairs: Any, output: PathLike, *, overwrite: bool = False, **settings: Any
 ) -> Summary:
     """Score given pairs, with a calibrated probability."""
-    from biggae.data.outputs import PAIRS, claim
-    from biggae.inference.answers import write_scores
-    from biggae.training.run import Run
+    from biggae.io.outputs import PAIRS, claim
+    from biggae.runs.folder import Run
+    from biggae.serving.answers import write_scores
 
     path = claim(output, PAIRS, overwrite, _paths(pairs))
     return write_scores(Run.open(run), pairs, path, ScoreSettings.build(settings))
@@ -85,9 +85,9 @@ def recommend(
     run: PathLike, output: PathLike, *, overwrite: bool = False, **settings: Any
 ) -> Summary:
     """Predict new links: each node's best, or the graph's."""
-    from biggae.data.outputs import PAIRS, claim
-    from biggae.inference.answers import write_recommendations
-    from biggae.training.run import Run
+    from biggae.io.outputs import PAIRS, claim
+    from biggae.runs.folder import Run
+    from biggae.serving.answers import write_recommendations
 
     chosen = RecommendSettings.build(settings)
     return write_recommendations(
@@ -97,25 +97,25 @@ def recommend(
 
 def match(run: PathLike, output: PathLike, *, overwrite: bool = False) -> Summary:
     """Pair nodes off, each at most once, for the highest total score."""
-    from biggae.data.outputs import PAIRS, claim
-    from biggae.inference.answers import write_matches
-    from biggae.training.run import Run
+    from biggae.io.outputs import PAIRS, claim
+    from biggae.runs.folder import Run
+    from biggae.serving.answers import write_matches
 
     return write_matches(Run.open(run), claim(output, PAIRS, overwrite))
 
 
 def report(run: PathLike, output: PathLike, *, overwrite: bool = False) -> Summary:
     """Write one HTML page on a RUN's quality."""
-    from biggae.data.outputs import REPORT, claim
     from biggae.evaluation.report import write_report
-    from biggae.training.run import Run
+    from biggae.io.outputs import REPORT, claim
+    from biggae.runs.folder import Run
 
     return write_report(Run.open(run), claim(output, REPORT, overwrite))
 
 
 def dataset(name: str, output: PathLike, **settings: Any) -> Summary:
     """Write cora, citeseer, pubmed or a synthetic graph as parquet."""
-    from biggae.data.datasets import write_dataset
+    from biggae.io.datasets import write_dataset
 
     return write_dataset(name, local_path(output), settings)
 
@@ -139,8 +139,8 @@ def fit(
     for kind, chosen in stages.items():
         kind.build(chosen)  # a bad flag of a late stage fails before the first
     PrepareSettings.build(settings)
-    from biggae.data.outputs import EMBEDDINGS, claim
-    from biggae.training.run import FITTED_GRAPH, locked
+    from biggae.io.outputs import EMBEDDINGS, claim
+    from biggae.runs.folder import FITTED_GRAPH, locked
 
     path = claim(output, EMBEDDINGS, overwrite, _paths(edges, settings.get("nodes")))
     folder = Path(f"{path}.run") if run is None else local_path(run)

@@ -13,12 +13,12 @@ from sklearn.utils.validation import check_is_fitted
 from biggae import api
 from biggae.config import PrepareSettings
 from biggae.console import listed
-from biggae.data.graph import Graph
 from biggae.errors import UserError
 from biggae.files import PathLike, entries, local_path, new_folder
-from biggae.inference.embedding import Embeddings, chosen_sides
-from biggae.inference.naming import Directory
-from biggae.training.run import FITTED_GRAPH, Run
+from biggae.graph.folder import Graph
+from biggae.runs.folder import FITTED_GRAPH, Run
+from biggae.serving.embedding import Embeddings, chosen_sides
+from biggae.serving.naming import Directory
 
 
 class GraphAutoEncoder(BaseEstimator):

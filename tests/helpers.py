@@ -19,8 +19,8 @@ import torch
 import biggae
 from biggae.cli import main
 from biggae.config import TrainSettings
-from biggae.data.graph import Graph
-from biggae.plan import Shape, resolve
+from biggae.graph.folder import Graph
+from biggae.recipes.plan import Shape, resolve
 from biggae.training.start import initialise
 from biggae.training.trainer import Trainer
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from safetensors.torch import save_file
 
 import biggae
-from biggae.data.graph import Graph
+from biggae.graph.folder import Graph
 from biggae.training.ranks import join_ranks
 from tests.helpers import trainer_for
 

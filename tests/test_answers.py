@@ -13,8 +13,9 @@ from hypothesis import strategies as st
 from pytest import approx
 
 import biggae
-from biggae.inference import links, matching, search
-from biggae.inference.approximate import ApproximateSearch
+from biggae.ops import search
+from biggae.ops.approximate import ApproximateSearch
+from biggae.serving import links, matching
 from examples.introductions import introduce, invent_profiles
 from tests.helpers import all_ids, cli, communities, prepared, read_embeddings, refusal
 

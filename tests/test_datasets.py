@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import biggae
-from biggae.data import planetoid
+from biggae.io import planetoid
 from tests.helpers import files_in, real
 
 

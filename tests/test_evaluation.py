@@ -11,10 +11,10 @@ from pytest import approx
 from sklearn.metrics import average_precision_score, ndcg_score, roc_auc_score
 
 import biggae
-from biggae.evaluation import metrics, protocols
-from biggae.evaluation.heldout import HeldOut
 from biggae.evaluation.scorers import AdamicAdar
 from biggae.evaluation.text import render
+from biggae.metrics import estimates, protocols
+from biggae.metrics.heldout import HeldOut
 from tests.helpers import cli, communities, prepared, read_embeddings
 
 SCORES = st.lists(st.integers(0, 9), min_size=1, max_size=40).map(np.array)
@@ -35,15 +35,15 @@ def scores_of(run, tmp_path):
 @given(SCORES, SCORES)
 def test_auc_and_ap_equal_scikit_learns_with_ties(positive, negative):
     truth, scores = [1] * len(positive) + [0] * len(negative), np.r_[positive, negative]
-    assert metrics.auc(positive, negative).value == approx(roc_auc_score(truth, scores))
-    ap = metrics.average_precision(positive, negative)
+    assert estimates.auc(positive, negative).value == approx(roc_auc_score(truth, scores))
+    ap = estimates.average_precision(positive, negative)
     assert ap.value == approx(average_precision_score(truth, scores))
     assert ap.low <= ap.value <= ap.high
 
 
 def test_the_auc_interval_covers_the_truth_19_times_in_20():
     draws = np.random.default_rng(0).standard_normal((600, 2, 150))
-    found = [metrics.auc(positive + 2**0.5, negative) for positive, negative in draws]
+    found = [estimates.auc(positive + 2**0.5, negative) for positive, negative in draws]
     assert np.mean([low <= 0.8413 <= high for _, low, high in found]) == approx(0.95, abs=0.03)
 
 

@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import biggae
-from biggae.data.graph import Graph
+from biggae.graph.folder import Graph
 from tests.helpers import id_pairs, prepared, read_embeddings, refusal
 
 FIXTURES = Path(__file__).parent / "fixtures"

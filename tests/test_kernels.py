@@ -5,8 +5,9 @@ import torch
 from torch.nn.functional import normalize, softplus
 from torch.testing import assert_close
 
-from biggae.model import kernels, losses
-from biggae.sampling.sparse import fetch
+from biggae.nn import losses
+from biggae.ops import kernels
+from biggae.ops.sparse import fetch
 from biggae.training.optimisers import Adam, LazyAdam, RowAdagrad
 from tests.helpers import dense, feature_matrix, trainer_for
 

@@ -7,10 +7,11 @@ from torch.nn.functional import normalize, softplus
 from torch.testing import assert_close
 
 from biggae.errors import UserError
-from biggae.model import dense, propagation
-from biggae.model.dense import DenseReference
-from biggae.model.losses import reconstruction_loss
-from biggae.model.propagation import WholeGraph
+from biggae.nn import dense
+from biggae.nn.dense import DenseReference
+from biggae.nn.losses import reconstruction_loss
+from biggae.ops import propagation
+from biggae.ops.propagation import WholeGraph
 from biggae.sampling.features import FeatureStore
 from tests.helpers import SAMPLERS, a_hat, communities, feature_matrix, prepared, trainer_for
 

@@ -10,8 +10,8 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 import biggae
+from biggae.runs.folder import Run
 from biggae.training.ranks import Ranks
-from biggae.training.run import Run
 from tests.helpers import embedded_bytes, finish, prepared, start, torchrun, trainer_for
 from tests.rank_worker import FLAGS, PRESETS, gradients_of
 

@@ -8,8 +8,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from biggae.data.graph import Graph
-from biggae.data.read import text
+from biggae.graph.folder import Graph
+from biggae.io import text
 from tests.helpers import all_ids, cli, id_pairs, real, refusal
 
 NUMBERS = {frozenset(pair) for pair in [(1, 2), (2, 3), (30, 1)]}

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pytest
 
 import biggae
-from biggae.data.graph import Graph
+from biggae.graph.folder import Graph
 from tests.helpers import communities, read_embeddings
 
 HOSTILE = "<script>document.title='ran'</script>"

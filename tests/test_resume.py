@@ -8,7 +8,7 @@ import time
 import pytest
 
 import biggae
-from biggae.training.run import Run
+from biggae.runs.folder import Run
 from tests.helpers import (
     cli,
     communities,

@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import chisquare
 
+from biggae.ops.sparse import Groups
 from biggae.sampling.blocks import BlockSampler, HiddenEdges
 from biggae.sampling.edges import EdgeOrder, shuffled
-from biggae.sampling.sparse import Groups
 from tests.helpers import SAMPLERS, a_hat, dense, prepared, trainer_for
 
 

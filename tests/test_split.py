@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import biggae
-from biggae.data import spill
+from biggae.io import spill
 from tests.helpers import communities, id_pairs, prepared
 
 NODE = st.integers(0, 25)

@@ -5,10 +5,10 @@ import pytest
 
 import biggae
 from biggae.config import TrainSettings
-from biggae.plan import Shape, resolve
-from biggae.training.checkpoints import Progress
+from biggae.recipes.plan import Shape, resolve
+from biggae.runs.checkpoints import Progress
+from biggae.runs.folder import Run
 from biggae.training.loop import count_staleness
-from biggae.training.run import Run
 from biggae.training.trainer import prefetched
 from tests.helpers import cli, communities, embedded_bytes, read_embeddings, real
 

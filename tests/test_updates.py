@@ -5,7 +5,7 @@ import pyarrow.compute as pc
 import pytest
 
 import biggae
-from biggae.training.run import Run
+from biggae.runs.folder import Run
 from tests.helpers import communities, embedded_bytes, id_pairs, prepared, read_embeddings, refusal
 
 

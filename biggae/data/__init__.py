@@ -1,1 +1,1 @@
-"""Read users' files, map ids, split the edges and store the graph."""
+"""Released import paths, kept for programs that use them."""

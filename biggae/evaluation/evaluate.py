@@ -5,14 +5,14 @@ from typing import Any
 
 from torch import Tensor
 
-from biggae.data.graph import Graph
 from biggae.evaluation.foreign import read_embeddings
-from biggae.evaluation.heldout import HeldOut
-from biggae.evaluation.labels import probe_labels
-from biggae.evaluation.protocols import Protocols
 from biggae.evaluation.scorers import AdamicAdar, InnerProduct, Scorer, preferential_attachment
-from biggae.inference.embedding import Embeddings
-from biggae.training.run import Run
+from biggae.graph.folder import Graph
+from biggae.metrics.heldout import HeldOut
+from biggae.metrics.labels import probe_labels
+from biggae.metrics.protocols import Protocols
+from biggae.runs.folder import Run
+from biggae.serving.embedding import Embeddings
 
 
 def evaluate_run(run: Run, ks: list[int], embeddings: Any = None) -> dict[str, Any]:

@@ -11,14 +11,14 @@ import torch
 from torch import Tensor
 
 from biggae.console import warn
-from biggae.data.graph import Graph
-from biggae.data.ids import find_ids
-from biggae.data.outputs import EMBEDDINGS, kind_of
-from biggae.data.read.columns import id_column
-from biggae.data.read.inputs import is_path, open_nodes
-from biggae.data.read.source import Batch
-from biggae.data.vectors import is_vector, read_vectors
 from biggae.errors import UserError
+from biggae.graph.folder import Graph
+from biggae.graph.ids import find_ids
+from biggae.io.columns import id_column
+from biggae.io.inputs import is_path, open_nodes
+from biggae.io.outputs import EMBEDDINGS, kind_of
+from biggae.io.source import Batch
+from biggae.io.vectors import is_vector, read_vectors
 
 
 def read_embeddings(given: Any, graph: Graph) -> Tensor:

@@ -9,18 +9,18 @@ import numpy as np
 from torch import Tensor
 
 from biggae.console import say
-from biggae.data.graph import Graph
 from biggae.evaluation import plots, text
 from biggae.evaluation.evaluate import baselines, evaluate_embeddings
-from biggae.evaluation.heldout import HeldOut, sample_of
-from biggae.evaluation.labels import labelled_nodes
-from biggae.evaluation.protocols import Protocols
 from biggae.evaluation.scorers import InnerProduct, preferential_attachment
 from biggae.files import new_file
-from biggae.inference.embedding import Embeddings
-from biggae.inference.links import Links, LinkSearch
-from biggae.inference.naming import Directory
-from biggae.training.run import Run
+from biggae.graph.folder import Graph
+from biggae.metrics.heldout import HeldOut, sample_of
+from biggae.metrics.labels import labelled_nodes
+from biggae.metrics.protocols import Protocols
+from biggae.runs.folder import Run
+from biggae.serving.embedding import Embeddings
+from biggae.serving.links import Links, LinkSearch
+from biggae.serving.naming import Directory
 
 TOP = 100
 MAP_NODES = 1500

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from biggae.data.adjacency import Adjacency
-from biggae.data.spill import chunks
-from biggae.inference.search import inner_products
+from biggae.graph.adjacency import Adjacency
+from biggae.io.spill import chunks
+from biggae.ops.search import inner_products
 
 
 class Scorer(Protocol):

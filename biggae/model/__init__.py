@@ -1,1 +1,1 @@
-"""Aggregation, encoders, losses and the dense reference."""
+"""Released import paths, kept for programs that use them."""

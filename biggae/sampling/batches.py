@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from biggae.data.graph import Side
-from biggae.plan import Plan
+from biggae.graph.folder import Side
+from biggae.ops.sparse import Groups, move, take
+from biggae.recipes.plan import Plan
 from biggae.sampling.blocks import Block, BlockSampler, HiddenEdges
 from biggae.sampling.edges import EdgeOrder
 from biggae.sampling.features import FeatureRows, FeatureStore
-from biggae.sampling.sparse import Groups, move, take
 
 
 @dataclass(frozen=True)

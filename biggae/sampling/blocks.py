@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from biggae.data.adjacency import Adjacency
-from biggae.memory import as_tensor
+from biggae.graph.adjacency import Adjacency
+from biggae.ops.memory import as_tensor
+from biggae.ops.sparse import Csr, Groups, offsets_of, take
 from biggae.sampling.neighbours import choose_picker
-from biggae.sampling.sparse import Csr, Groups, offsets_of, take
 
 
 @dataclass(frozen=True)

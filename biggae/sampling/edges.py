@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from biggae.data.ids import mix
+from biggae.graph.ids import mix
 
 
 def shuffled(positions: np.ndarray, size: int, keys: np.ndarray) -> np.ndarray:

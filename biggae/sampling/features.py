@@ -6,9 +6,9 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from biggae.data.features import Features, SparseFeatures
-from biggae.memory import as_tensor
-from biggae.sampling.sparse import Csr, fetch
+from biggae.graph.features import Features, SparseFeatures
+from biggae.ops.memory import as_tensor
+from biggae.ops.sparse import Csr, fetch
 
 
 @dataclass(frozen=True)

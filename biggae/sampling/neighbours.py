@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from biggae.errors import UserError
-from biggae.sampling.sparse import expand, take
+from biggae.ops.sparse import expand, take
 
 
 class NeighbourPicker(Protocol):

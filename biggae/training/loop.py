@@ -13,9 +13,9 @@ from torch import Tensor
 
 from biggae.console import progress as progress_bar
 from biggae.errors import BiggaeError, Interrupted
-from biggae.plan import Plan
-from biggae.training.checkpoints import Progress, Tensors
-from biggae.training.run import Run
+from biggae.recipes.plan import Plan
+from biggae.runs.checkpoints import Progress, Tensors
+from biggae.runs.folder import Run
 from biggae.training.trainer import Trainer
 from biggae.training.validation import Validation
 

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adam import adam
 
-from biggae.plan import Plan
-from biggae.sampling.sparse import Csr, Groups, fetch, take
+from biggae.ops.sparse import Csr, Groups, fetch, take
+from biggae.recipes.plan import Plan
 from biggae.training.ranks import Ranks
 
 BETA1, BETA2, EPSILON = 0.9, 0.999, 1e-8

@@ -5,10 +5,10 @@ from dataclasses import astuple, dataclass
 
 import torch
 
-from biggae.data.graph import Graph
 from biggae.errors import UserError
-from biggae.memory import available_bytes
-from biggae.plan import Plan
+from biggae.graph.folder import Graph
+from biggae.ops.memory import available_bytes
+from biggae.recipes.plan import Plan
 from biggae.training.validation import MAX_EDGES, WIDE_FANOUT
 
 BASE_BYTES = 500 << 20  # Python, torch and DGL

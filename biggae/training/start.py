@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from biggae.console import progress, say
-from biggae.model.linear import LinearAutoEncoder
-from biggae.model.propagation import WholeGraph
-from biggae.training.smoothing import smooth
+from biggae.nn.linear import LinearAutoEncoder
+from biggae.ops.propagation import WholeGraph
+from biggae.ops.smoothing import smooth
 from biggae.training.trainer import Trainer
 
 CHECKED_ROUNDS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96)

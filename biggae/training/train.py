@@ -11,15 +11,15 @@ import torch
 
 from biggae.config import TrainSettings, flag
 from biggae.console import say, warn
-from biggae.data.graph import Graph, Transform
 from biggae.errors import BiggaeError, UserError
-from biggae.inference.transfer import check_compatible, transferred_weights
-from biggae.lineage import inherit
-from biggae.plan import Plan, Shape, continued, resolve
-from biggae.training.checkpoints import Damaged, Progress, Tensors
+from biggae.graph.folder import Graph, Transform
+from biggae.graph.lineage import inherit
+from biggae.recipes.plan import Plan, Shape, continued, resolve
+from biggae.runs.checkpoints import Damaged, Progress, Tensors
+from biggae.runs.folder import Run, locked
+from biggae.runs.transfer import check_compatible, transferred_weights
 from biggae.training.loop import Loop, is_done
 from biggae.training.ranks import Ranks, join_ranks
-from biggae.training.run import Run, locked
 from biggae.training.sizing import Needs, gibibytes, place
 from biggae.training.start import initialise
 from biggae.training.trainer import Trainer

@@ -11,17 +11,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from biggae.data.graph import Graph, Transform, digest
-from biggae.data.spill import allocate
-from biggae.evaluation.heldout import HeldOut
-from biggae.memory import large_matrix, reuse_freed_buffers
-from biggae.model.build import build_model
-from biggae.model.propagation import WholeGraph
-from biggae.plan import Plan
+from biggae.graph.folder import Graph, Transform, digest
+from biggae.io.spill import allocate
+from biggae.metrics.heldout import HeldOut
+from biggae.nn.build import build_model
+from biggae.ops.memory import large_matrix, reuse_freed_buffers
+from biggae.ops.propagation import WholeGraph
+from biggae.ops.sparse import move
+from biggae.recipes.plan import Plan
 from biggae.sampling.batches import Batch, BatchSource
 from biggae.sampling.blocks import BlockSampler
 from biggae.sampling.features import FeatureStore
-from biggae.sampling.sparse import move
 from biggae.training.optimisers import Adam, LazyAdam, RowAdagrad, mean_over_ranks
 from biggae.training.ranks import Ranks
 from biggae.training.validation import Validator

@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from biggae.data.graph import Graph
-from biggae.evaluation import metrics
-from biggae.evaluation.heldout import HeldOut, known_places, sample_of
-from biggae.model.base import AutoEncoder
+from biggae.graph.folder import Graph
+from biggae.metrics import estimates
+from biggae.metrics.heldout import HeldOut, known_places, sample_of
+from biggae.nn.base import AutoEncoder
+from biggae.ops.sparse import Groups, move, take
 from biggae.sampling.batches import BatchSource
-from biggae.sampling.sparse import Groups, move, take
 
 MAX_EDGES = 5000
 MAX_RANKED = 2000
@@ -72,8 +72,10 @@ class Validator:
             weights = torch.tensor(model.view_weights(blend))
             margins = torch.tensordot(weights, rivals, 1).numpy()
             margins[self._known] = -np.inf
-            ranks = metrics.ranks(np.zeros(len(margins), np.float32), margins)
-            beaten = metrics.share_beaten((weights @ edges).numpy(), (weights @ non_edges).numpy())
+            ranks = estimates.ranks(np.zeros(len(margins), np.float32), margins)
+            beaten = estimates.share_beaten(
+                (weights @ edges).numpy(), (weights @ non_edges).numpy()
+            )
             auc, mrr = float(beaten.mean()), float((1 / ranks).mean())
             return Validation(auc, mrr, list(blend), quality(auc, mrr, untrained_auc))
 

@@ -1,1 +1,0 @@
-"""Users' tables, in any common form, as batches of Arrow columns."""

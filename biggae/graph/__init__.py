@@ -1,0 +1,1 @@
+"""Ids, splits, the GRAPH folder, its adjacency and its features."""

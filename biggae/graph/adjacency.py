@@ -1,0 +1,95 @@
+"""The symmetric adjacency in compressed form, without self loops."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from biggae.graph.pairs import pack, unpack
+from biggae.io.spill import Sorter, allocate
+
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
+
+
+@dataclass(frozen=True)
+class Adjacency:
+    """Node v's neighbours are `indices[indptr[v]:indptr[v + 1]]`, sorted. A place is a slot."""
+
+    indptr: np.ndarray
+    indices: np.ndarray
+    strength: np.ndarray  # each node's summed edge weight: its degree, if there are no weights
+    weights: np.ndarray | None = None  # per slot, scaled to a mean of 1
+
+    @property
+    def num_nodes(self) -> int:
+        return len(self.indptr) - 1
+
+    @property
+    def degrees(self) -> np.ndarray:
+        return np.diff(self.indptr)
+
+    def degrees_of(self, nodes: np.ndarray) -> np.ndarray:
+        return self.indptr[nodes + 1] - self.indptr[nodes]
+
+    def neighbours(self, nodes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Every neighbour of these nodes, after the position of the node that it belongs to."""
+        counts = self.degrees_of(nodes)
+        rows = np.repeat(np.arange(len(nodes)), counts)
+        shifts = self.indptr[nodes] - (np.cumsum(counts) - counts)
+        return rows, self.indices[np.arange(len(rows)) + shifts[rows]]
+
+    def rows(self, nodes: np.ndarray) -> csr_array:
+        """The 0/1 rows of these nodes."""
+        from scipy.sparse import csr_array
+
+        offsets = np.concatenate([[0], np.cumsum(self.degrees_of(nodes))])
+        entries = np.ones(offsets[-1], np.float32), self.neighbours(nodes)[1], offsets
+        return csr_array(entries, (len(nodes), self.num_nodes))
+
+    def contains(self, src: np.ndarray, dst: np.ndarray) -> np.ndarray:
+        """Whether each pair is an edge, by a binary search in all rows at once."""
+        low, end = self.indptr[src], self.indptr[src + 1]
+        high, last = end, len(self.indices) - 1
+        while (searching := low < high).any():
+            middle = (low + high) >> 1
+            below = searching & (self.indices[np.minimum(middle, last)] < dst)
+            low, high = np.where(below, middle + 1, low), np.where(below, high, middle)
+        return (low < end) & (self.indices[np.minimum(low, last)] == dst)
+
+
+def write_adjacency(folder: Path, num_nodes: int, edges: Iterable[dict[str, np.ndarray]]) -> None:
+    """Write the arrays of an `Adjacency` from chunks of distinct pairs, out of core."""
+    with TemporaryDirectory(dir=folder) as scratch:
+        sorter, slots, total_weight = Sorter(Path(scratch)), 0, 0.0
+        for chunk in edges:
+            src, dst = chunk["src"], chunk["dst"]
+            weight = {"weight": chunk["weight"]} if "weight" in chunk else {}
+            sorter.add({"key": pack(src, dst)} | weight)
+            sorter.add({"key": pack(dst, src)} | weight)
+            slots += 2 * len(src)
+            total_weight += 2 * np.sum(chunk.get("weight", 0))
+
+        indptr = allocate(folder / "indptr.npy", (num_nodes + 1,), np.int64)
+        indices = allocate(folder / "indices.npy", (slots,), np.int64)
+        strength = allocate(folder / "strength.npy", (num_nodes,), np.float32)
+        weights = allocate(folder / "weights.npy", (slots,), np.float32) if total_weight else None
+        start = 0
+        for columns in sorter.ranges():
+            nodes, neighbours = unpack(columns["key"])
+            span, first, last = slice(start, start + len(nodes)), nodes[0], nodes[-1]
+            nodes -= first
+            indices[span] = neighbours
+            counts = np.bincount(nodes)
+            indptr[first + 1 : last + 2] += counts
+            if weights is not None:
+                weights[span] = np.maximum(columns["weight"] * (slots / total_weight), 1e-20)
+                counts = np.bincount(nodes, weights[span])
+            strength[first : last + 1] += counts
+            start = span.stop
+        np.cumsum(indptr, out=indptr)

@@ -1,0 +1,137 @@
+"""A user's edge list: its rows read onto disk, then made into distinct undirected pairs."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from biggae.config import PrepareSettings, TableSettings
+from biggae.console import listed, progress, say
+from biggae.graph.ids import IdColumn, IdMap
+from biggae.graph.pairs import pack
+from biggae.io.columns import end_columns
+from biggae.io.inputs import open_edges
+from biggae.io.source import Batch, Source
+from biggae.io.spill import RUN_LENGTH, Appender, Sorter, spill
+
+
+@dataclass
+class EdgeRows:
+    source: Source
+    ends: tuple[str, str]
+    parts: list[pa.Table] = field(default_factory=list)  # src, dst, and perhaps weight and time
+
+    def __len__(self) -> int:
+        return sum(part.num_rows for part in self.parts)
+
+    def ids(self, end: int) -> IdColumn:
+        """Every id at one end, those of nodes without edges included."""
+        chunks = _chunks(self.parts, end)
+        if self.source.lone_ids:
+            chunks.append(self.source.lone_ids[end])
+        return IdColumn(chunks, self.source.untyped)
+
+    def numbered(self, maps: list[IdMap]) -> Iterator[dict[str, np.ndarray]]:
+        """The rows in large chunks, with node numbers for ids. The dst side follows the src's."""
+        offset = len(maps[0]) if len(maps) == 2 else 0
+        group: list[pa.Table] = []
+        for count, part in enumerate(self.parts, 1):
+            group.append(part)
+            if count < len(self.parts) and sum(map(len, group)) < 2 * RUN_LENGTH:
+                continue
+            columns = {
+                "src": maps[0].index(_chunks(group, 0)),
+                "dst": maps[-1].index(_chunks(group, 1)) + np.int32(offset),
+            }
+            for name in part.column_names[2:]:
+                columns[name] = np.concatenate([table[name].to_numpy() for table in group])
+            yield columns
+            group = []
+
+
+def _chunks(parts: list[pa.Table], column: int) -> list[pa.Array]:
+    return [chunk for part in parts for chunk in part.column(column).chunks]
+
+
+def read_edges(given: Any, settings: PrepareSettings, scratch: Path) -> EdgeRows:
+    source = open_edges(given, settings, settings.bipartite, scratch)
+    weight = settings.weight and source.require(settings.weight, "--weight")
+    time = settings.time and source.require(settings.time, "--time")
+    extra = [name for name in (weight, time) if name]
+    rows = EdgeRows(source, end_columns(source, settings, extra))
+    unused = [name for name in source.columns if name not in (*rows.ends, *extra)]
+    say(
+        f"{source.name}: {source.layout}; ids in columns {listed(rows.ends)}"
+        + (f"; unused: {listed(unused)}" if unused else "")
+    )
+    with progress("read", None, "rows") as bar:
+        for batch in source.read(list(dict.fromkeys([*rows.ends, *extra]))):
+            columns = {"src": batch.ids(rows.ends[0]), "dst": batch.ids(rows.ends[1])}
+            if weight:
+                columns["weight"] = _weights(batch, weight, settings.min_weight)
+            if time:
+                columns["time"] = batch.times(time)
+            if len(batch):
+                rows.parts.append(spill(pa.table(columns), scratch))
+            bar.update(len(batch))
+    return rows
+
+
+def read_pairs(given: Any, settings: TableSettings, bipartite: bool, scratch: Path) -> EdgeRows:
+    """A small list of pairs, kept in memory. --src and --dst apply if it has such columns."""
+    source = open_edges(given, settings, bipartite, scratch)
+    if not all(source.find(name) for name in (settings.src, settings.dst) if name):
+        settings = TableSettings() if isinstance(settings, PrepareSettings) else settings
+    rows = EdgeRows(source, end_columns(source, settings, []))
+    for batch in source.read(list(rows.ends)):
+        if len(batch):
+            rows.parts.append(pa.table(list(map(batch.ids, rows.ends)), ["src", "dst"]))
+    return rows
+
+
+def _weights(batch: Batch, name: str, least: float | None) -> np.ndarray:
+    """Weights, with 0 for the rows to drop."""
+    weights = batch.numbers(name)
+    batch.refuse(~np.isfinite(weights), name, "is no weight; fill it in or drop the row")
+    if least is not None:
+        weights = np.where(weights < least, 0, weights)
+    batch.refuse(weights < 0, name, "is a negative weight; --min-weight 0 drops such rows")
+    return weights
+
+
+def distinct_pairs(
+    rows: EdgeRows, maps: list[IdMap], scratch: Path
+) -> tuple[dict[str, np.ndarray], dict[str, int]]:
+    """Sorted pair keys, with their summed weights and first times, and counts of what went."""
+    counts = Counter(dict.fromkeys(["light_rows", "self_loops", "duplicates", "reciprocal"], 0))
+    sorter = Sorter(scratch)
+    ends_seen = np.zeros((2, sum(map(len, maps))), bool)
+    for columns in rows.numbered(maps):
+        src, dst = columns.pop("src"), columns.pop("dst")
+        ends_seen[0, src] = ends_seen[1, dst] = True
+        heavy = columns["weight"] > 0 if "weight" in columns else np.ones(len(src), bool)
+        kept = heavy & (src != dst)
+        counts.update(light_rows=int((~heavy).sum()), self_loops=int(heavy.sum() - kept.sum()))
+        # The lowest bit keeps the direction, so that repeats and reverses are counted apart.
+        columns["key"] = pack(np.minimum(src, dst), np.maximum(src, dst)) << 1 | (src > dst)
+        sorter.add({name: values[kept] for name, values in columns.items()})
+
+    distinct = Appender(scratch)
+    distinct.add({"key": np.empty(0, np.int64)})
+    for columns in sorter.ranges():
+        directed = columns["key"]
+        keys = directed >> 1
+        starts = np.flatnonzero(np.concatenate([[True], keys[1:] != keys[:-1]]))
+        repeats = int((directed[1:] == directed[:-1]).sum())
+        counts.update(duplicates=repeats, reciprocal=len(keys) - len(starts) - repeats)
+        merged = {"key": keys[starts]}
+        for name, combine in (("weight", np.add), ("time", np.minimum)):
+            if name in columns:
+                merged[name] = combine.reduceat(columns[name], starts)
+        distinct.add(merged)
+    counts["ids_in_both_columns"] = int(ends_seen.all(axis=0).sum())
+    return distinct.columns(), dict(counts)

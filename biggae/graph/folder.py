@@ -1,0 +1,176 @@
+"""A GRAPH folder, opened for reading. docs/formats.md describes what is in it."""
+
+import hashlib
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from filelock import FileLock
+
+from biggae.config import EdgeSet
+from biggae.errors import UserError
+from biggae.files import PathLike, local_path, new_folder, read_manifest, restore_folder
+from biggae.graph.adjacency import Adjacency, write_adjacency
+from biggae.graph.features import FeatureFile, Features, SparseFeatures, write_features
+from biggae.graph.pairs import pack_unordered, unpack
+from biggae.graph.split import sorted_set
+from biggae.graph.transform import Column
+from biggae.io.spill import RUN_LENGTH
+
+FORMAT_VERSION = 1
+MANIFEST = "graph.json"
+
+Transform = dict[str, Any]  # {"sparse": bool, "sides": {side: [Column as a dict]}}
+
+
+@dataclass(frozen=True)
+class Side:
+    """A kind of node. Its nodes are numbered `start` to `stop - 1`."""
+
+    name: str  # "node", or "src" and "dst"
+    start: int
+    stop: int
+
+    def __len__(self) -> int:
+        return self.stop - self.start
+
+
+def sides_of(counts: dict[str, int]) -> list[Side]:
+    stops = np.cumsum(list(counts.values())).tolist()
+    return [Side(name, stop - counts[name], stop) for name, stop in zip(counts, stops, strict=True)]
+
+
+def digest(content: Any) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+
+
+class Graph:
+    def __init__(self, path: Path, manifest: dict[str, Any]) -> None:
+        self.path = path
+        self.manifest = manifest
+        self.sides = sides_of(manifest["sides"])
+        self.num_nodes = self.sides[-1].stop
+        self.bipartite = len(self.sides) == 2
+        self.summary: dict[str, Any] = manifest["summary"]
+        self.transform: Transform | None = manifest["transform"]
+        self._spare: tempfile.TemporaryDirectory[str] | None = None
+
+    @classmethod
+    def open(cls, given: PathLike) -> Self:
+        path = local_path(given)
+        restore_folder(path)
+        manifest = read_manifest(path / MANIFEST, "graph", FORMAT_VERSION)
+        if manifest is None:
+            problem = f"has no readable {MANIFEST}" if path.exists() else "does not exist"
+            raise UserError(f"{given} {problem}; make a GRAPH folder with `biggae prepare`")
+        return cls(path, manifest)
+
+    @property
+    def hash(self) -> str:
+        return self.manifest["hash"]
+
+    def table(self, name: str) -> pa.Table:
+        return self._parquet(name).read()
+
+    def nodes(self, side: Side) -> pa.Table:
+        """`id`, and perhaps `label` and `name`, in node order."""
+        return self.table(f"nodes-{side.name}")
+
+    def ids(self, side: Side) -> pa.ChunkedArray:
+        return self._parquet(f"nodes-{side.name}").read(["id"])["id"]
+
+    def pairs(self, name: str) -> np.ndarray:
+        """The 2 × n node numbers of a split or its negatives."""
+        table = self.table(name)
+        return np.stack([table["src"].to_numpy(), table["dst"].to_numpy()]).astype(np.int64)
+
+    def candidates(self) -> np.ndarray:
+        return self.table("candidates")["node"].to_numpy().astype(np.int64)
+
+    def adjacency(self, edges: EdgeSet) -> Adjacency:
+        def build(folder: Path) -> None:
+            write_adjacency(folder, self.num_nodes, self._edge_chunks(edges))
+
+        if self.summary["train_edges"] == self.summary["edges"]:
+            edges = "train"
+        return Adjacency(**self.derived(f"adjacency-{edges}", build))
+
+    def features(self, transform: Transform) -> Features:
+        """The feature matrix under this graph's own transform, or that of another's run."""
+        files = [
+            FeatureFile(
+                self.path / f"features-{side.name}.parquet",
+                side.start,
+                [Column(**column) for column in transform["sides"][side.name]],
+            )
+            for side in self.sides
+            if side.name in transform["sides"]
+        ]
+        arrays = self.derived(
+            f"features-{digest(transform)[:12]}",
+            lambda folder: write_features(folder, self.num_nodes, files, transform["sparse"]),
+        )
+        if transform["sparse"]:
+            return SparseFeatures(**arrays, width=sum(file.width for file in files))
+        return arrays["matrix"]
+
+    def derived(self, name: str, build: Callable[[Path], None]) -> dict[str, np.ndarray]:
+        """Map the .npy files that `build` writes. One process builds them if they are not whole."""
+        root = self.path / "derived"
+        if arrays := _load_arrays(root / name):
+            return arrays
+        if not os.access(root if root.exists() else self.path, os.W_OK):
+            self._spare = self._spare or tempfile.TemporaryDirectory(prefix="biggae-")
+            root = Path(self._spare.name)
+        root.mkdir(exist_ok=True)
+        with FileLock(root / f"{name}.lock"):
+            if not _load_arrays(root / name):
+                shutil.rmtree(root / name, ignore_errors=True)
+                with new_folder(root / name) as folder:
+                    build(folder)
+                    names = sorted(path.stem for path in folder.glob("*.npy"))
+                    (folder / "arrays.json").write_text(json.dumps(names))
+        return _load_arrays(root / name)
+
+    def _parquet(self, name: str) -> pq.ParquetFile:
+        path = self.path / f"{name}.parquet"
+        try:
+            return pq.ParquetFile(path, pre_buffer=False)
+        except (OSError, pa.ArrowException):
+            raise UserError(
+                f"{path} is missing or damaged; make the graph again with `biggae prepare "
+                "--overwrite`"
+            ) from None
+
+    def _edge_chunks(self, edges: EdgeSet) -> Iterator[dict[str, np.ndarray]]:
+        weighted = self.summary["weighted"]
+        columns = ["src", "dst", "weight"] if weighted else ["src", "dst"]
+        for batch in self._parquet("train").iter_batches(RUN_LENGTH, columns=columns):
+            yield {name: batch[name].to_numpy() for name in columns}
+        if edges == "all":
+            held = pa.concat_tables([self.table(name).select(columns) for name in ("val", "test")])
+            # A user's own splits are stored as given, so they may repeat pairs or hold loops.
+            src, dst = held["src"].to_numpy(), held["dst"].to_numpy()
+            given = pack_unordered(src, dst)
+            keys = sorted_set(given[src != dst])
+            chunk = dict(zip(("src", "dst"), unpack(keys), strict=True))
+            if weighted:
+                order = np.argsort(given)
+                chunk["weight"] = held["weight"].to_numpy()[order[given[order].searchsorted(keys)]]
+            yield chunk
+
+
+def _load_arrays(folder: Path) -> dict[str, np.ndarray]:
+    try:
+        names = json.loads((folder / "arrays.json").read_bytes())
+        return {name: np.asarray(np.load(folder / f"{name}.npy", mmap_mode="r")) for name in names}
+    except (FileNotFoundError, ValueError, EOFError):
+        return {}

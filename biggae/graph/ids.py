@@ -1,0 +1,118 @@
+"""The map from a user's ids to node numbers, and the hashes that the split is drawn from."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from biggae.io.source import is_text
+
+_CANONICAL_INTEGER = r"^(0|-?[1-9][0-9]{0,19})$"
+
+
+@dataclass
+class IdColumn:
+    chunks: list[pa.Array]
+    untyped: bool  # read from text, so that it may hold integers
+
+
+class IdMap:
+    """Numbers the distinct ids of one side in sorted order."""
+
+    def __init__(self, columns: Sequence[IdColumn]) -> None:
+        chunks = [chunk for column in columns for chunk in column.chunks if len(chunk)]
+        typed = [
+            c.type for column in columns if not column.untyped for c in column.chunks if len(c)
+        ]
+        self._table: np.ndarray | None = None
+        self._key_type = _common_type([chunk.type for chunk in chunks])
+        if not is_text(self._key_type) and self._index_directly(chunks):
+            return
+        keys = pc.unique(self._as_keys(chunks))
+        ids = keys
+        if is_text(keys.type):
+            declared = [kind for kind in typed if is_text(kind)]
+            ids = keys if declared else _as_integers(keys)
+        order = pc.sort_indices(ids)
+        self._keys, self.ids = keys.take(order), ids.take(order)
+        if is_text(ids.type) and ids.nbytes < 2**31 and pa.large_string() not in typed:
+            self.ids = self.ids.cast(pa.string())
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def index(self, chunks: Sequence[pa.Array]) -> np.ndarray:
+        """Node numbers of ids that the map was built from. Pass many: a call may build a hash."""
+        keys = self._as_keys(chunks)
+        if self._table is not None:
+            return self._table[keys.to_numpy().astype(np.int64, copy=False) - self._lowest]
+        return pc.index_in(keys, self._keys).to_numpy().astype(np.int32, copy=False)
+
+    def _as_keys(self, chunks: Sequence[pa.Array]) -> pa.ChunkedArray:
+        kept = [chunk.cast(self._key_type) for chunk in chunks if len(chunk)]
+        return pa.chunked_array(kept, self._key_type)
+
+    def _index_directly(self, chunks: list[pa.Array]) -> bool:
+        """Integers in a narrow range need no hashing: a table has a place for each."""
+        keys = self._as_keys(chunks)
+        low, high = pc.min_max(keys).as_py().values()
+        if low is None or high >= 2**63 or high - low >= min(4 * len(keys) + 1024, 1 << 28):
+            return False
+        present = np.zeros(high - low + 1, bool)
+        for chunk in keys.chunks:
+            present[chunk.to_numpy().astype(np.int64, copy=False) - low] = True
+        self._lowest, self._table = low, np.cumsum(present, dtype=np.int32) - np.int32(1)
+        self.ids = pa.array(np.flatnonzero(present) + low).cast(self._key_type)
+        return True
+
+
+def _common_type(kinds: list[pa.DataType]) -> pa.DataType:
+    if any(map(is_text, kinds)) or (pa.uint64() in kinds and len(set(kinds)) > 1):
+        return pa.large_string()
+    return kinds[0] if len(set(kinds)) == 1 else pa.int64()
+
+
+def _as_integers(text: pa.Array) -> pa.Array:
+    """Integers if every id is written exactly as its number would be, else the text."""
+    if pc.all(pc.match_substring_regex(text, _CANONICAL_INTEGER)).as_py():
+        for kind in (pa.int64(), pa.uint64()):
+            try:
+                return text.cast(kind)
+            except pa.ArrowInvalid:
+                continue
+    return text
+
+
+def find_ids(wanted: pa.Array | pa.ChunkedArray, known: pa.ChunkedArray) -> np.ndarray:
+    """Positions of `wanted` in `known`, or -1. The integer 7 and the text "7" are one id."""
+    if wanted.type != known.type:
+        wanted, known = wanted.cast(pa.large_string()), known.cast(pa.large_string())
+    return pc.index_in(wanted, known).fill_null(-1).to_numpy().astype(np.int64)
+
+
+def mix(values: np.ndarray) -> np.ndarray:
+    """SplitMix64's output function, on uint64."""
+    values = values + np.uint64(0x9E3779B97F4A7C15)
+    values ^= values >> np.uint64(30)
+    values *= np.uint64(0xBF58476D1CE4E5B9)
+    values ^= values >> np.uint64(27)
+    values *= np.uint64(0x94D049BB133111EB)
+    values ^= values >> np.uint64(31)
+    return values
+
+
+def hash_ids(ids: pa.ChunkedArray, chunk: int = 1 << 14) -> np.ndarray:
+    """A 64-bit hash of each id's text. Stored splits depend on it, so it never changes."""
+    hashes = np.empty(len(ids), np.uint64)
+    for start in range(0, len(ids), chunk):
+        text = ids[start : start + chunk].cast(pa.large_string()).combine_chunks()
+        _, offset_buffer, data = text.buffers()
+        offsets = np.frombuffer(offset_buffer, np.int64)[text.offset :][: len(text) + 1]
+        letters = np.frombuffer(data, np.uint8)[offsets[0] : offsets[-1]]
+        offsets = offsets - offsets[0]
+        places = np.arange(len(letters)) - np.repeat(offsets[:-1], np.diff(offsets))
+        terms = mix((places * 256 + letters).view(np.uint64))
+        hashes[start : start + chunk] = np.add.reduceat(terms, offsets[:-1])
+    return hashes

@@ -1,0 +1,32 @@
+"""The pairs that earlier runs trained on, known by hashes that outlive any one graph."""
+
+import numpy as np
+
+from biggae.graph.folder import Graph
+from biggae.graph.ids import hash_ids, mix
+from biggae.graph.pairs import locate
+from biggae.graph.split import sorted_set
+from biggae.io.spill import chunks
+
+
+def _pair_hashes(graph: Graph, pairs: np.ndarray) -> np.ndarray:
+    nodes = np.concatenate(
+        [mix(hash_ids(graph.ids(side)) + np.uint64(n)) for n, side in enumerate(graph.sides)]
+    )
+    hashes = np.empty(pairs.shape[1], np.uint64)
+    for part in chunks(len(hashes)):
+        hashes[part] = nodes[pairs[0, part]] + nodes[pairs[1, part]]
+    return hashes
+
+
+def inherit(earlier: Graph, its_inherited: np.ndarray | None, graph: Graph) -> np.ndarray:
+    """Sorted hashes of the pairs that earlier runs trained on, and this graph does not."""
+    hashes = _pair_hashes(earlier, earlier.pairs("train"))
+    hashes = sorted_set(hashes if its_inherited is None else np.append(hashes, its_inherited))
+    return hashes[locate(np.sort(_pair_hashes(graph, graph.pairs("train"))), hashes) < 0]
+
+
+def were_trained_on(graph: Graph, pairs: np.ndarray, inherited: np.ndarray | None) -> np.ndarray:
+    if inherited is None:
+        return np.zeros(pairs.shape[1], bool)
+    return locate(inherited, _pair_hashes(graph, pairs)) >= 0

@@ -1,0 +1,198 @@
+"""From a user's files to a GRAPH folder."""
+
+import hashlib
+import re
+from dataclasses import asdict, fields
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from biggae.config import PrepareSettings, flag
+from biggae.console import listed, say
+from biggae.errors import UserError
+from biggae.files import entries, new_folder, read_manifest, restore_folder, write_json
+from biggae.graph.edges import EdgeRows, distinct_pairs, read_edges, read_pairs
+from biggae.graph.folder import FORMAT_VERSION, MANIFEST, Graph, Transform
+from biggae.graph.ids import IdMap, hash_ids, mix
+from biggae.graph.nodes import NodeTable, check_requested_columns
+from biggae.graph.store import content_hash, write_splits
+from biggae.graph.summary import announce, degree_summary, warn_of_doubts
+from biggae.graph.transform import stays_sparse
+from biggae.io.inputs import is_path
+from biggae.io.parts import list_files
+from biggae.io.source import MAX_NODES
+
+_OWN_FILES = re.compile(
+    r"graph\.json|derived|\.DS_Store"
+    r"|(train|candidates|(val|test)(_negatives)?|(nodes|features)-(node|src|dst))\.parquet"
+)
+_GIVEN_PAIRS = ("val_edges", "test_edges", "val_negatives", "test_negatives")
+
+
+def prepare_graph(edges: Any, output: Path, settings: PrepareSettings, overwrite: bool) -> Graph:
+    request = _request(edges, settings)
+    existing = _existing_manifest(output)
+    checked = existing is not None and not overwrite
+    if checked and existing and None not in request["inputs"].values():
+        _refuse_changes(output, existing["request"], request)
+        say(f"{output} was made from the same input and settings; reusing it")
+    else:
+        with new_folder(output) as folder:
+            with TemporaryDirectory(dir=folder) as scratch:
+                graph, ends = _build(edges, folder, settings, Path(scratch))
+            # Objects in memory have no fingerprint, so they are compared by what they give.
+            if checked and existing and existing["hash"] != graph.hash:
+                raise UserError(f"{output} holds another graph; give --overwrite to replace it")
+            write_json(folder / MANIFEST, graph.manifest | {"request": request})
+            warn_of_doubts(graph, ends)
+    graph = Graph.open(output)
+    announce(graph)
+    return graph
+
+
+def _request(edges: Any, settings: PrepareSettings) -> dict[str, Any]:
+    """The settings, and a fingerprint of each input file."""
+    inputs, plain = {"edges": edges}, {}
+    for declared in fields(settings):
+        value = getattr(settings, declared.name)
+        if declared.metadata["kind"] is not object:
+            plain[declared.name] = value
+        elif value is not None:
+            inputs[declared.name] = value
+    return {"settings": plain, "inputs": {name: _fingerprint(got) for name, got in inputs.items()}}
+
+
+def _fingerprint(given: Any) -> str | None:
+    if not is_path(given):
+        return None
+    whole = hashlib.sha256()
+    for path in list_files(given):
+        with path.open("rb") as file:
+            whole.update(hashlib.file_digest(file, "sha256").digest())
+        whole.update("/".join(part for part in path.parent.parts if "=" in part).encode())
+    return whole.hexdigest()
+
+
+def _existing_manifest(output: Path) -> dict[str, Any] | None:
+    restore_folder(output)
+    names = entries(output)
+    manifest = read_manifest(output / MANIFEST, "graph", FORMAT_VERSION)
+    strangers = [name for name in names if not (manifest and _OWN_FILES.fullmatch(name))]
+    if strangers:
+        raise UserError(
+            f"{output} holds {listed(strangers, 3)}, which is no part of a GRAPH; choose a new or "
+            "empty folder"
+        )
+    return manifest
+
+
+def _refuse_changes(output: Path, before: dict[str, Any], now: dict[str, Any]) -> None:
+    changed = [
+        "the edge list" if name == "edges" else flag(name)
+        for group in ("inputs", "settings")
+        for name in before[group] | now[group]
+        if before[group].get(name) != now[group].get(name)
+    ]
+    if changed:
+        raise UserError(
+            f"{output} was prepared with other input or settings ({', '.join(changed)}); choose "
+            "another output, or give --overwrite to replace it"
+        )
+
+
+def _build(
+    edges: Any, folder: Path, settings: PrepareSettings, scratch: Path
+) -> tuple[Graph, tuple[str, str]]:
+    rows = read_edges(edges, settings, scratch)
+    given = {
+        name: read_pairs(getattr(settings, name), settings, settings.bipartite, scratch)
+        for name in _GIVEN_PAIRS
+        if getattr(settings, name) is not None
+    }
+    sides = {"src": [0], "dst": [1]} if settings.bipartite else {"node": [0, 1]}
+    tables = _open_node_tables(sides, rows, settings, scratch)
+    maps = {
+        side: IdMap(
+            [listing.ids(end) for listing in (rows, *given.values()) for end in ends]
+            + ([tables[side].ids] if side in tables else [])
+        )
+        for side, ends in sides.items()
+    }
+    sizes = [len(id_map) for id_map in maps.values()]
+    if sum(sizes) > MAX_NODES:
+        raise UserError(f"{rows.source.name} has {sum(sizes):,} nodes; the limit is {MAX_NODES:,}")
+    pairs, counts = distinct_pairs(rows, list(maps.values()), scratch)
+    if not len(pairs["key"]):
+        raise UserError(
+            f"{rows.source.name} has no edges: {len(rows):,} rows, {counts['self_loops']:,} of "
+            f"them self loops and {counts['light_rows']:,} dropped for their weight"
+        )
+
+    transform, feature_summary = _write_nodes(folder, maps, tables)
+    id_hashes = np.concatenate(
+        [hash_ids(pa.chunked_array([id_map.ids])) for id_map in maps.values()]
+    )
+    salts = mix(np.array([2 * settings.split_seed, 2 * settings.split_seed + 1], np.uint64))
+    node_hashes = mix(id_hashes ^ np.repeat(salts[: len(sizes)], sizes))
+    numbered = {name: _numbered(listing, list(maps.values())) for name, listing in given.items()}
+    splits = write_splits(folder, pairs, numbered, sizes, node_hashes, settings)
+    summary = {"nodes": sum(sizes), **splits, **feature_summary, "rows": len(rows), **counts}
+    summary |= {"weighted": "weight" in pairs, "bipartite": settings.bipartite}
+    manifest = {
+        "format": "biggae.graph",
+        "version": FORMAT_VERSION,
+        "sides": dict(zip(maps, sizes, strict=True)),
+        "given": sorted(given),
+        "summary": summary,
+        "transform": transform,
+    }
+    graph = Graph(folder, manifest)
+    summary |= degree_summary(graph)
+    manifest["hash"] = content_hash(graph, id_hashes)
+    return graph, rows.ends
+
+
+def _open_node_tables(
+    sides: dict[str, list[int]], rows: EdgeRows, settings: PrepareSettings, scratch: Path
+) -> dict[str, NodeTable]:
+    inputs = {"node": settings.nodes, "src": settings.src_nodes, "dst": settings.dst_nodes}
+    tables = {
+        side: NodeTable(inputs[side], settings, [rows.ends[end] for end in ends], scratch)
+        for side, ends in sides.items()
+        if inputs[side] is not None
+    }
+    check_requested_columns(list(tables.values()), settings)
+    return tables
+
+
+def _numbered(listing: EdgeRows, maps: list[IdMap]) -> np.ndarray:
+    parts = [np.stack([part["src"], part["dst"]]) for part in listing.numbered(maps)]
+    return np.concatenate([np.empty((2, 0), np.int64), *parts], axis=1)
+
+
+def _write_nodes(
+    folder: Path, maps: dict[str, IdMap], tables: dict[str, NodeTable]
+) -> tuple[Transform | None, dict[str, int]]:
+    counts = []
+    for side, id_map in maps.items():
+        columns = {"id": id_map.ids}
+        if side in tables:
+            columns |= tables[side].attributes(id_map)
+            counts.append(tables[side].store_features(folder / f"features-{side}.parquet", id_map))
+        pq.write_table(pa.table(columns), folder / f"nodes-{side}.parquet", use_dictionary=False)
+    width = sum(column.width for table in tables.values() for column in table.features)
+    summary = {
+        "features": width,
+        "feature_nonzeros": sum(count["nonzeros"] for count in counts),
+        "missing_feature_rows": sum(count["missing_rows"] for count in counts),
+        "missing_feature_values": sum(count["missing_values"] for count in counts),
+    }
+    if not width:
+        return None, summary
+    density = summary["feature_nonzeros"] / (width * sum(map(len, maps.values())))
+    fitted = {side: list(map(asdict, t.features)) for side, t in tables.items() if t.features}
+    return {"sparse": stays_sparse(width, density), "sides": fitted}, summary

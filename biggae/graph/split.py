@@ -1,0 +1,79 @@
+"""Which pairs are held out, and the non-edges that they are judged against."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from biggae.graph.ids import mix
+from biggae.graph.pairs import locate, pack, pack_unordered, unpack
+from biggae.io.spill import chunks
+
+DEFAULT_SHARES = {"val": 0.05, "test": 0.10}
+DEFAULT_CAP = 20_000
+CANDIDATES = 1000
+
+
+def split_size(split: str, share: float | None, edges: int) -> int:
+    if share is None:
+        return min(round(DEFAULT_SHARES[split] * edges), DEFAULT_CAP)
+    return round(share * edges)
+
+
+def first_to_hold_out(
+    pairs: dict[str, np.ndarray], node_hashes: np.ndarray, count: int, taken: np.ndarray
+) -> np.ndarray:
+    """Positions of the `count` newest pairs, or those of smallest hash, outside `taken`."""
+    positions, hashes = np.empty(0, np.int64), np.empty(0, np.uint64)
+    if not count:
+        return positions
+    times, wanted = pairs.get("time"), count + len(taken)
+    for part in chunks(len(pairs["key"])):
+        src, dst = unpack(pairs["key"][part])
+        positions = np.concatenate([positions, np.arange(part.start, part.stop)])
+        hashes = np.concatenate([hashes, mix(node_hashes[src] + node_hashes[dst])])
+        if len(positions) > 2 * wanted:
+            priority = hashes if times is None else -times[positions]
+            kept = priority <= np.partition(priority, wanted)[wanted]
+            positions, hashes = positions[kept], hashes[kept]
+    order = np.argsort(hashes) if times is None else np.lexsort([hashes, -times[positions]])
+    positions = positions[order]
+    return positions[~np.isin(positions, taken)][:count]
+
+
+def draw_non_edges(
+    count: int, sizes: Sequence[int], excluded: Sequence[np.ndarray], rng: np.random.Generator
+) -> np.ndarray:
+    """Keys of distinct uniform pairs outside the sorted keys in `excluded`.
+
+    There are fewer than `count` only when a nearly complete graph has no more.
+    """
+
+    def allowed(keys: np.ndarray) -> np.ndarray:
+        for known in excluded:
+            keys = keys[locate(known, keys) < 0]
+        return keys
+
+    two_sided = len(sizes) == 2
+    offset = sizes[0] if two_sided else 0
+    possible = sizes[0] * sizes[1] if two_sided else sizes[0] * (sizes[0] - 1) // 2
+    if possible <= 2 * (count + sum(map(len, excluded))):  # so listing them all costs O(edges)
+        src, dst = np.indices(sizes).reshape(2, -1) if two_sided else np.triu_indices(sizes[0], 1)
+        return rng.permutation(allowed(pack(src, dst + offset)))[:count]
+    found = np.empty(0, np.int64)
+    while len(found) < count:
+        src = rng.integers(sizes[0], size=2 * count)
+        dst = rng.integers(sizes[-1], size=2 * count) + offset
+        found = allowed(sorted_set(np.concatenate([found, pack_unordered(src, dst)[src != dst]])))
+    return rng.permutation(found)[:count]
+
+
+def sorted_set(values: np.ndarray) -> np.ndarray:
+    """np.unique by sorting, which is many times faster on integers than its hash table."""
+    values = np.sort(values)
+    return values[np.concatenate([[True], values[1:] != values[:-1]])] if len(values) else values
+
+
+def draw_candidates(sizes: Sequence[int], rng: np.random.Generator) -> np.ndarray:
+    """The fixed nodes that MRR ranks against: from the dst side, if there are two."""
+    chosen = rng.choice(sizes[-1], min(CANDIDATES, sizes[-1]), replace=False)
+    return np.sort(chosen) + sum(sizes[:-1])

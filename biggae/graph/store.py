@@ -1,0 +1,121 @@
+"""Write the splits of a GRAPH folder, and hash what the folder means."""
+
+import hashlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from biggae.config import PrepareSettings
+from biggae.errors import UserError
+from biggae.graph.features import SparseFeatures
+from biggae.graph.folder import Graph, digest
+from biggae.graph.pairs import locate, pack_unordered, unpack
+from biggae.graph.split import (
+    draw_candidates,
+    draw_non_edges,
+    first_to_hold_out,
+    sorted_set,
+    split_size,
+)
+from biggae.io.spill import chunks
+
+SPLITS = ("test", "val")  # test first, so that it does not depend on --val
+Columns = dict[str, np.ndarray]
+
+
+def write_splits(
+    folder: Path,
+    pairs: Columns,
+    given: dict[str, np.ndarray],
+    sizes: list[int],
+    node_hashes: np.ndarray,
+    settings: PrepareSettings,
+) -> dict[str, Any]:
+    """Write each split and its negatives. `given` holds the user's own, as 2 × n node numbers."""
+    keys = pairs["key"]
+    own = {name: sorted_set(pack_unordered(*e)[e[0] != e[1]]) for name, e in given.items()}
+    own_edges = sorted_set(np.concatenate([own.get(f"{s}_edges", keys[:0]) for s in SPLITS]))
+    taken = locate(keys, own_edges)
+    taken = taken[taken >= 0]
+    edges = len(keys) + len(own_edges) - len(taken)
+    summary: dict[str, Any] = {"edges": edges, "overlap_with_training": len(taken)}
+
+    counts = {
+        split: 0 if f"{split}_edges" in own else split_size(split, getattr(settings, split), edges)
+        for split in SPLITS
+    }
+    summary["train_edges"] = len(keys) - len(taken) - sum(counts.values())
+    if summary["train_edges"] < 1:
+        raise UserError(
+            f"the split leaves none of the {edges:,} edges for training; hold out fewer, or give "
+            "--val 0 --test 0"
+        )
+    drawn = first_to_hold_out(pairs, node_hashes, sum(counts.values()), taken)
+    _write_training_edges(folder / "train.parquet", pairs, np.sort(np.concatenate([taken, drawn])))
+
+    rng = np.random.default_rng(settings.split_seed)
+    pq.write_table(pa.table({"node": draw_candidates(sizes, rng)}), folder / "candidates.parquet")
+    excluded = [keys, *own.values()]
+    for split, positions in zip(SPLITS, np.split(drawn, [counts["test"]]), strict=True):
+        ends = given.get(f"{split}_edges", np.stack(unpack(keys[positions])))
+        held = _edge_table(ends, _attributes(pairs, locate(keys, pack_unordered(*ends))))
+        pq.write_table(held, folder / f"{split}.parquet")
+        negatives = given.get(f"{split}_negatives")
+        if negatives is None:
+            non_edges = draw_non_edges(held.num_rows, sizes, excluded, rng)
+            excluded.append(np.sort(non_edges))
+            negatives = np.stack(unpack(non_edges))
+        else:
+            found = [locate(known, own[f"{split}_negatives"]) >= 0 for known in (keys, own_edges)]
+            summary[f"{split}_negatives_that_are_edges"] = int(np.any(found, axis=0).sum())
+        pq.write_table(_edge_table(negatives, {}), folder / f"{split}_negatives.parquet")
+        summary |= {f"{split}_edges": held.num_rows, f"{split}_negatives": negatives.shape[1]}
+    if "val_edges" in own and "test_edges" in own:
+        shared = locate(own["val_edges"], own["test_edges"]) >= 0
+        summary["overlap_of_val_and_test"] = int(shared.sum())
+    return summary
+
+
+def _attributes(pairs: Columns, positions: np.ndarray) -> Columns:
+    """Weights and times of pairs. One that the edge list lacks has the mean weight and no time."""
+    unknown = {"weight": pairs["weight"].mean() if "weight" in pairs else 0, "time": np.nan}
+    return {
+        name: np.where(positions >= 0, pairs[name][positions], unknown[name])
+        for name in unknown
+        if name in pairs
+    }
+
+
+def _edge_table(ends: Any, attributes: Columns) -> pa.Table:
+    return pa.table({"src": ends[0].astype(np.int32), "dst": ends[1].astype(np.int32)} | attributes)
+
+
+def _write_training_edges(path: Path, pairs: Columns, held: np.ndarray) -> None:
+    def table(part: slice) -> pa.Table:
+        kept = np.ones(part.stop - part.start, bool)
+        kept[held[slice(*held.searchsorted([part.start, part.stop]))] - part.start] = False
+        columns = {name: values[part][kept] for name, values in pairs.items()}
+        return _edge_table(unpack(columns.pop("key")), columns)
+
+    encodings = dict.fromkeys(["src", "dst"], "DELTA_BINARY_PACKED")
+    schema = table(slice(0, 0)).schema
+    with pq.ParquetWriter(path, schema, use_dictionary=False, column_encoding=encodings) as writer:
+        for part in chunks(len(pairs["key"])):
+            writer.write_table(table(part))
+
+
+def content_hash(graph: Graph, id_hashes: np.ndarray) -> str:
+    """A hash of the ids, splits and features, whatever file or row order they came in."""
+    train = graph.adjacency("train")
+    arrays = [id_hashes, train.indptr, train.indices, graph.candidates()]
+    arrays += [graph.pairs(split + suffix) for split in SPLITS for suffix in ("", "_negatives")]
+    if train.weights is not None:
+        arrays.append(train.weights)
+    if graph.transform:
+        x = graph.features(graph.transform)
+        arrays += [x.indptr, x.indices, x.values] if isinstance(x, SparseFeatures) else [x]
+    parts = [hashlib.sha256(array.ravel().data).hexdigest() for array in arrays]
+    return digest([graph.manifest["sides"], parts])

@@ -1,1 +1,0 @@
-"""Embeddings, scores, recommendations and matches from a trained run."""

@@ -1,0 +1,180 @@
+"""The separator, comments and header of a text table, judged from its first lines."""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from biggae.errors import UserError
+from biggae.io.columns import numbered_ends
+from biggae.io.source import NUMBER
+
+SEPARATOR_NAMES = {"\t": "tabs", ";": "semicolons", ",": "commas", "|": "bars", " ": "spaces"}
+MARKERS = ("#", "%")
+SPREADSHEET_ERROR = re.compile(r"#(N/A|[A-Z/0]+[!?])")
+
+Recogniser = Callable[[Sequence[str]], bool]  # whether these fields are known column names
+
+
+@dataclass(frozen=True)
+class Dialect:
+    separator: str  # " " stands for any run of spaces and tabs
+    names: list[str]
+    header: list[str] | None  # the header's fields as written
+    first_line: int  # how many lines come before the rows
+    marked_ids: bool  # ids may start with a comment marker, as hashtags do
+    integer_ids: bool
+    preamble: list[str]
+
+    def describe(self) -> str:
+        separator = SEPARATOR_NAMES.get(self.separator, repr(self.separator))
+        return f"text split by {separator}, {'with a' if self.header else 'no'} header"
+
+    def is_comment(self, line: str) -> bool | None:
+        """Judge a line that starts with a marker. None means it could be either."""
+        if not _could_be_row(line, self.separator, len(self.names)):
+            return True
+        if self.marked_ids:
+            return False
+        return True if self.integer_ids and not SPREADSHEET_ERROR.match(line) else None
+
+
+def split_line(line: str, separator: str) -> list[str]:
+    if separator == " ":
+        line = line.replace("\t", " ").strip()
+    fields = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+    return [field.strip() for field in fields]
+
+
+def sniff(
+    name: str,
+    lines: list[str],
+    separator: str | None,
+    header: bool | None,
+    known: Recogniser,
+    header_mend: str,
+) -> Dialect:
+    filled = {number: line for number, line in enumerate(lines) if line.strip(" \t,;")}
+    if excel_hint := re.fullmatch(r'"?sep=(.)"?', lines[0] if lines else ""):
+        separator = separator or excel_hint[1]
+        del filled[0]
+    plain = {number: line for number, line in filled.items() if not _is_marked(line)}
+    tagged = [line for line in filled.values() if re.match(r"[#%][^\s#%]", line)]
+    hashtags_first = len(tagged) > max(len(plain), 10) or (len(plain) <= 1 and len(tagged) > 1)
+    sample = tagged if hashtags_first else list(plain.values())
+    if not sample:
+        raise UserError(f"{name} has no rows")
+    separator = separator or _guess_separator(sample)
+    fields = {number: split_line(line, separator) for number, line in filled.items()}
+    width = _usual_width([split_line(line, separator) for line in sample])[0]
+    marked_ids = hashtags_first or any(
+        re.match(r"[#%]\w", field) for number in plain for field in fields[number][1:2]
+    )
+    rows = [
+        number
+        for number, line in filled.items()
+        if number in plain or (marked_ids and _could_be_row(line, separator, width))
+    ]
+    # Spreadsheets put titles above the header.
+    rows = rows[next((at for at, number in enumerate(rows[:10]) if known(fields[number])), 0) :]
+    first, rest = fields[rows[0]], [fields[number] for number in rows[1:]]
+    comments = [line for number, line in filled.items() if number < rows[0] and _is_marked(line)]
+    commented = split_line(comments[-1].strip().lstrip("#% \t"), separator) if comments else []
+
+    names: list[str] | None = None
+    start = rows[0]
+    forced = header and any(map(_is_number, first))
+    if header is not False and not known(first) and len(commented) == len(first):
+        names = commented if known(commented) or forced else None
+    if names is None and header is None:
+        header = _is_header(first, rest, known)
+        if header is None:
+            shown = "\n".join(f"  {lines[number][:200]}" for number in rows[:4])
+            raise UserError(
+                f"{name}: cannot tell whether line {start + 1} names the columns; "
+                f"{header_mend}. It begins:\n{shown}"
+            )
+    if names is None and header:
+        names, start = first, start + 1
+    return Dialect(
+        separator=separator,
+        names=_distinct(names or [str(index + 1) for index in range(len(first))]),
+        header=names,
+        first_line=start,
+        marked_ids=marked_ids,
+        integer_ids=all(_is_number(row[0]) for row in rest or [first]),
+        preamble=[] if names else comments[-1:],
+    )
+
+
+def _is_marked(line: str) -> bool:
+    return line.lstrip().startswith(MARKERS)
+
+
+def _could_be_row(line: str, separator: str, width: int) -> bool:
+    fields = split_line(line, separator)
+    return len(fields) == width and re.match(r"[#%]+[^\s#%]", fields[0]) is not None
+
+
+def _is_number(field: str) -> bool:
+    return re.match(NUMBER, re.sub(r",(?=\d)", ".", field)) is not None
+
+
+def _usual_width(rows: list[list[str]]) -> tuple[int, float]:
+    """The commonest number of fields, and the share of rows that have it."""
+    widths = Counter(map(len, rows))
+    width = max(widths, key=lambda width: (widths[width], width))
+    return width, widths[width] / len(rows)
+
+
+def _guess_separator(lines: list[str]) -> str:
+    lines = lines[:200]
+    spaced = [line.split() for line in lines[-50:]]
+    # Numbers split by a mix of spaces and tabs, as in KONECT.
+    numeric = all(len(row) > 1 and all(map(_is_number, row)) for row in spaced)
+    if numeric and _usual_width(spaced)[1] == 1 and any(" " in line for line in lines[-50:]):
+        return " "
+    shares = {}
+    for separator in SEPARATOR_NAMES:
+        width, share = _usual_width([split_line(line, separator) for line in lines])
+        shares[separator] = share if width > 1 else 0
+    spaces = shares.pop(" ")
+    best = max(shares, key=lambda separator: shares[separator])
+    if shares[best] > 0.5 or shares[best] >= spaces:
+        return best if shares[best] else ","
+    return " "
+
+
+def _is_header(first: list[str], rest: list[list[str]], known: Recogniser) -> bool | None:
+    """Whether the first row names the columns. None means there is no telling."""
+    if known(first):
+        return True
+    columns = list(zip(*(row for row in rest if len(row) == len(first)), strict=True))
+    if any(_is_number(field) or re.match(r"\d{4}-\d\d-\d\d", field) for field in first):
+        if first[0]:
+            return False
+        # pandas leaves its index unnamed, and numbers unnamed columns from 0.
+        numbers = list(filter(_is_number, first))
+        return True if numbers == list(map(str, range(len(numbers)))) else None
+    if any(all(map(_is_number, column)) for column in columns):
+        return True
+    seen = {field for column in columns[:3] for field in column}
+    if seen & set(first[:3]):
+        return False
+    if any(re.search(r"\d", field) and _shape(field) in map(_shape, seen) for field in first[:3]):
+        return False
+    return True if rest and numbered_ends(first) else None
+
+
+def _shape(field: str) -> str:
+    """What generated ids have in common: `u17` and `u204` are both `u0`."""
+    return re.sub(r"[0-9a-f]{8,}(-[0-9a-f]{4,})*|\d+", "0", field)
+
+
+def _distinct(names: list[str]) -> list[str]:
+    counts = Counter(names)
+    return [
+        name if name and counts[name] == 1 else f"{name or 'Unnamed'}: {position}"
+        for position, name in enumerate(names, 1)
+    ]

@@ -1,0 +1,92 @@
+"""Graphs and tables that are already in memory. None of their libraries is imported here."""
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from biggae.errors import UserError
+from biggae.io.formats import feature_array_source, matrix_source
+from biggae.io.source import Source, table_source
+
+
+def edge_object_source(graph: Any, name: str, bipartite: bool) -> Source:
+    if hasattr(graph, "tocoo"):
+        return matrix_source(graph, name, "a sparse adjacency matrix", bipartite)
+    if hasattr(graph, "adjacency") and hasattr(graph, "is_directed"):
+        return _networkx_source(graph, name, bipartite)
+    if hasattr(graph, "canonical_etypes"):
+        return _dgl_source(graph, name, bipartite)
+    if _is_table(graph):
+        return _frame_source(graph, name)
+    if isinstance(graph, list) and all(
+        isinstance(edge, tuple) and len(edge) == 2 for edge in graph
+    ):
+        return _frame_source({"src": [u for u, _ in graph], "dst": [v for _, v in graph]}, name)
+    ends = _as_array(graph)
+    if ends.ndim != 2 or 2 not in ends.shape:
+        raise UserError(
+            f"cannot read edges from {name} of shape {ends.shape}; give a path, a data frame, a "
+            "sparse matrix, a NetworkX or DGL graph, or a 2 × E edge_index"
+        )
+    src, dst = ends if len(ends) == 2 else ends.T
+    return _frame_source({"src": src, "dst": dst}, name, "an array of pairs")
+
+
+def node_object_source(nodes: Any, name: str) -> Source:
+    if _is_table(nodes):
+        return _frame_source(nodes, name)
+    return feature_array_source(nodes if hasattr(nodes, "tocsr") else _as_array(nodes), name)
+
+
+def _is_table(value: Any) -> bool:
+    return isinstance(value, dict) or hasattr(value, "__arrow_c_stream__")
+
+
+def _as_array(value: Any) -> np.ndarray:
+    return value.detach().cpu().numpy() if hasattr(value, "detach") else np.asanyarray(value)
+
+
+def _frame_source(frame: Any, name: str, layout: str = "a table") -> Source:
+    try:
+        return table_source(pa.table(frame), name, layout)
+    except (pa.ArrowException, OverflowError) as error:
+        raise UserError(f"{name}: each column needs values of one plain type ({error})") from None
+
+
+def _networkx_source(graph: Any, name: str, bipartite: bool) -> Source:
+    edges = list(graph.edges(data=True))
+    sides = dict(graph.nodes(data="bipartite", default=0)) if bipartite else {}
+    edges = [(v, u, data) if sides.get(u) else (u, v, data) for u, v, data in edges]
+    if bipartite and not all(sides[v] and not sides[u] for u, v, _ in edges):
+        raise UserError(f"{name}: every edge must join a node with bipartite=0 to one with 1")
+    keys = sorted({str(key) for _, _, data in edges for key in data} - {"src", "dst"})
+    columns = {key: [data.get(key) for _, _, data in edges] for key in keys}
+    columns = {key: [None if v is None else str(v) for v in got] for key, got in columns.items()}
+    ends = {"src": [edge[0] for edge in edges], "dst": [edge[1] for edge in edges]}
+    source = _frame_source(ends | columns, name, "a NetworkX graph")
+    members = ([node for node in graph if bool(sides.get(node)) == side] for side in (False, True))
+    src, dst = (_frame_source({"id": ids}, name) for ids in members)
+    source.lone_ids = _all_ids(src), _all_ids(dst)
+    return source
+
+
+def _all_ids(source: Source) -> pa.Array:
+    parts = [batch.ids("id") for batch in source.read(["id"])]
+    return pa.concat_arrays(parts) if parts else pa.array([], pa.int64())
+
+
+def _dgl_source(graph: Any, name: str, bipartite: bool) -> Source:
+    if len(graph.canonical_etypes) != 1:
+        raise UserError(f"{name} has several edge types; pick one with graph[etype]")
+    src_type, _, dst_type = graph.canonical_etypes[0]
+    if src_type != dst_type and not bipartite:
+        raise UserError(f"{name} joins two node types; give bipartite=True")
+    src, dst = (_as_array(end).astype(np.int64) for end in graph.edges())
+    columns = {key: _as_array(value) for key, value in graph.edata.items() if value.ndim == 1}
+    source = _frame_source(columns | {"src": src, "dst": dst}, name, "a DGL graph")
+    source.lone_ids = (
+        pa.array(np.arange(graph.num_nodes(src_type))),
+        pa.array(np.arange(graph.num_nodes(dst_type))),
+    )
+    return source

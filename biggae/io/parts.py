@@ -1,0 +1,110 @@
+"""The files behind a path: itself, a glob, a folder of parts, or a member of an archive."""
+
+import glob
+import re
+import shutil
+import tarfile
+import tempfile
+import zipfile
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+from pathlib import Path, PurePosixPath
+from typing import Any
+from urllib.parse import unquote
+
+import pyarrow as pa
+
+from biggae.console import listed
+from biggae.errors import UserError
+from biggae.files import PathLike, local_path
+from biggae.io.source import Batch, Source
+
+ARCHIVE = re.compile(r"\.(zip|tgz|tar(\.(gz|bz2|xz))?)$", re.IGNORECASE)
+MEMBER_NAMES = {"edges": r"\.cites$|edge|^out\.|\.mtx$", "nodes": r"\.content$|node"}
+
+
+def list_files(given: PathLike) -> list[Path]:
+    path = local_path(given)
+    if path.is_file():
+        return [path]
+    if path.is_dir():
+        # Spark and Hive keep their markers under names that start with "_" or ".".
+        found = [
+            file
+            for file in path.rglob("*")
+            if not any(part.startswith(("_", ".")) for part in file.relative_to(path).parts)
+        ]
+    elif path.exists():
+        raise UserError(f"{given} is a pipe or device, and is read more than once; save it first")
+    else:
+        found = list(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
+    files = sorted(file for file in found if file.is_file() and not _is_readme(file.name))
+    if not files:
+        problem = "holds no files" if path.is_dir() else "does not exist"
+        raise UserError(f"{given} {problem}; check the path")
+    return files
+
+
+def _is_readme(name: str) -> bool:
+    return re.match(r"(readme|licen[cs]e|meta)(\.|$)", name, re.IGNORECASE) is not None
+
+
+def extract_member(path: Path, role: str, scratch: Path) -> tuple[Path, str]:
+    """Copy out the archive's one table of edges or nodes. Returns its path and its name."""
+
+    def choose(members: list[str]) -> str:
+        names = {member: PurePosixPath(member).name for member in members}
+        tables = [m for m, name in names.items() if not _is_readme(name) and name[0] != "."]
+        likely = [m for m in tables if re.search(MEMBER_NAMES[role], names[m], re.IGNORECASE)]
+        if len(tables) != 1 and len(likely) != 1:
+            raise UserError(f"{path} holds {listed(tables)}; unpack it and name the file of {role}")
+        return (likely or tables)[0]
+
+    def copy(member: str, stream: Any) -> tuple[Path, str]:
+        target = Path(tempfile.mkdtemp(dir=scratch)) / PurePosixPath(member).name
+        with target.open("wb") as output:
+            shutil.copyfileobj(stream, output)
+        return target, f"{path}:{member}"
+
+    try:
+        if path.suffix.lower() == ".zip":
+            with zipfile.ZipFile(path) as zipped:
+                member = choose([info.filename for info in zipped.infolist() if not info.is_dir()])
+                return copy(member, zipped.open(member))
+        with tarfile.open(path) as tarred:
+            member = choose([info.name for info in tarred if info.isfile()])
+            return copy(member, tarred.extractfile(member))
+    except (zipfile.BadZipFile, tarfile.TarError, EOFError) as error:
+        raise UserError(f"{path} is not a whole archive ({error}); fetch it again") from None
+
+
+def _partition_values(path: Path) -> dict[str, str]:
+    folders = (folder.partition("=") for folder in path.parent.parts)
+    return {unquote(key): unquote(value) for key, equals, value in folders if equals}
+
+
+def join_parts(name: str, parts: dict[Path, Source]) -> Source:
+    """One source over all the parts. Hive's `key=value` folders become columns."""
+    hive = {path: _partition_values(path) for path in parts}
+
+    def completed(batch: Batch, path: Path, columns: Collection[str]) -> Batch:
+        table = batch.table
+        for key, value in hive[path].items():
+            if key in columns and key not in table.column_names:
+                table = table.append_column(key, pa.repeat(value, len(batch)))
+        return Batch(table, batch.locate)
+
+    def read(columns: list[str]) -> Iterator[Batch]:
+        for path, part in parts.items():
+            if lacking := [c for c in columns if c not in part.columns and c not in hive[path]]:
+                raise UserError(
+                    f"{part.name} has no column {lacking[0]!r}, which the other parts have; mend "
+                    "it or move it away"
+                )
+            for batch in part.read([c for c in columns if c in part.columns] or part.columns[:1]):
+                yield completed(batch, path, columns)
+
+    path, first = next((item for item in parts.items() if len(item[1].head)), min(parts.items()))
+    head = completed(first.head, path, hive[path])
+    layout = f"{len(parts):,} parts of {first.layout}"
+    return replace(first, name=name, layout=layout, head=head, read=read)

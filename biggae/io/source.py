@@ -1,0 +1,189 @@
+"""What every reader returns: named columns in batches that can say where a row came from."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import NoReturn
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from biggae.console import listed
+from biggae.errors import UserError
+
+MAX_NODES = 2**31 - 1
+MAX_ID_BYTES = 4096
+MISSING_WORDS = pa.array(["", "na", "n/a", "#n/a", "nan", "null", "none", "\\n"])
+NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
+
+
+def is_text(kind: pa.DataType) -> bool:
+    return pa.types.is_string(kind) or pa.types.is_large_string(kind)
+
+
+def is_number(kind: pa.DataType) -> bool:
+    checks = (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal, pa.types.is_boolean)
+    return any(check(kind) for check in checks)
+
+
+def blank_to_null(text: pa.Array) -> pa.Array:
+    return pc.if_else(pc.is_in(pc.utf8_lower(text), MISSING_WORDS), None, text)
+
+
+@dataclass
+class Batch:
+    table: pa.Table
+    locate: Callable[[int], str]  # a row's place, such as "edges.csv, line 7"
+
+    def __len__(self) -> int:
+        return self.table.num_rows
+
+    def column(self, name: str) -> pa.Array:
+        values = self.table[name].combine_chunks()
+        if pa.types.is_dictionary(values.type):
+            values = values.cast(pa.dictionary(values.type.index_type, _plain(values.type)))
+            values = values.dictionary_decode()
+        return values.cast(_plain(values.type))
+
+    def refuse(self, wrong: pa.Array | np.ndarray, name: str, problem: str) -> None:
+        """Raise for the first row that is `wrong`, if there is one."""
+        if isinstance(wrong, pa.Array):
+            wrong = wrong.fill_null(False).to_numpy(zero_copy_only=False)
+        if wrong.any():
+            self.fail(int(wrong.argmax()), name, problem)
+
+    def fail(self, row: int, name: str, problem: str) -> NoReturn:
+        value = self.table[name][row].as_py()
+        shown = "null" if value is None else listed([value])
+        raise UserError(f"{self.locate(row)}, column {name!r}: {shown} {problem}")
+
+    def ids(self, name: str) -> pa.Array:
+        ids = self.column(name)
+        self.refuse(ids.is_null(nan_is_null=True), name, "is no id; fill it in or drop the row")
+        if pa.types.is_floating(ids.type) or pa.types.is_decimal(ids.type):
+            real = ids.cast(pa.float64()).to_numpy()
+            exact = 2**24 if ids.type == pa.float32() else 2**53
+            limit = 2**63 if pa.types.is_decimal(ids.type) else exact
+            inexact = (real != np.floor(real)) | (np.abs(real) > limit)
+            self.refuse(inexact, name, "is no exact integer; store ids as integers or text")
+            return ids.cast(pa.int64())
+        if is_text(ids.type):
+            length = pc.binary_length(ids)
+            self.refuse(pc.equal(length, 0), name, "is an empty id; fill it in or drop the row")
+            self.refuse(
+                pc.greater(length, MAX_ID_BYTES),
+                name,
+                f"is past the limit of {MAX_ID_BYTES:,} bytes for an id; is a quote left open?",
+            )
+        elif not pa.types.is_integer(ids.type) and len(ids):
+            self.fail(0, name, f"has type {ids.type}; store ids as integers or text")
+        return ids
+
+    def numbers(self, name: str) -> np.ndarray:
+        """A column as float64, with NaN where a value is missing."""
+        values = self.column(name)
+        if is_text(values.type):
+            try:
+                return values.cast(pa.float64()).to_numpy(zero_copy_only=False)
+            except pa.ArrowInvalid:
+                values = blank_to_null(values)
+            wrong = pc.invert(pc.match_substring_regex(values, NUMBER))
+            self.refuse(wrong, name, "is not a number; write numbers like 1234.5")
+        elif not (is_number(values.type) or pa.types.is_null(values.type)) and len(values):
+            self.fail(0, name, "is not a number; choose a numeric column")
+        return values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+
+    def times(self, name: str) -> np.ndarray:
+        """A column of numbers, timestamps or ISO 8601 text as float64. Dates become seconds."""
+        values = self.column(name)
+        if is_text(values.type) and not pc.any(pc.match_substring_regex(values, NUMBER)).as_py():
+            zoned = pc.all(pc.match_substring_regex(values, r":.*(Z|[+-]\d\d(:?\d\d)?)$")).as_py()
+            kind = pa.timestamp("ns", "UTC" if zoned else None)
+            try:
+                values = values.cast(kind)
+            except pa.ArrowInvalid:
+                problem = "is not a time; write numbers, or ISO 8601 such as 2024-01-31 09:30"
+                self.fail(_first_uncastable(values, kind), name, problem)
+        if pa.types.is_timestamp(values.type) or pa.types.is_date(values.type):
+            micros = values.cast(pa.timestamp("us"), safe=False).cast(pa.int64())
+            times = micros.to_numpy(zero_copy_only=False) / 1e6
+        else:
+            times = self.numbers(name)
+        self.refuse(~np.isfinite(times), name, "is no time; fill it in or drop the row")
+        return times
+
+
+def _plain(kind: pa.DataType) -> pa.DataType:
+    """The type of the values, in a form that Arrow's kernels take."""
+    kind = kind.value_type if pa.types.is_dictionary(kind) else kind
+    return pa.string() if pa.types.is_string_view(kind) else kind
+
+
+def _first_uncastable(values: pa.Array, kind: pa.DataType) -> int:
+    low, high = 0, len(values)
+    while high - low > 1:
+        middle = (low + high) // 2
+        try:
+            values[low:middle].cast(kind)
+            low = middle
+        except pa.ArrowInvalid:
+            high = middle
+    return low
+
+
+@dataclass
+class Source:
+    name: str
+    layout: str  # what was assumed, in words
+    head: Batch  # the first rows
+    read: Callable[[list[str]], Iterator[Batch]]
+    untyped: bool = False  # text, in which "7" may be a number
+    named: bool = True  # if not, the columns are called "1", "2", ...
+    preamble: list[str] = field(default_factory=list)  # the last comment before the rows
+    lone_ids: tuple[pa.Array, pa.Array] | None = None  # src and dst nodes that may have no edge
+
+    @property
+    def columns(self) -> list[str]:
+        return self.head.table.column_names
+
+    def find(self, wanted: str) -> str | None:
+        """The column with this name, in any letter case, or at this position."""
+        if wanted in self.columns:
+            return wanted
+        for column in self.columns:
+            if column.casefold() == wanted.casefold():
+                return column
+        if wanted.isdecimal() and 1 <= int(wanted) <= len(self.columns):
+            return self.columns[int(wanted) - 1]
+        return None
+
+    def require(self, wanted: str, flag: str) -> str:
+        column = self.find(wanted)
+        if column is None:
+            raise UserError(
+                f"{self.name} has no column {wanted!r}; give {flag} one of "
+                f"{listed(self.columns, 20)}"
+            )
+        return column
+
+    def preview(self) -> str:
+        """The first rows, for a message."""
+        shown = self.head.table.select(self.columns[:12]).slice(0, 3)
+        rows = [shown.column_names, *(row.values() for row in shown.to_pylist())]
+        lines = [" | ".join(str(value)[:40] for value in row) for row in rows]
+        return "\n".join(f"  {line[:400]}" for line in [*self.preamble, *lines])
+
+
+def table_source(table: pa.Table, name: str, layout: str, batch_rows: int = 1 << 20) -> Source:
+    if len(set(table.column_names)) < table.num_columns:
+        raise UserError(f"{name} has two columns of one name; rename one")
+
+    def batch(start: int, rows: int, columns: list[str]) -> Batch:
+        part = table.select(columns).slice(start, rows)
+        return Batch(part, lambda row: f"{name}, row {start + row + 1}")
+
+    def read(columns: list[str]) -> Iterator[Batch]:
+        for start in range(0, table.num_rows, batch_rows):
+            yield batch(start, batch_rows, columns)
+
+    return Source(name, layout, batch(0, 1000, table.column_names), read)

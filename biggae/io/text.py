@@ -1,0 +1,202 @@
+"""Delimited text. Arrow parses it block by block, after comments and runs of spaces are tidied."""
+
+import csv
+import io
+import itertools
+import re
+from collections.abc import Iterator
+from functools import partial, reduce
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from biggae.errors import UserError
+from biggae.io.dialect import Dialect, Recogniser, sniff
+from biggae.io.source import Batch, Source
+
+MAX_LINE = 1 << 23
+MAX_COLUMNS = 100_000
+BLOCK = 1 << 23  # at most MAX_LINE, so that only a block's last line can be too long
+HEAD = 1 << 18
+
+csv.field_size_limit(max(csv.field_size_limit(), 4 * MAX_LINE))
+
+
+def text_blocks(path: Path, name: str, encoding: str, size: int) -> Iterator[tuple[int, str]]:
+    """Whole lines, about `size` characters at a time, with the number of lines before them."""
+    lines_before = 0
+    try:
+        codec = "utf-8-sig" if encoding == "utf-8" else encoding
+        with io.TextIOWrapper(pa.input_stream(str(path)), encoding=codec) as stream:
+            while block := stream.read(size) + stream.readline(MAX_LINE + 1):
+                if len(block) - block.rfind("\n", 0, -1) > MAX_LINE + 2:
+                    line = lines_before + block.count("\n", 0, -1) + 1
+                    raise UserError(
+                        f"{name}, line {line}: past the limit of {MAX_LINE:,} characters for a "
+                        "line; is it a table with one row per line?"
+                    )
+                if block.count('"') % 2:
+                    block += _rest_of_quote(stream)
+                if "\0" in block:
+                    raise UnicodeError("it holds NUL characters")
+                yield lines_before, block
+                lines_before += block.count("\n")
+    except UnicodeError as error:
+        raise UserError(
+            f"{name} is not {encoding} text ({error}); give its --encoding, such as cp1252 or "
+            "utf-16, or save it as CSV or parquet"
+        ) from None
+    except OSError as error:
+        raise UserError(f"cannot read {name}: {error}") from None
+
+
+def _rest_of_quote(stream: io.TextIOWrapper) -> str:
+    """The lines that finish a quoted value which spans a block's end."""
+    rest = ""
+    while len(rest) < HEAD and (line := stream.readline(MAX_LINE)):
+        rest += line
+        if line.count('"') % 2:
+            break
+    return rest
+
+
+def text_source(
+    path: Path,
+    name: str,
+    sep: str | None,
+    header: bool | None,
+    encoding: str,
+    known: Recogniser,
+    header_mend: str = "give --header or --no-header",
+) -> Source:
+    head = ""
+    for _, block in text_blocks(path, name, encoding, HEAD):
+        head += block
+        if head.count("\n") >= 20 and re.search(r"(?m)^[^#%\s]", block):
+            break
+    dialect = sniff(name, head.split("\n"), sep, header, known, header_mend)
+    if len(dialect.names) > MAX_COLUMNS:
+        raise UserError(
+            f"{name} has {len(dialect.names):,} columns, past the limit of {MAX_COLUMNS:,}; "
+            "store wide features as a list column in parquet, or as .npz"
+        )
+
+    def read(columns: list[str]) -> Iterator[Batch]:
+        for lines_before, block in text_blocks(path, name, encoding, BLOCK):
+            yield _parse(name, dialect, columns, lines_before, block)
+
+    return Source(
+        name,
+        dialect.describe(),
+        _parse(name, dialect, dialect.names, 0, head),
+        read,
+        untyped=True,
+        named=dialect.header is not None,
+        preamble=dialect.preamble,
+    )
+
+
+def _parse(name: str, dialect: Dialect, columns: list[str], before: int, block: str) -> Batch:
+    block = _tidy(name, dialect, before, block)
+    quoted = '"' in block
+    records = partial(_records, dialect, before, block)
+    try:
+        table = pyarrow.csv.read_csv(
+            pa.BufferReader(block.encode() + b"\n"),
+            pyarrow.csv.ReadOptions(column_names=dialect.names, block_size=4 * len(block) + 8),
+            pyarrow.csv.ParseOptions(
+                delimiter=dialect.separator,
+                newlines_in_values=quoted,
+                invalid_row_handler=lambda row: "error" if row.text.strip(" \t,;") else "skip",
+            ),
+            # As text, since inference would turn 007 into 7 and NA into null.
+            pyarrow.csv.ConvertOptions(
+                column_types=dict.fromkeys(columns, pa.string()), include_columns=columns
+            ),
+        )
+    except pa.ArrowInvalid as error:
+        width = len(dialect.names)
+        for line, fields in records():
+            if len(fields) != width:
+                raise UserError(
+                    f"{name}, line {line}: {len(fields)} fields where {width} are expected, in "
+                    f"{dialect.describe()}; mend the line, or give --sep"
+                ) from None
+        raise UserError(f"{name}, after line {before}: {error}") from None
+    if quoted and table.num_rows < len(re.findall(r"(?m)^.", block)):
+        for _ in records(strict=name):  # an open quote swallows the rows after it
+            pass
+    table = pa.table([pc.utf8_trim_whitespace(column) for column in table.columns], columns)
+    table = _without_fillers(table, dialect)
+
+    def locate(row: int) -> str:
+        at = [dialect.names.index(column) for column in columns]
+        filler = [[""] * len(at), dialect.header and [dialect.header[index] for index in at]]
+        lines = (line for line, fields in records() if [fields[i] for i in at] not in filler)
+        return f"{name}, line {next(itertools.islice(lines, row, None), '?')}"
+
+    return Batch(table, locate)
+
+
+def _tidy(name: str, dialect: Dialect, before: int, block: str) -> str:
+    """Blank the preamble and comments, and leave one separator between fields."""
+    if (skipped := dialect.first_line - before) > 0:
+        lines = block.split("\n", skipped)
+        block = "\n" * (len(lines) - 1) + "".join(lines[skipped:])
+
+    def judge(found: re.Match[str]) -> str:
+        verdict = dialect.is_comment(found[0])
+        if verdict is None:
+            line = before + block.count("\n", 0, found.start()) + 1
+            raise UserError(
+                f"{name}, line {line}: {found[0][:80]!r} could be a comment or a row; put a "
+                "space after the marker if it is a comment, or quote the id"
+            )
+        return "" if verdict else found[0]
+
+    if "#" in block or "%" in block:
+        block = re.sub(r"(?m)^[ \t]*[#%].*", judge, block)
+    if "\ufeff" in block:  # files joined end to end keep their byte-order marks
+        block = block.replace("\ufeff", "")
+    if dialect.separator != " ":
+        if ' "' in block:  # Arrow sees a quote only right after the separator
+            quoted = rf'(?m)(?:^|(?<={re.escape(dialect.separator)})) *("(?:[^"]|"")*+")'
+            block = re.sub(quoted, r"\1", block)
+        return block
+    if '"' in block:
+        block = re.sub(r'("[^"\n]*")|[ \t]+', lambda found: found[1] or " ", block)
+    else:
+        block = block.replace("\t", " ")
+        while "  " in block:
+            block = block.replace("  ", " ")
+    return block.replace(" \n", "\n").replace("\n ", "\n").strip(" ")
+
+
+def _without_fillers(table: pa.Table, dialect: Dialect) -> pa.Table:
+    """Drop rows of empty cells, and the header where joined files repeat it."""
+    fillers = [[""] * table.num_columns]
+    if dialect.header:
+        written = dict(zip(dialect.names, dialect.header, strict=True))
+        fillers.append([written[column] for column in table.column_names])
+    for filler in fillers:
+        if pc.any(pc.equal(table.column(0), filler[0])).as_py():
+            same = reduce(pc.and_, map(pc.equal, table.columns, filler))
+            table = table.filter(pc.invert(same))
+    return table
+
+
+def _records(
+    dialect: Dialect, before: int, block: str, strict: str | None = None
+) -> Iterator[tuple[int, list[str]]]:
+    """Rows with their line numbers. Slow, so for finding a fault; `strict` names the file."""
+    reader = csv.reader(io.StringIO(block), delimiter=dialect.separator, strict=bool(strict))
+    line = before + 1
+    try:
+        for fields in reader:
+            if "".join(fields).strip(" \t,;"):
+                yield line, [field.strip() for field in fields]
+            line = before + reader.line_num + 1
+    except csv.Error:
+        raise UserError(f"{strict}, line {line}: a quote is left open; close it") from None

@@ -1,0 +1,1 @@
+"""Held-out pairs and scores in, figures out: for validation and `evaluate` alike."""

@@ -1,0 +1,1 @@
+"""Encoders, decoders and losses, and the dense reference."""

@@ -1,0 +1,1 @@
+"""The sparse matrix type, and the tuned kernels that work on it."""

@@ -1,0 +1,88 @@
+"""Top-k search through a FAISS index, tuned and measured against exact search."""
+
+import math
+
+import numpy as np
+from torch import Tensor
+
+from biggae.graph.pairs import pack
+from biggae.io.spill import chunks
+from biggae.ops.search import Known, Top, exact_top, inner_products
+
+TARGET_RECALL = 0.97
+SAMPLE = 1000
+LONGEST_PER_ROOT = 8  # of n candidates, this many times √n bypass the index
+MOST_FETCHED = 512  # an asker with more neighbours to skip than this is searched exactly
+
+
+class ApproximateSearch:
+    def __init__(
+        self, z: Tensor, askers: np.ndarray, candidates: np.ndarray, known: Known, k: int
+    ) -> None:
+        import faiss
+
+        self._z, self._candidates, self._known, self._k = z, candidates, known, k
+        # The longest vectors, those of hubs, are near the top for askers in every direction, and
+        # an index would miss them in its distant lists. They are searched exactly.
+        by_length = candidates[np.argsort(-z.norm(dim=1).numpy()[candidates], kind="stable")]
+        longest = round(min(LONGEST_PER_ROOT * math.sqrt(len(candidates)), len(candidates) / 10))
+        self._longest, self._indexed = map(np.sort, np.split(by_length, [longest]))
+        vectors = z.numpy()[self._indexed]
+        # A shift of all candidates changes no ranking, and centred ones cluster by direction.
+        self._centre = vectors.mean(axis=0)
+        vectors -= self._centre
+        lists = max(1, min(round(2 * math.sqrt(len(vectors))), len(vectors) // 40))
+        width = z.shape[1]
+        self._index = faiss.IndexIVFFlat(
+            faiss.IndexFlatIP(width), width, lists, faiss.METRIC_INNER_PRODUCT
+        )
+        self._index.cp.max_points_per_centroid = 64
+        self._index.train(vectors)
+        self._index.add(vectors)
+
+        sample = np.random.default_rng(0).permutation(askers)[: 2 * SAMPLE]
+        tuning, fresh = sample[::2], sample[1::2]
+        truth = self._exact(tuning)
+        self._index.nprobe = 2
+        while self._recall(tuning, truth) < TARGET_RECALL and self._index.nprobe < lists:
+            self._index.nprobe = math.ceil(1.5 * self._index.nprobe)
+        self.recall = self._recall(fresh, self._exact(fresh))
+        self.sampled = len(fresh)
+        self.share_searched = min(1, self._index.nprobe / lists)
+
+    def __call__(self, askers: np.ndarray) -> Top:
+        k = self._k
+        found = Top(np.zeros((len(askers), k), np.int64), np.full((len(askers), k), -np.inf, "f4"))
+        skipped = np.bincount(self._known(askers)[0], minlength=len(askers)) + 1
+        fetch = 2 ** np.ceil(np.log2(k + skipped)).astype(int)
+        for count in np.unique(fetch[fetch <= max(MOST_FETCHED, 4 * k)]):
+            group = np.flatnonzero(fetch == count)
+            for part in chunks(len(group), 16_384):
+                rows = group[part]
+                found.nodes[rows], found.scores[rows] = self._fetch(askers[rows], int(count))
+        short = np.flatnonzero(found.scores[:, -1] == -np.inf)
+        found.nodes[short], found.scores[short] = self._exact(askers[short])
+        return found
+
+    def _fetch(self, askers: np.ndarray, count: int) -> Top:
+        queries = self._z.numpy()[askers]
+        scores, places = self._index.search(queries, count)
+        nodes = self._indexed[places]
+        keys = pack(np.broadcast_to(np.arange(len(askers))[:, None], nodes.shape), nodes)
+        barred = (
+            (places < 0) | (nodes == askers[:, None]) | np.isin(keys, pack(*self._known(askers)))
+        )
+        scores = np.where(barred, -np.inf, scores + (queries @ self._centre)[:, None])
+        hubs = exact_top(inner_products(self._z), askers, self._longest, self._known, self._k)
+        nodes, scores = np.hstack([nodes, hubs.nodes]), np.hstack([scores, hubs.scores])
+        order = np.argsort(-scores, axis=1, kind="stable")[:, : self._k]
+        return Top(np.take_along_axis(nodes, order, 1), np.take_along_axis(scores, order, 1))
+
+    def _exact(self, askers: np.ndarray) -> Top:
+        return exact_top(inner_products(self._z), askers, self._candidates, self._known, self._k)
+
+    def _recall(self, askers: np.ndarray, truth: Top) -> float:
+        """The share of the exact results that it finds. A node that ties with one counts as it."""
+        found = self(askers)
+        same = (found.nodes[:, :, None] == truth.nodes[:, None, :]).any(axis=2)
+        return float((same | (found.scores >= truth.scores[:, -1:])).mean())

@@ -1,0 +1,1 @@
+"""Presets. Each resolves its settings and builds its modules."""

@@ -1,0 +1,190 @@
+"""A RUN folder. docs/formats.md describes what is in it."""
+
+import json
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from filelock import FileLock, Timeout
+
+from biggae.console import listed, warn
+from biggae.errors import UserError
+from biggae.files import (
+    PathLike,
+    entries,
+    local_path,
+    new_file,
+    read_manifest,
+    restore_folder,
+    write_json,
+)
+from biggae.graph.folder import Graph, Transform, sides_of
+from biggae.recipes.plan import Plan
+from biggae.runs.checkpoints import Checkpoints, Damaged, Progress
+
+FORMAT_VERSION = 1
+MANIFEST = "run.json"
+LOCK = ".lock"
+FITTED_GRAPH = "graph"  # where `fit` keeps the GRAPH
+_OWN_FILES = re.compile(r"metrics\.jsonl|inherited\.parquet|ids-(node|src|dst)\.parquet")
+
+
+class Run:
+    def __init__(self, path: Path, manifest: dict[str, Any]) -> None:
+        self.path, self.manifest = path, manifest
+        self.plan = Plan.from_json(manifest["plan"])
+        self.sides = sides_of(manifest["sides"])
+        self.transform: Transform | None = manifest["transform"]
+        self.checkpoints = Checkpoints(path / "checkpoints")
+
+    @classmethod
+    def find(cls, path: Path) -> Self | None:
+        manifest = read_manifest(path / MANIFEST, "run", FORMAT_VERSION)
+        return cls(path, manifest) if manifest else None
+
+    @classmethod
+    def open(cls, given: PathLike) -> Self:
+        path = local_path(given)
+        run = cls.find(path)
+        if run is None:
+            problem = f"has no readable {MANIFEST}" if path.exists() else "does not exist"
+            raise UserError(f"{given} {problem}; make a RUN folder with `biggae train`")
+        return run
+
+    @classmethod
+    def create(
+        cls,
+        path: Path,
+        graph: Graph,
+        plan: Plan,
+        transform: Transform | None,
+        asked: dict[str, Any],
+    ) -> Self:
+        """Start a run, in place of any that is there. Files that are not a run's stay."""
+        Checkpoints(path / "checkpoints").discard_after(-1)
+        for name in filter(_OWN_FILES.fullmatch, entries(path)):
+            (path / name).unlink()
+        manifest = {
+            "format": "biggae.run",
+            "version": FORMAT_VERSION,
+            "graph": {"path": _relative(graph.path, path), "hash": graph.hash},
+            "asked": asked,
+            "plan": asdict(plan),
+            "sides": graph.manifest["sides"],
+            "transform": transform if plan.feature_width else None,
+        }
+        write_json(path / MANIFEST, manifest)
+        return cls(path, manifest)
+
+    def begin(self, graph: Graph, inherited: np.ndarray | None) -> None:
+        """Store what the weights belong to, before the first checkpoint."""
+        for side in graph.sides:
+            with new_file(self.path / f"ids-{side.name}.parquet") as partial:
+                pq.write_table(pa.table({"id": graph.ids(side)}), partial, use_dictionary=False)
+        if inherited is not None:
+            with new_file(self.path / "inherited.parquet") as partial:
+                pq.write_table(pa.table({"pair_hash": inherited}), partial)
+
+    def point_at(self, graph: Graph) -> None:
+        """Follow a GRAPH that has moved."""
+        if (path := _relative(graph.path, self.path)) != self.manifest["graph"]["path"]:
+            self.manifest["graph"]["path"] = path
+            write_json(self.path / MANIFEST, self.manifest)
+
+    @cached_property
+    def graph(self) -> Graph:
+        path = Path(os.path.normpath(self.path.resolve() / self.manifest["graph"]["path"]))
+        mend = "move a RUN and its GRAPH together, or run the training command with its new place"
+        if not path.exists():
+            raise UserError(f"{self.path} was trained on {path}, which is gone; {mend}")
+        graph = Graph.open(path)
+        if graph.hash != self.manifest["graph"]["hash"]:
+            raise UserError(f"{path} has changed since {self.path} was trained on it; train again")
+        return graph
+
+    def ids(self, side: str) -> pa.ChunkedArray:
+        return pq.ParquetFile(self.path / f"ids-{side}.parquet").read()["id"]
+
+    @cached_property
+    def inherited(self) -> np.ndarray | None:
+        path = self.path / "inherited.parquet"
+        return pq.ParquetFile(path).read()["pair_hash"].to_numpy() if path.exists() else None
+
+    @cached_property
+    def progress(self) -> Progress:
+        steps = self.checkpoints.steps()
+        if not steps:
+            raise UserError(f"{self.path} has no checkpoint yet; run the training command again")
+        try:
+            progress = self.checkpoints.progress(steps[0])
+        except Damaged as damaged:
+            warn(f"{damaged.path} is damaged; using the checkpoint before it")
+            progress = self.checkpoints.progress(steps[:2][-1])
+        if not progress.finished:
+            warn(f"training of {self.path} is unfinished, at step {progress.step:,}")
+        return progress
+
+    def metrics(self) -> list[dict[str, Any]]:
+        path = self.path / "metrics.jsonl"
+        rows = []
+        for line in path.read_bytes().splitlines() if path.exists() else []:
+            with suppress(ValueError):  # a kill may cut the last line short
+                rows.append(json.loads(line))
+        return rows
+
+    def log(self, row: dict[str, Any]) -> None:
+        with (self.path / "metrics.jsonl").open("a") as file:
+            file.write(json.dumps(row) + "\n")
+
+    def rewind(self, step: int) -> None:
+        """Forget what came after a step."""
+        self.checkpoints.discard_after(step)
+        rows = [json.dumps(row) + "\n" for row in self.metrics() if row["step"] <= step]
+        with new_file(self.path / "metrics.jsonl") as partial:
+            partial.write_text("".join(rows))
+
+
+def _check_run_folder(path: Path) -> None:
+    """Refuse a folder that is neither a RUN nor empty."""
+    restore_folder(path / FITTED_GRAPH)
+    names = [name for name in entries(path) if name not in (LOCK, ".graph.biggae-previous")]
+    if (path / FITTED_GRAPH / "graph.json").exists():
+        names.remove(FITTED_GRAPH)
+    if names and Run.find(path) is None:
+        raise UserError(
+            f"{path} holds {listed(names, 3)} and is not a RUN; choose a new or empty folder"
+        )
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Keep other jobs out. The system drops the lock with its process, however that ends."""
+    _check_run_folder(path)
+    created = not path.exists()
+    path.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(path / LOCK)
+    try:
+        lock.acquire(timeout=2)  # a restarted job may overlap the last moment of its forerunner
+    except Timeout:
+        raise UserError(f"another job is training in {path}; wait for it, or stop it") from None
+    try:
+        yield
+    finally:
+        if entries(path) == [LOCK]:  # a refused job leaves nothing behind
+            (path / LOCK).unlink()
+        lock.release()
+        if created:
+            with suppress(OSError):
+                path.rmdir()
+
+
+def _relative(target: Path, start: Path) -> str:
+    return os.path.relpath(target.resolve(), start.resolve())

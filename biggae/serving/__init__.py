@@ -1,0 +1,1 @@
+"""A trained model: embeddings, search and answers."""

@@ -1,0 +1,117 @@
+"""New links: each node's best, and the best of the whole graph."""
+
+from collections.abc import Iterator
+from importlib.util import find_spec
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from biggae.console import progress, say, warn
+from biggae.graph.pairs import pack_unordered
+from biggae.io.spill import chunks
+from biggae.ops.approximate import ApproximateSearch
+from biggae.ops.search import Known, Top, exact_top, inner_products
+
+EXACT_TO_SCORES = 50_000**2
+RESULTS_AT_ONCE = 1 << 18
+
+
+class Links(NamedTuple):
+    src: np.ndarray
+    dst: np.ndarray
+    scores: np.ndarray
+
+    def at(self, places: np.ndarray) -> "Links":
+        return Links(*(column[places] for column in self))
+
+    @staticmethod
+    def joined(parts: "list[Links]") -> "Links":
+        none = Links(np.empty(0, np.int64), np.empty(0, np.int64), np.empty(0, np.float32))
+        return Links(*map(np.concatenate, zip(none, *parts, strict=True)))
+
+
+class LinkSearch:
+    """Exact search, or FAISS where that would take long. `recall` is the lowest it measured."""
+
+    def __init__(self, z: Tensor, known: Known, exact: bool = False) -> None:
+        self.z, self.known, self._exact = z, known, exact
+        self.recall: float | None = None
+
+    def top(self, askers: np.ndarray, candidates: np.ndarray, k: int) -> Iterator[Links]:
+        """Each asker's k best links, best first."""
+        k = min(k, len(candidates))
+
+        def exactly(asking: np.ndarray) -> Top:
+            return exact_top(inner_products(self.z), asking, candidates, self.known, k)
+
+        search = self._approximate(askers, candidates, k) or exactly
+        with progress("search", len(askers), "nodes") as bar:
+            for part in chunks(len(askers), max(1024, RESULTS_AT_ONCE // max(k, 16))):
+                nodes, scores = search(askers[part])
+                real = scores > -np.inf
+                yield Links(np.repeat(askers[part], real.sum(axis=1)), nodes[real], scores[real])
+                bar.update(len(nodes))
+
+    def _approximate(
+        self, askers: np.ndarray, candidates: np.ndarray, k: int
+    ) -> ApproximateSearch | None:
+        if self._exact or len(askers) * len(candidates) <= EXACT_TO_SCORES:
+            return None
+        if find_spec("faiss") is None:
+            warn("searching exactly, which is slow at this size; install biggae's faiss extra")
+            return None
+        search = ApproximateSearch(self.z, askers, candidates, self.known, k)
+        say(
+            f"FAISS searches {search.share_searched:.1%} of its index: recall {search.recall:.3f} "
+            f"against exact search on {search.sampled:,} nodes"
+        )
+        self.recall = min(search.recall, self.recall or 1)
+        return search
+
+    def overall(self, askers: np.ndarray, candidates: np.ndarray, count: int) -> Links:
+        """The `count` best distinct pairs, best first."""
+        # No score exceeds the product of two norms, so the longest vectors rule most nodes out.
+        norms = torch.linalg.vector_norm(self.z, dim=1).numpy() * np.float32(1.0001)
+        longest = [
+            np.sort(nodes[np.argsort(-norms[nodes])[:2000]]) for nodes in (askers, candidates)
+        ]
+        best = self._overall(longest[0], longest[1], count)
+        if len(longest[0]) == len(askers) and len(longest[1]) == len(candidates):
+            return best
+        bar = best.scores[-1] if len(best.scores) == count else -np.inf
+        return self._overall(
+            askers[norms[askers] * norms[candidates].max() >= bar],
+            candidates[norms[candidates] * norms[askers].max() >= bar],
+            count,
+        )
+
+    def _overall(self, askers: np.ndarray, candidates: np.ndarray, count: int) -> Links:
+        best, k = Links.joined([]), min(10, count)
+        while len(askers):
+            lowest = np.full(len(self.z), -np.inf, np.float32)
+            for links in self.top(askers, candidates, k):
+                full = np.flatnonzero(link_ranks(links) == k)
+                lowest[links.src[full]] = links.scores[full]
+                best = best_distinct(Links.joined([best, links]), count)
+            if k >= min(count, len(candidates)):
+                break
+            # An asker whose k-th link made the list may have more that would.
+            bar = best.scores[-1] if len(best.scores) == count else -np.inf
+            askers, k = askers[lowest[askers] > bar], 4 * k
+        return best
+
+
+def link_ranks(links: Links) -> np.ndarray:
+    """Each link's place, from 1, among those of its asker."""
+    places = np.arange(len(links.src))
+    starts = np.where(np.diff(links.src, prepend=-1) != 0, places, 0)
+    return places - np.maximum.accumulate(starts) + 1
+
+
+def best_distinct(links: Links, count: int | None = None) -> Links:
+    """Each pair once, with its lower node first, and the best first."""
+    links = links.at(np.unique(pack_unordered(links.src, links.dst), return_index=True)[1])
+    links = Links(np.minimum(links.src, links.dst), np.maximum(links.src, links.dst), links.scores)
+    return links.at(np.argsort(-links.scores, kind="stable")[:count])
