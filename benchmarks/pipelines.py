@@ -68,7 +68,7 @@ def run_biggae(edges: str, output: str, split: int, **flags: Any) -> Row:
 
 def judge(graph: Graph, embeddings: Path) -> Row:
     from biggae.evaluation.foreign import read_embeddings
-    from biggae.evaluation.scorers import InnerProduct
+    from biggae.ops.search import InnerProduct
 
     return quality(graph, InnerProduct(read_embeddings(embeddings, graph)))
 
@@ -77,5 +77,5 @@ def quality(graph: Graph, scorer: Any, split: str = "test") -> Row:
     from biggae.metrics.heldout import HeldOut
     from biggae.metrics.protocols import Protocols
 
-    found = Protocols(graph, HeldOut.of(graph, split), split).judge(scorer, [10])
+    found = Protocols(graph, HeldOut.of(graph, split)).judge(scorer, [10])
     return {"auc": found["auc"], "mrr": found["mrr"]}

@@ -23,8 +23,8 @@ from benchmarks.pipelines import quality, whole_job
 from benchmarks.shapes import SHAPES
 from biggae.config import TrainSettings
 from biggae.evaluation.evaluate import baselines
-from biggae.evaluation.scorers import InnerProduct
 from biggae.graph.folder import Graph
+from biggae.ops.search import InnerProduct
 from biggae.runs.folder import Run
 from biggae.serving.embedding import Embeddings
 from biggae.training.train import train_run

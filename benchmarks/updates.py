@@ -11,10 +11,10 @@ from torch.nn.functional import cosine_similarity
 
 import biggae
 from benchmarks.harness import WORK, Results, Row, data_files, markdown_table, run_parts, split_of
-from biggae.evaluation.scorers import InnerProduct
 from biggae.graph.folder import Graph
 from biggae.metrics.heldout import HeldOut
 from biggae.metrics.protocols import Protocols
+from biggae.ops.search import InnerProduct
 from biggae.runs.folder import Run
 from biggae.serving.embedding import Embeddings
 
@@ -30,7 +30,7 @@ def _measure(dataset: str) -> Row:
     old_edges, old_val = (p[:, ~new[p].any(axis=0)] for p in map(graph.pairs, ("train", "val")))
     held = HeldOut.of(graph, "test")
     edges, negatives = (p[:, new[p].any(axis=0)] for p in (held.edges, held.negatives))
-    protocols = Protocols(graph, replace(held, edges=edges, negatives=negatives), "test")
+    protocols = Protocols(graph, replace(held, edges=edges, negatives=negatives))
     table = pq.read_table(nodes).sort_by("id").filter(~new) if nodes else None
     with TemporaryDirectory(dir=WORK) as folder:
         earlier, first, updated, fresh = (Path(folder, name) for name in "gabc")

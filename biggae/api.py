@@ -3,7 +3,6 @@
 Imports are inside the functions, so that `import biggae` and `--help` need no torch.
 """
 
-import os
 import shlex
 from pathlib import Path
 from typing import Any
@@ -29,7 +28,12 @@ def prepare(edges: Any, output: PathLike, *, overwrite: bool = False, **settings
     """Turn an edge list into a GRAPH folder, with held-out edges."""
     from biggae.graph.prepare import prepare_graph
 
-    graph = prepare_graph(edges, local_path(output), PrepareSettings.build(settings), overwrite)
+    return _described(
+        prepare_graph(edges, local_path(output), PrepareSettings.build(settings), overwrite)
+    )
+
+
+def _described(graph: Any) -> Summary:
     return graph.summary | {"graph": str(graph.path), "hash": graph.hash}
 
 
@@ -77,7 +81,7 @@ def score(
     from biggae.runs.folder import Run
     from biggae.serving.answers import write_scores
 
-    path = claim(output, PAIRS, overwrite, _paths(pairs))
+    path = claim(output, PAIRS, overwrite, [pairs])
     return write_scores(Run.open(run), pairs, path, ScoreSettings.build(settings))
 
 
@@ -91,7 +95,7 @@ def recommend(
 
     chosen = RecommendSettings.build(settings)
     return write_recommendations(
-        Run.open(run), claim(output, PAIRS, overwrite, _paths(chosen.ids)), chosen
+        Run.open(run), claim(output, PAIRS, overwrite, [chosen.ids]), chosen
     )
 
 
@@ -136,17 +140,32 @@ def fit(
         kind: {name: settings.pop(name) for name in kind.declared() & settings.keys() - NOT_IN_FIT}
         for kind in (TrainSettings, EmbedSettings, EvaluateSettings)
     }
-    for kind, chosen in stages.items():
-        kind.build(chosen)  # a bad flag of a late stage fails before the first
-    PrepareSettings.build(settings)
-    from biggae.io.outputs import EMBEDDINGS, claim
+    # Every stage's mistakes are found before the first replaces anything.
+    preparing, training, embedding = (
+        PrepareSettings.build(settings),
+        TrainSettings.build(stages[TrainSettings]),
+        EmbedSettings.build(stages[EmbedSettings]),
+    )
+    EvaluateSettings.build(stages[EvaluateSettings])
+    from biggae.graph.folder import Graph
+    from biggae.graph.prepare import prepare_graph
+    from biggae.io.outputs import EMBEDDINGS, claim, protect_inputs
     from biggae.runs.folder import FITTED_GRAPH, locked
+    from biggae.serving.embedding import chosen_sides
+    from biggae.training.train import check_trainable
 
-    path = claim(output, EMBEDDINGS, overwrite, _paths(edges, settings.get("nodes")))
+    inputs = [edges, *preparing.inputs().values()]
+    path = claim(output, EMBEDDINGS, overwrite, [*inputs, config])
     folder = Path(f"{path}.run") if run is None else local_path(run)
-    with locked(folder):
-        graph = prepare(edges, folder / FITTED_GRAPH, overwrite=overwrite, **settings)
-    training = train(folder / FITTED_GRAPH, folder, overwrite=overwrite, **stages[TrainSettings])
+    protect_inputs(folder, inputs)
+
+    def check(graph: Graph) -> None:
+        chosen_sides(graph, embedding.side)
+        check_trainable(graph, folder, training, overwrite)
+
+    with locked(folder, overwrite):
+        graph = _described(prepare_graph(edges, folder / FITTED_GRAPH, preparing, overwrite, check))
+    trained = train(folder / FITTED_GRAPH, folder, overwrite=overwrite, **stages[TrainSettings])
     written = embed(folder, path, overwrite=overwrite, **stages[EmbedSettings])
     measured = evaluate(folder, **stages[EvaluateSettings])
     quoted = shlex.quote(f"./{folder}" if str(folder).startswith("-") else str(folder))
@@ -154,14 +173,10 @@ def fit(
         f"next, try:\n  biggae recommend {quoted} -o links.parquet --top 10\n"
         f"  biggae report {quoted} -o report.html"
     )
-    return graph | training | measured | {"output": written["output"], "dim": written["dim"]}
+    return graph | trained | measured | {"output": written["output"], "dim": written["dim"]}
 
 
 def _over_config(config: PathLike | None, settings: dict[str, Any]) -> dict[str, Any]:
     return read_config(config) | {
         name: value for name, value in settings.items() if value is not None
     }
-
-
-def _paths(*inputs: Any) -> list[PathLike]:
-    return [given for given in inputs if isinstance(given, str | os.PathLike)]

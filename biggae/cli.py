@@ -3,9 +3,11 @@
 import errno
 import json
 import os
+import signal
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import Field, fields
 from typing import Any, NoReturn
 
@@ -106,7 +108,8 @@ click.version_option(biggae.__version__, prog_name="biggae")(commands)
 
 def main(arguments: Sequence[str] | None = None) -> None:
     try:
-        commands.main(arguments, "biggae", standalone_mode=False)
+        with _unwinding_on_sigterm():
+            commands.main(arguments, "biggae", standalone_mode=False)
     except click.exceptions.NoArgsIsHelpError as error:
         error.show()
         sys.exit(2)
@@ -124,6 +127,16 @@ def main(arguments: Sequence[str] | None = None) -> None:
             f"{error}; free some space and run it again" if no_room else str(error),
             1 if no_room else 2,
         )
+
+
+@contextmanager
+def _unwinding_on_sigterm() -> Iterator[None]:
+    """By default SIGTERM ends Python at once, and would leave half-written files behind."""
+    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
 
 
 def _fail(message: str, status: int) -> NoReturn:

@@ -6,6 +6,7 @@ import numbers
 import re
 import tomllib
 from dataclasses import dataclass, field, fields
+from importlib.util import find_spec
 from typing import Any, Literal, Self
 
 from biggae.errors import UserError
@@ -49,6 +50,11 @@ class Settings:
             known = ", ".join(sorted(cls.declared()))
             raise UserError(f"there is no setting {unknown[0]!r}; choose from {known}")
         return cls(**{name: value for name, value in values.items() if value is not None})
+
+    def inputs(self) -> dict[str, Any]:
+        """The files and tables that were given."""
+        names = (field.name for field in fields(self) if field.metadata["kind"] is object)
+        return {name: value for name in names if (value := getattr(self, name)) is not None}
 
     def __post_init__(self) -> None:
         for declared in fields(self):
@@ -200,6 +206,8 @@ class TrainSettings(Settings):
             raise UserError(
                 "the default encoder has no hidden layer; drop --hidden, or give --preset paper"
             )
+        if self.sampler == "dgl" and find_spec("dgl") is None:
+            raise UserError("--sampler dgl needs DGL installed; give --sampler torch")
         if self.no_features and self.no_table:
             raise UserError("--no-features and --no-table leave nothing to learn from; drop one")
 

@@ -5,12 +5,14 @@ import json
 import os
 import shutil
 import socket
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import psutil
+from filelock import FileLock, Timeout
 
 from biggae.errors import UserError
 
@@ -34,8 +36,11 @@ def new_file(target: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def new_folder(target: Path) -> Iterator[Path]:
-    """Yield a folder to fill. It replaces `target` only if the block succeeds."""
+def new_folder(target: Path, is_own: Callable[[Path], bool] = lambda _: True) -> Iterator[Path]:
+    """Yield a folder to fill. It replaces `target` only if the block succeeds.
+
+    Whatever came to lie in `target` meanwhile and fails `is_own` stays there.
+    """
     target = target.resolve()
     with _partial(target) as partial:
         partial.mkdir()
@@ -43,12 +48,48 @@ def new_folder(target: Path) -> Iterator[Path]:
         for path in [*partial.rglob("*"), partial]:
             _sync(path)
         previous = _previous(target)
-        _remove(previous)
-        if target.exists():
-            target.rename(previous)
-        partial.rename(target)
+        _discard(previous, target, is_own)
+        try:
+            if target.exists():
+                target.rename(previous)
+            partial.rename(target)
+        finally:
+            restore_folder(target)
         _sync(target.parent)
-        _remove(previous)
+        _discard(previous, target, is_own)
+
+
+def _discard(previous: Path, target: Path, is_own: Callable[[Path], bool]) -> None:
+    if previous.exists():
+        for name in entries(previous):
+            if not is_own(previous / name):
+                (previous / name).rename(target / name)
+        # NFS keeps a folder whose files are still mapped, so its name is freed first.
+        with scratch_folder(target) as scratch:
+            previous.rename(scratch / target.name)
+
+
+@contextmanager
+def scratch_folder(beside: Path) -> Iterator[Path]:
+    """A temporary folder on the disk of `beside`. What a kill or NFS leaves goes the next time."""
+    with _partial(beside.with_name(f"{beside.name}.scratch")) as folder:
+        folder.mkdir(exist_ok=True)
+        yield Path(tempfile.mkdtemp(dir=folder))
+
+
+@contextmanager
+def exclusive(lock_file: Path, busy: str) -> Iterator[None]:
+    """Keep other jobs out. The system drops the lock with its process, however that ends."""
+    lock = FileLock(lock_file)
+    try:
+        lock.acquire(timeout=2)  # a restarted job may overlap the last moment of its forerunner
+    except Timeout:
+        raise UserError(f"{busy}; wait for it, or stop it") from None
+    try:
+        yield
+    finally:
+        lock_file.unlink(missing_ok=True)
+        lock.release()
 
 
 def restore_folder(target: Path) -> None:
@@ -79,13 +120,24 @@ def read_manifest(path: Path, kind: str, version: int) -> dict[str, Any] | None:
     return manifest
 
 
+def is_broken_json(path: Path) -> bool:
+    try:
+        json.loads(path.read_bytes())
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    except ValueError:
+        return True
+    return False
+
+
 def entries(folder: Path) -> list[str]:
-    """Names in an output folder, apart from what an interrupted write left."""
+    """Names in an output folder, apart from what an interrupted write or NFS left."""
     if not folder.exists():
         return []
     if not folder.is_dir():
         raise UserError(f"{folder} is a file, and a folder is needed; choose another output")
-    return sorted(path.name for path in folder.iterdir() if not path.match(".*.partial"))
+    listed = (path for path in folder.iterdir() if not path.name.startswith(".nfs"))
+    return sorted(path.name for path in listed if not path.match(".*.partial"))
 
 
 @contextmanager

@@ -8,7 +8,7 @@
 #SBATCH --time=04:00:00
 #SBATCH --requeue
 #SBATCH --open-mode=append
-#SBATCH --signal=B:USR1@120
+#SBATCH --signal=B:USR1@300
 set -uo pipefail
 
 ranks=${RANKS_PER_NODE:-${SLURM_GPUS_ON_NODE:-1}}
@@ -16,8 +16,12 @@ head_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 export OMP_NUM_THREADS=$((SLURM_CPUS_PER_TASK > ranks ? SLURM_CPUS_PER_TASK / ranks : 1))
 # Without it, ranks may read their dead forerunners' addresses after a restart.
 export TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1
+# torchrun kills its ranks 30 s after SIGTERM, which a large checkpoint may outlast.
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-280}
 
-srun torchrun --nnodes "$SLURM_NNODES" --nproc-per-node "$ranks" --max-restarts 3 \
+# Some versions of srun do not inherit --cpus-per-task.
+srun --cpus-per-task "$SLURM_CPUS_PER_TASK" \
+    torchrun --nnodes "$SLURM_NNODES" --nproc-per-node "$ranks" --max-restarts 3 \
     --rdzv-backend c10d --rdzv-id "$SLURM_JOB_ID" \
     --rdzv-endpoint "$head_node:${RENDEZVOUS_PORT:-29400}" \
     -m biggae train "$@" &

@@ -15,6 +15,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
+from sklearn.metrics import roc_auc_score
 
 import biggae
 from biggae.cli import main
@@ -95,16 +96,17 @@ def id_pairs(graph, *splits):
 
 def feature_matrix(graph, transform=None):
     x = graph.features(transform or graph.transform)
-    if isinstance(x, np.ndarray):
-        return x
-    matrix = np.zeros(x.shape, np.float32)
-    matrix[np.repeat(np.arange(x.shape[0]), np.diff(x.indptr)), x.indices] = x.values
-    return matrix
+    return x if isinstance(x, np.ndarray) else x.toarray()
 
 
 def read_embeddings(path):
     table = pq.read_table(path)
     return table["id"].to_pylist(), np.array(table["embedding"].to_pylist())
+
+
+def auc_of(z, edges, negatives):
+    src, dst = np.hstack([edges, negatives])
+    return roc_auc_score(np.arange(len(src)) < edges.shape[1], (z[src] * z[dst]).sum(1))
 
 
 def embedded_bytes(run, **settings):

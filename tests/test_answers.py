@@ -118,9 +118,7 @@ def test_blockwise_search_equals_a_full_sort(seed, k, block):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(search, "CANDIDATES_AT_ONCE", block)
         patch.setattr(search, "ASKERS_AT_ONCE", 16)
-        top = search.exact_top(
-            search.inner_products(z), askers, np.arange(2500), lambda n: barred[n].nonzero(), k
-        )
+        top = search.InnerProduct(z).top(askers, np.arange(2500), lambda n: barred[n].nonzero(), k)
     scores = (z[askers] @ z.T).numpy()
     scores[barred[askers]] = scores[np.arange(40), askers] = -np.inf
     assert top.nodes.tolist() == np.argsort(-scores)[:, :k].tolist()

@@ -11,7 +11,7 @@ from pytest import approx
 from sklearn.metrics import average_precision_score, ndcg_score, roc_auc_score
 
 import biggae
-from biggae.evaluation.scorers import AdamicAdar
+from biggae.evaluation.baselines import AdamicAdar
 from biggae.evaluation.text import render
 from biggae.metrics import estimates, protocols
 from biggae.metrics.heldout import HeldOut
@@ -60,6 +60,8 @@ def test_evaluate_equals_brute_force_on_embeds_output(graphs, runs, tmp_path, ki
 
     whole, train = network(graph, "train", "val", "test"), network(graph, "train")
     side, hops = set(range(graph.sides[-1].start, graph.num_nodes)), 2 + graph.bipartite
+    cold = set(nx.isolates(train))
+    side -= cold
     uniform, hard = [], []
     for u, v in held.edges.T:
         strangers = side - {u, *whole[u]}
@@ -71,6 +73,7 @@ def test_evaluate_equals_brute_force_on_embeds_output(graphs, runs, tmp_path, ki
     assert found["mrr_hard"] == approx(np.mean(1 / np.array(hard)), abs=2e-3)
 
     test, recalls, gains = network(graph, "test"), [], []
+    test.remove_edges_from(list(test.edges(cold)))
     for u in (node for node in range(graph.sides[0].stop) if test[node]):
         open_ = np.array(sorted(side - {u, *whole[u]} | set(test[u])))
         wanted = np.isin(open_, list(test[u]))

@@ -7,10 +7,13 @@ from pathlib import Path
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
+from pytest import approx
 
 import biggae
 from biggae.graph.folder import Graph
-from tests.helpers import id_pairs, prepared, read_embeddings, refusal
+from biggae.metrics.heldout import HeldOut
+from biggae.runs.folder import Run
+from tests.helpers import auc_of, id_pairs, prepared, read_embeddings, refusal
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
@@ -34,7 +37,14 @@ def test_a_stored_run_gives_its_stored_embeddings(stored):
 
 def test_a_stored_run_is_evaluated_and_trained_further(stored):
     expected = json.loads((stored / "expected.json").read_text())
-    assert biggae.evaluate(stored / "run")["test"]["auc"] == pytest.approx(expected["auc"])
+    graph = Graph.open(stored / "graph")
+    biggae.embed(stored / "run", stored / "z.parquet", edges="train")
+    z = read_embeddings(stored / "z.parquet")[1]
+    if not (stored / "run/inherited.parquet").exists():
+        assert auc_of(z, *map(graph.pairs, ("test", "test_negatives"))) == approx(expected["auc"])
+    held = HeldOut.of(graph, "test", Run.open(stored / "run").inherited)
+    found = biggae.evaluate(stored / "run")["test"]["auc"]
+    assert found == approx(auc_of(z, held.edges, held.negatives))
     assert (
         biggae.train(stored / "graph", stored / "run", steps=14, **expected["train"])["steps"] == 14
     )

@@ -51,7 +51,7 @@ def test_features_join_by_id_in_any_form_and_row_order(tmp_path, name):
 def test_wide_sparse_features_stay_sparse(tmp_path):
     wide = np.hstack([X, np.zeros((4, 300), np.float32)])
     graph = prepared(tmp_path / "g", EDGES, nodes={"id": ORDER, "f": list(wide[ORDER])})
-    assert len(graph.features(graph.transform).values) == np.count_nonzero(X)
+    assert graph.features(graph.transform).nnz == np.count_nonzero(X)
     assert (feature_matrix(graph) == wide).all()
 
 

@@ -1,4 +1,5 @@
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from itertools import combinations
 
 import numpy as np
@@ -99,6 +100,19 @@ def test_a_batch_follows_from_its_step_alone_on_several_threads(graphs, sampler)
         torch.set_num_threads(1)
     assert spread_out(blocks[0], 200).equal(spread_out(blocks[1], 200))
     assert not spread_out(blocks[0], 200).equal(spread_out(blocks[2], 200))
+
+
+def test_one_threads_hidden_edges_do_not_reach_anothers_blocks(graphs):
+    source, nodes = trainer_for(graphs["bare"], dim=9).source, torch.arange(200)
+
+    def whole():
+        return source.sampler.sample(nodes, [-1], np.random.default_rng(0))[0].matrix.values
+
+    expected = whole()
+    with ThreadPoolExecutor(1) as prefetcher:
+        batches = prefetcher.map(source.batch, range(50))
+        assert all(whole().equal(expected) for _ in range(50))
+        list(batches)
 
 
 def test_training_batches_hold_training_edges_only(graphs):

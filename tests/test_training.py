@@ -1,4 +1,5 @@
 import json
+import os
 
 import numpy as np
 import pytest
@@ -10,7 +11,17 @@ from biggae.runs.checkpoints import Progress
 from biggae.runs.folder import Run
 from biggae.training.loop import count_staleness
 from biggae.training.trainer import prefetched
-from tests.helpers import cli, communities, embedded_bytes, read_embeddings, real
+from tests.helpers import (
+    SAMPLERS,
+    cli,
+    communities,
+    embedded_bytes,
+    finish,
+    prepared,
+    read_embeddings,
+    real,
+    start,
+)
 
 
 @pytest.mark.parametrize("preset", ["default", "paper"])
@@ -47,6 +58,17 @@ def test_the_seed_decides_the_bytes(graphs, tmp_path):
         biggae.train(graphs["dense"].path, tmp_path / name, model="vgae", dim=9, steps=8, seed=seed)
     first, again, other = (embedded_bytes(tmp_path / name) for name in "abc")
     assert first == again != other
+
+
+@pytest.mark.parametrize("sampler", SAMPLERS)
+def test_separate_processes_on_several_threads_give_the_same_bytes(tmp_path, sampler):
+    graph = prepared(tmp_path / "g", communities(4000, 60_000)[0], val=0, test=0)
+    command = "-m", "biggae", "train", graph.path, "--steps=3", "--dim=8", f"--sampler={sampler}"
+    env = os.environ | {"OMP_NUM_THREADS": "4", "OMP_WAIT_POLICY": "passive"}
+    runs = [tmp_path / str(number) for number in range(4 if sampler == "dgl" else 2)]
+    for job in [start(*command, "-o", run, env=env) for run in runs]:
+        finish(job)
+    assert len(set(map(embedded_bytes, runs))) == 1
 
 
 def test_the_default_stops_early_and_embeds_its_best_step(graphs, tmp_path):

@@ -5,12 +5,12 @@ from typing import Any
 
 from torch import Tensor
 
+from biggae.evaluation.baselines import heuristics
 from biggae.evaluation.foreign import read_embeddings
-from biggae.evaluation.scorers import AdamicAdar, InnerProduct, Scorer, preferential_attachment
-from biggae.graph.folder import Graph
 from biggae.metrics.heldout import HeldOut
 from biggae.metrics.labels import probe_labels
 from biggae.metrics.protocols import Protocols
+from biggae.ops.search import InnerProduct, Scorer
 from biggae.runs.folder import Run
 from biggae.serving.embedding import Embeddings
 
@@ -30,9 +30,9 @@ def evaluate_embeddings(run: Run, z: Tensor, ks: list[int]) -> dict[str, Any]:
     for split in ("val", "test"):
         held = HeldOut.of(graph, split, run.inherited)
         result[f"{split}_edges_left_out"] = held.left_out
-        if not len(held):
+        if not (len(held) or held.cold.edges.size):
             continue
-        protocols = Protocols(graph, held, split)
+        protocols = Protocols(graph, held)
         if split == "test":
             protocols.add_costly()
         described = {"edges": len(held), "negatives": protocols.describe()}
@@ -40,17 +40,17 @@ def evaluate_embeddings(run: Run, z: Tensor, ks: list[int]) -> dict[str, Any]:
     if model := result["test"]:
         for name, scorer in baselines(run):
             found = result["baselines"][name] = protocols.judge(scorer, ks)
-            if lost := [metric for metric in found["ci95"] if found[metric] > model[metric]]:
+            if lost := _clearly_higher(found, model):
                 result["loses_to"][name] = lost
     return result | {"labels": probe_labels(graph, z)}
 
 
 def baselines(run: Run) -> Iterator[tuple[str, Scorer]]:
-    yield "untrained", InnerProduct(Embeddings(run, "train", step=0).matrix())
+    for name, weights in run.controls().items():
+        yield name, InnerProduct(Embeddings(run, "train", weights=weights).matrix())
     yield from heuristics(run.graph)
 
 
-def heuristics(graph: Graph) -> Iterator[tuple[str, Scorer]]:
-    if not graph.bipartite:  # nodes of two sides share no neighbour
-        yield "adamic_adar", AdamicAdar(graph.adjacency("train"))
-    yield "preferential_attachment", preferential_attachment(graph.adjacency("train"))
+def _clearly_higher(first: dict[str, Any], second: dict[str, Any]) -> list[str]:
+    """The metrics in which the first's whole interval lies above the second's."""
+    return [key for key, (low, _) in first["ci95"].items() if low > second["ci95"][key][1]]

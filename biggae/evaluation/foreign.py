@@ -6,17 +6,18 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 import torch
 from torch import Tensor
 
 from biggae.console import warn
 from biggae.errors import UserError
+from biggae.files import PathLike
 from biggae.graph.folder import Graph
 from biggae.graph.ids import find_ids
 from biggae.io.columns import id_column
 from biggae.io.inputs import is_path, open_nodes
-from biggae.io.outputs import EMBEDDINGS, kind_of
+from biggae.io.outputs import notes_of
+from biggae.io.parts import list_files
 from biggae.io.source import Batch
 from biggae.io.vectors import is_vector, read_vectors
 
@@ -62,8 +63,8 @@ def read_embeddings(given: Any, graph: Graph) -> Tensor:
         raise UserError(f"{source.name} {problem}; it needs one row per node")
     if absent := int((rows == 0).sum()):
         warn(f"{source.name} has no vector for {absent:,} nodes; they get zeros")
-    if is_path(given) and _propagated_all_edges(Path(given)):
-        warn(f"{given} has seen the test edges, which flatters it; embed with --edges train")
+    if is_path(given) and graph.summary["test_edges"]:
+        _warn_of_leaks(given, "embedding_0" in rest)
     z, start = np.zeros((graph.num_nodes + 1, width), np.float32), 0
     for part in parts:
         z[nodes[start : start + len(part)]] = part  # rows of unknown ids go to the spare last one
@@ -71,6 +72,12 @@ def read_embeddings(given: Any, graph: Graph) -> Tensor:
     return torch.from_numpy(z[:-1])
 
 
-def _propagated_all_edges(path: Path) -> bool:
-    is_ours = kind_of(path) == EMBEDDINGS and path.suffix.lower() != ".csv"
-    return is_ours and pq.read_metadata(path).metadata[b"biggae.edges"] == b"all"
+def _warn_of_leaks(given: PathLike, looks_ours: bool) -> None:
+    propagated = {notes_of(path).get("edges") for path in list_files(given)}
+    if "all" in propagated:
+        warn(f"{given} has seen the test edges, which flatters it; embed with --edges train")
+    elif None in propagated and looks_ours:
+        warn(
+            f"unless {given} was embedded with --edges train, it has seen the test edges, "
+            "which flatters it"
+        )

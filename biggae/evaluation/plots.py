@@ -16,6 +16,7 @@ from biggae.evaluation.text import NAMES
 COLOURS = {
     "model": "#1f5fbf",
     "untrained": "#8a8f98",
+    "carried": "#8250df",
     "adamic_adar": "#d9822b",
     "preferential_attachment": "#2f9e6e",
 }

@@ -10,13 +10,14 @@ from torch import Tensor
 
 from biggae.console import say
 from biggae.evaluation import plots, text
+from biggae.evaluation.baselines import preferential_attachment
 from biggae.evaluation.evaluate import baselines, evaluate_embeddings
-from biggae.evaluation.scorers import InnerProduct, preferential_attachment
 from biggae.files import new_file
 from biggae.graph.folder import Graph
 from biggae.metrics.heldout import HeldOut, sample_of
 from biggae.metrics.labels import labelled_nodes
 from biggae.metrics.protocols import Protocols
+from biggae.ops.search import InnerProduct
 from biggae.runs.folder import Run
 from biggae.serving.embedding import Embeddings
 from biggae.serving.links import Links, LinkSearch
@@ -50,7 +51,7 @@ def write_report(run: Run, output: Path) -> dict[str, Any]:
         page["top"] = _top_predictions(graph, held, z)
         page["titles"], page["groups"] = text.comparison(result)
         page["by_degree"] = plots.by_degree({"model": result["test"]} | result["baselines"])
-        page["curves"] = _curves(run, held, z) if held.negatives.size else None
+        page["curves"] = _curves(run, held, z) if result["test"]["auc"] else None
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("biggae", "evaluation"),
         autoescape=True,
@@ -65,8 +66,8 @@ def write_report(run: Run, output: Path) -> dict[str, Any]:
 
 def _top_predictions(graph: Graph, held: HeldOut, z: Tensor) -> dict[str, int]:
     """How many of the best new pairs are test edges, for the model and for degrees alone."""
-    protocols = Protocols(graph, held, "test")
-    src, dst = (np.arange(side.start, side.stop) for side in (graph.sides[0], graph.sides[-1]))
+    protocols = Protocols(graph, held)
+    src, dst = protocols.warm_nodes(0), protocols.warm_nodes(-1)
     found = {}
     for name, vectors in (
         ("model", z),

@@ -5,6 +5,7 @@ from typing import Any
 NAMES = {
     "model": "model",
     "untrained": "untrained encoder",
+    "carried": "carried weights",
     "adamic_adar": "Adamic-Adar",
     "preferential_attachment": "pref. attachment",
 }
@@ -52,6 +53,11 @@ def verdicts(result: Result) -> list[str]:
     for name, keys in result["loses_to"].items():
         lost = (metric_name(k) + (f" ({protocol_of(k)})" if "_" in k else "") for k in keys)
         lines.append(f"The model loses to the {NAMES[name]} baseline in {', '.join(lost)}.")
+    if (cold := result["test"] and result["test"]["cold"]) and cold["edges"]:
+        lines.append(
+            f"{cold['edges']:,} more test edges have an end without a training edge. Against "
+            f"negatives that are cold at the same ends, their AUC is {figure(cold, 'auc')}."
+        )
     if result["test_edges_left_out"]:
         count = result["test_edges_left_out"]
         lines.append(f"{count:,} test edges are left out, because an earlier run trained on them.")
@@ -74,7 +80,10 @@ def render(result: Result) -> str:
         return f"  {cells[0]:<12}" + "".join(f"{cell:<19}" for cell in cells[1:]).rstrip()
 
     titles, groups = comparison(result)
-    lines = [f"{test['edges']:,} test edges; ± is a 95% confidence interval", line(["", *titles])]
+    lines = [
+        f"{test['edges']:,} test edges between warm nodes; ± is a 95% confidence interval",
+        line(["", *titles]),
+    ]
     for negatives, rows in groups.items():
         lines += [f"against {negatives}", *map(line, rows)]
     lines += [

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -63,33 +62,34 @@ class Adjacency:
         return (low < end) & (self.indices[np.minimum(low, last)] == dst)
 
 
-def write_adjacency(folder: Path, num_nodes: int, edges: Iterable[dict[str, np.ndarray]]) -> None:
+def write_adjacency(
+    folder: Path, scratch: Path, num_nodes: int, edges: Iterable[dict[str, np.ndarray]]
+) -> None:
     """Write the arrays of an `Adjacency` from chunks of distinct pairs, out of core."""
-    with TemporaryDirectory(dir=folder) as scratch:
-        sorter, slots, total_weight = Sorter(Path(scratch)), 0, 0.0
-        for chunk in edges:
-            src, dst = chunk["src"], chunk["dst"]
-            weight = {"weight": chunk["weight"]} if "weight" in chunk else {}
-            sorter.add({"key": pack(src, dst)} | weight)
-            sorter.add({"key": pack(dst, src)} | weight)
-            slots += 2 * len(src)
-            total_weight += 2 * np.sum(chunk.get("weight", 0))
+    sorter, slots, total_weight = Sorter(scratch), 0, 0.0
+    for chunk in edges:
+        src, dst = chunk["src"], chunk["dst"]
+        weight = {"weight": chunk["weight"]} if "weight" in chunk else {}
+        sorter.add({"key": pack(src, dst)} | weight)
+        sorter.add({"key": pack(dst, src)} | weight)
+        slots += 2 * len(src)
+        total_weight += 2 * np.sum(chunk.get("weight", 0))
 
-        indptr = allocate(folder / "indptr.npy", (num_nodes + 1,), np.int64)
-        indices = allocate(folder / "indices.npy", (slots,), np.int64)
-        strength = allocate(folder / "strength.npy", (num_nodes,), np.float32)
-        weights = allocate(folder / "weights.npy", (slots,), np.float32) if total_weight else None
-        start = 0
-        for columns in sorter.ranges():
-            nodes, neighbours = unpack(columns["key"])
-            span, first, last = slice(start, start + len(nodes)), nodes[0], nodes[-1]
-            nodes -= first
-            indices[span] = neighbours
-            counts = np.bincount(nodes)
-            indptr[first + 1 : last + 2] += counts
-            if weights is not None:
-                weights[span] = np.maximum(columns["weight"] * (slots / total_weight), 1e-20)
-                counts = np.bincount(nodes, weights[span])
-            strength[first : last + 1] += counts
-            start = span.stop
-        np.cumsum(indptr, out=indptr)
+    indptr = allocate(folder / "indptr.npy", (num_nodes + 1,), np.int64)
+    indices = allocate(folder / "indices.npy", (slots,), np.int64)
+    strength = allocate(folder / "strength.npy", (num_nodes,), np.float32)
+    weights = allocate(folder / "weights.npy", (slots,), np.float32) if total_weight else None
+    start = 0
+    for columns in sorter.ranges():
+        nodes, neighbours = unpack(columns["key"])
+        span, first, last = slice(start, start + len(nodes)), nodes[0], nodes[-1]
+        nodes -= first
+        indices[span] = neighbours
+        counts = np.bincount(nodes)
+        indptr[first + 1 : last + 2] += counts
+        if weights is not None:
+            weights[span] = np.maximum(columns["weight"] * (slots / total_weight), 1e-20)
+            counts = np.bincount(nodes, weights[span])
+        strength[first : last + 1] += counts
+        start = span.stop
+    np.cumsum(indptr, out=indptr)

@@ -12,11 +12,11 @@ import pyarrow as pa
 from biggae.config import PrepareSettings, TableSettings
 from biggae.console import listed, progress, say
 from biggae.graph.ids import IdColumn, IdMap
-from biggae.graph.pairs import pack
+from biggae.graph.pairs import locate, pack, pack_unordered
 from biggae.io.columns import end_columns
 from biggae.io.inputs import open_edges
 from biggae.io.source import Batch, Source
-from biggae.io.spill import RUN_LENGTH, Appender, Sorter, spill
+from biggae.io.spill import RUN_LENGTH, Appender, Sorter, scratch_array, spill
 
 
 @dataclass
@@ -135,3 +135,16 @@ def distinct_pairs(
         distinct.add(merged)
     counts["ids_in_both_columns"] = int(ends_seen.all(axis=0).sum())
     return distinct.columns(), dict(counts)
+
+
+def weights_before(
+    rows: EdgeRows, maps: list[IdMap], pairs: dict[str, np.ndarray], scratch: Path, cut: float
+) -> np.ndarray:
+    """Each pair's weight without its rows from `cut` on. Those of its first moment always count."""
+    weights = scratch_array(scratch, pairs["key"].shape, np.float64)
+    for columns in rows.numbered(maps):
+        places = locate(pairs["key"], pack_unordered(columns["src"], columns["dst"]))
+        times = columns["time"]
+        past = (places >= 0) & ((times < cut) | (times == pairs["time"][places]))
+        np.add.at(weights, places[past], columns["weight"][past])
+    return weights

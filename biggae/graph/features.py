@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
@@ -12,22 +12,10 @@ from biggae.graph.transform import Column, transformed
 from biggae.io.formats import parquet_source
 from biggae.io.spill import allocate
 
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
 
-@dataclass(frozen=True)
-class SparseFeatures:
-    """A CSR matrix over memory-mapped arrays."""
-
-    indptr: np.ndarray
-    indices: np.ndarray
-    values: np.ndarray
-    width: int
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return len(self.indptr) - 1, self.width
-
-
-Features = np.ndarray | SparseFeatures
+Features: TypeAlias = "np.ndarray | csr_array"  # over memory-mapped arrays
 
 
 @dataclass(frozen=True)

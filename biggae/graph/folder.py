@@ -2,10 +2,8 @@
 
 import hashlib
 import json
-import os
-import shutil
-import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -13,13 +11,13 @@ from typing import Any, Self
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from filelock import FileLock
 
 from biggae.config import EdgeSet
 from biggae.errors import UserError
-from biggae.files import PathLike, local_path, new_folder, read_manifest, restore_folder
+from biggae.files import PathLike, local_path, read_manifest, restore_folder
 from biggae.graph.adjacency import Adjacency, write_adjacency
-from biggae.graph.features import FeatureFile, Features, SparseFeatures, write_features
+from biggae.graph.derived import DerivedArrays
+from biggae.graph.features import FeatureFile, Features, write_features
 from biggae.graph.pairs import pack_unordered, unpack
 from biggae.graph.split import sorted_set
 from biggae.graph.transform import Column
@@ -27,6 +25,7 @@ from biggae.io.spill import RUN_LENGTH
 
 FORMAT_VERSION = 1
 MANIFEST = "graph.json"
+WHOLE_WEIGHT = "whole_weight"  # of a training pair, with its rows from the held-out period
 
 Transform = dict[str, Any]  # {"sparse": bool, "sides": {side: [Column as a dict]}}
 
@@ -61,7 +60,7 @@ class Graph:
         self.bipartite = len(self.sides) == 2
         self.summary: dict[str, Any] = manifest["summary"]
         self.transform: Transform | None = manifest["transform"]
-        self._spare: tempfile.TemporaryDirectory[str] | None = None
+        self.derived = DerivedArrays(path / "derived")
 
     @classmethod
     def open(cls, given: PathLike) -> Self:
@@ -77,15 +76,16 @@ class Graph:
     def hash(self) -> str:
         return self.manifest["hash"]
 
-    def table(self, name: str) -> pa.Table:
-        return self._parquet(name).read()
+    def table(self, name: str, columns: list[str] | None = None) -> pa.Table:
+        with self._parquet(name) as file:
+            return file.read(columns)
 
     def nodes(self, side: Side) -> pa.Table:
         """`id`, and perhaps `label` and `name`, in node order."""
         return self.table(f"nodes-{side.name}")
 
     def ids(self, side: Side) -> pa.ChunkedArray:
-        return self._parquet(f"nodes-{side.name}").read(["id"])["id"]
+        return self.table(f"nodes-{side.name}", ["id"])["id"]
 
     def pairs(self, name: str) -> np.ndarray:
         """The 2 × n node numbers of a split or its negatives."""
@@ -96,12 +96,12 @@ class Graph:
         return self.table("candidates")["node"].to_numpy().astype(np.int64)
 
     def adjacency(self, edges: EdgeSet) -> Adjacency:
-        def build(folder: Path) -> None:
-            write_adjacency(folder, self.num_nodes, self._edge_chunks(edges))
+        def build(folder: Path, scratch: Path) -> None:
+            write_adjacency(folder, scratch, self.num_nodes, self._edge_chunks(edges))
 
         if self.summary["train_edges"] == self.summary["edges"]:
             edges = "train"
-        return Adjacency(**self.derived(f"adjacency-{edges}", build))
+        return Adjacency(**self.derived.get(f"adjacency-{edges}", build))
 
     def features(self, transform: Transform) -> Features:
         """The feature matrix under this graph's own transform, or that of another's run."""
@@ -114,36 +114,25 @@ class Graph:
             for side in self.sides
             if side.name in transform["sides"]
         ]
-        arrays = self.derived(
+        arrays = self.derived.get(
             f"features-{digest(transform)[:12]}",
-            lambda folder: write_features(folder, self.num_nodes, files, transform["sparse"]),
+            lambda folder, _: write_features(folder, self.num_nodes, files, transform["sparse"]),
         )
-        if transform["sparse"]:
-            return SparseFeatures(**arrays, width=sum(file.width for file in files))
-        return arrays["matrix"]
+        if not transform["sparse"]:
+            return arrays["matrix"]
+        from scipy.sparse import csr_array
 
-    def derived(self, name: str, build: Callable[[Path], None]) -> dict[str, np.ndarray]:
-        """Map the .npy files that `build` writes. One process builds them if they are not whole."""
-        root = self.path / "derived"
-        if arrays := _load_arrays(root / name):
-            return arrays
-        if not os.access(root if root.exists() else self.path, os.W_OK):
-            self._spare = self._spare or tempfile.TemporaryDirectory(prefix="biggae-")
-            root = Path(self._spare.name)
-        root.mkdir(exist_ok=True)
-        with FileLock(root / f"{name}.lock"):
-            if not _load_arrays(root / name):
-                shutil.rmtree(root / name, ignore_errors=True)
-                with new_folder(root / name) as folder:
-                    build(folder)
-                    names = sorted(path.stem for path in folder.glob("*.npy"))
-                    (folder / "arrays.json").write_text(json.dumps(names))
-        return _load_arrays(root / name)
+        shape = self.num_nodes, sum(file.width for file in files)
+        return csr_array((arrays["values"], arrays["indices"], arrays["indptr"]), shape)
 
-    def _parquet(self, name: str) -> pq.ParquetFile:
+    @contextmanager
+    def _parquet(self, name: str) -> Iterator[pq.ParquetFile]:
         path = self.path / f"{name}.parquet"
         try:
-            return pq.ParquetFile(path, pre_buffer=False)
+            with pq.ParquetFile(path, pre_buffer=False, page_checksum_verification=True) as file:
+                yield file
+        except PermissionError:
+            raise
         except (OSError, pa.ArrowException):
             raise UserError(
                 f"{path} is missing or damaged; make the graph again with `biggae prepare "
@@ -153,8 +142,11 @@ class Graph:
     def _edge_chunks(self, edges: EdgeSet) -> Iterator[dict[str, np.ndarray]]:
         weighted = self.summary["weighted"]
         columns = ["src", "dst", "weight"] if weighted else ["src", "dst"]
-        for batch in self._parquet("train").iter_batches(RUN_LENGTH, columns=columns):
-            yield {name: batch[name].to_numpy() for name in columns}
+        with self._parquet("train") as file:
+            whole = edges == "all" and WHOLE_WEIGHT in file.schema_arrow.names
+            stored = ["src", "dst", WHOLE_WEIGHT] if whole else columns
+            for batch in file.iter_batches(RUN_LENGTH, columns=stored):
+                yield dict(zip(columns, (batch[name].to_numpy() for name in stored), strict=True))
         if edges == "all":
             held = pa.concat_tables([self.table(name).select(columns) for name in ("val", "test")])
             # A user's own splits are stored as given, so they may repeat pairs or hold loops.
@@ -166,11 +158,3 @@ class Graph:
                 order = np.argsort(given)
                 chunk["weight"] = held["weight"].to_numpy()[order[given[order].searchsorted(keys)]]
             yield chunk
-
-
-def _load_arrays(folder: Path) -> dict[str, np.ndarray]:
-    try:
-        names = json.loads((folder / "arrays.json").read_bytes())
-        return {name: np.asarray(np.load(folder / f"{name}.npy", mmap_mode="r")) for name in names}
-    except (FileNotFoundError, ValueError, EOFError):
-        return {}

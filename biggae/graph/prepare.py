@@ -2,27 +2,37 @@
 
 import hashlib
 import re
+from collections.abc import Callable
 from dataclasses import asdict, fields
+from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from biggae.config import PrepareSettings, flag
 from biggae.console import listed, say
 from biggae.errors import UserError
-from biggae.files import entries, new_folder, read_manifest, restore_folder, write_json
-from biggae.graph.edges import EdgeRows, distinct_pairs, read_edges, read_pairs
+from biggae.files import (
+    entries,
+    exclusive,
+    is_broken_json,
+    new_folder,
+    read_manifest,
+    restore_folder,
+    scratch_folder,
+    write_json,
+)
+from biggae.graph.edges import EdgeRows, distinct_pairs, read_edges, read_pairs, weights_before
 from biggae.graph.folder import FORMAT_VERSION, MANIFEST, Graph, Transform
 from biggae.graph.ids import IdMap, hash_ids, mix
 from biggae.graph.nodes import NodeTable, check_requested_columns
-from biggae.graph.store import content_hash, write_splits
+from biggae.graph.store import content_hash, write_splits, write_table
 from biggae.graph.summary import announce, degree_summary, warn_of_doubts
 from biggae.graph.transform import stays_sparse
 from biggae.io.inputs import is_path
+from biggae.io.outputs import protect_inputs
 from biggae.io.parts import list_files
 from biggae.io.source import MAX_NODES
 
@@ -30,40 +40,54 @@ _OWN_FILES = re.compile(
     r"graph\.json|derived|\.DS_Store"
     r"|(train|candidates|(val|test)(_negatives)?|(nodes|features)-(node|src|dst))\.parquet"
 )
+_ALWAYS_WRITTEN = {"train.parquet", "test_negatives.parquet", "candidates.parquet"}
 _GIVEN_PAIRS = ("val_edges", "test_edges", "val_negatives", "test_negatives")
 
 
-def prepare_graph(edges: Any, output: Path, settings: PrepareSettings, overwrite: bool) -> Graph:
-    request = _request(edges, settings)
-    existing = _existing_manifest(output)
-    checked = existing is not None and not overwrite
-    if checked and existing and None not in request["inputs"].values():
-        _refuse_changes(output, existing["request"], request)
-        say(f"{output} was made from the same input and settings; reusing it")
-    else:
-        with new_folder(output) as folder:
-            with TemporaryDirectory(dir=folder) as scratch:
-                graph, ends = _build(edges, folder, settings, Path(scratch))
+def prepare_graph(
+    edges: Any,
+    output: Path,
+    settings: PrepareSettings,
+    overwrite: bool,
+    check: Callable[[Graph], object] = lambda _: None,
+) -> Graph:
+    """`check` may refuse a new graph before it replaces anything."""
+    inputs = {"edges": edges} | settings.inputs()
+    request = _request(inputs, settings)
+    protect_inputs(output, inputs.values())
+    place = output.resolve()
+    if not (overwrite or None in request["inputs"].values()) and _reuses(output, request):
+        return _announced(output)  # with no lock, so that a read-only graph will do
+    with exclusive(place.with_name(f".{place.name}.lock"), f"another job is preparing {output}"):
+        existing = _existing_manifest(output, overwrite)
+        with scratch_folder(place) as scratch, new_folder(output, _is_own) as folder:
+            graph, ends = _build(edges, folder, settings, scratch)
             # Objects in memory have no fingerprint, so they are compared by what they give.
-            if checked and existing and existing["hash"] != graph.hash:
+            if existing and not overwrite and existing["hash"] != graph.hash:
                 raise UserError(f"{output} holds another graph; give --overwrite to replace it")
             write_json(folder / MANIFEST, graph.manifest | {"request": request})
+            check(graph)
             warn_of_doubts(graph, ends)
+    return _announced(output)
+
+
+def _announced(output: Path) -> Graph:
     graph = Graph.open(output)
     announce(graph)
     return graph
 
 
-def _request(edges: Any, settings: PrepareSettings) -> dict[str, Any]:
+def _is_own(path: Path) -> bool:
+    return _OWN_FILES.fullmatch(path.name) is not None
+
+
+def _request(inputs: dict[str, Any], settings: PrepareSettings) -> dict[str, Any]:
     """The settings, and a fingerprint of each input file."""
-    inputs, plain = {"edges": edges}, {}
-    for declared in fields(settings):
-        value = getattr(settings, declared.name)
-        if declared.metadata["kind"] is not object:
-            plain[declared.name] = value
-        elif value is not None:
-            inputs[declared.name] = value
-    return {"settings": plain, "inputs": {name: _fingerprint(got) for name, got in inputs.items()}}
+    names = [field.name for field in fields(settings) if field.metadata["kind"] is not object]
+    return {
+        "settings": {name: getattr(settings, name) for name in names},
+        "inputs": {name: _fingerprint(given) for name, given in inputs.items()},
+    }
 
 
 def _fingerprint(given: Any) -> str | None:
@@ -77,20 +101,27 @@ def _fingerprint(given: Any) -> str | None:
     return whole.hexdigest()
 
 
-def _existing_manifest(output: Path) -> dict[str, Any] | None:
+def _existing_manifest(output: Path, overwrite: bool) -> dict[str, Any] | None:
     restore_folder(output)
     names = entries(output)
     manifest = read_manifest(output / MANIFEST, "graph", FORMAT_VERSION)
-    strangers = [name for name in names if not (manifest and _OWN_FILES.fullmatch(name))]
-    if strangers:
+    damaged = is_broken_json(output / MANIFEST) and set(names) >= _ALWAYS_WRITTEN
+    ours = manifest or damaged
+    if strangers := [name for name in names if not (ours and _is_own(output / name))]:
         raise UserError(
             f"{output} holds {listed(strangers, 3)}, which is no part of a GRAPH; choose a new or "
             "empty folder"
         )
+    if damaged and not overwrite:
+        raise UserError(f"{output / MANIFEST} is damaged; give --overwrite to make the graph again")
     return manifest
 
 
-def _refuse_changes(output: Path, before: dict[str, Any], now: dict[str, Any]) -> None:
+def _reuses(output: Path, now: dict[str, Any]) -> bool:
+    """Whether this very graph is already there. Another one is refused."""
+    if (existing := _existing_manifest(output, overwrite=False)) is None:
+        return False
+    before = existing["request"]
     changed = [
         "the edge list" if name == "edges" else flag(name)
         for group in ("inputs", "settings")
@@ -102,6 +133,8 @@ def _refuse_changes(output: Path, before: dict[str, Any], now: dict[str, Any]) -
             f"{output} was prepared with other input or settings ({', '.join(changed)}); choose "
             "another output, or give --overwrite to replace it"
         )
+    say(f"{output} was made from the same input and settings; reusing it")
+    return True
 
 
 def _build(
@@ -139,7 +172,8 @@ def _build(
     salts = mix(np.array([2 * settings.split_seed, 2 * settings.split_seed + 1], np.uint64))
     node_hashes = mix(id_hashes ^ np.repeat(salts[: len(sizes)], sizes))
     numbered = {name: _numbered(listing, list(maps.values())) for name, listing in given.items()}
-    splits = write_splits(folder, pairs, numbered, sizes, node_hashes, settings)
+    past = partial(weights_before, rows, list(maps.values()), pairs, scratch)
+    splits = write_splits(folder, pairs, numbered, sizes, node_hashes, settings, past)
     summary = {"nodes": sum(sizes), **splits, **feature_summary, "rows": len(rows), **counts}
     summary |= {"weighted": "weight" in pairs, "bipartite": settings.bipartite}
     manifest = {
@@ -183,7 +217,7 @@ def _write_nodes(
         if side in tables:
             columns |= tables[side].attributes(id_map)
             counts.append(tables[side].store_features(folder / f"features-{side}.parquet", id_map))
-        pq.write_table(pa.table(columns), folder / f"nodes-{side}.parquet", use_dictionary=False)
+        write_table(pa.table(columns), folder / f"nodes-{side}.parquet")
     width = sum(column.width for table in tables.values() for column in table.features)
     summary = {
         "features": width,

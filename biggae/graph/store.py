@@ -1,6 +1,7 @@
 """Write the splits of a GRAPH folder, and hash what the folder means."""
 
 import hashlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +11,7 @@ import pyarrow.parquet as pq
 
 from biggae.config import PrepareSettings
 from biggae.errors import UserError
-from biggae.graph.features import SparseFeatures
-from biggae.graph.folder import Graph, digest
+from biggae.graph.folder import WHOLE_WEIGHT, Graph, digest
 from biggae.graph.pairs import locate, pack_unordered, unpack
 from biggae.graph.split import (
     draw_candidates,
@@ -26,6 +26,10 @@ SPLITS = ("test", "val")  # test first, so that it does not depend on --val
 Columns = dict[str, np.ndarray]
 
 
+def write_table(table: pa.Table, path: Path) -> None:
+    pq.write_table(table, path, use_dictionary=False, write_page_checksum=True)
+
+
 def write_splits(
     folder: Path,
     pairs: Columns,
@@ -33,6 +37,7 @@ def write_splits(
     sizes: list[int],
     node_hashes: np.ndarray,
     settings: PrepareSettings,
+    weights_before: Callable[[float], np.ndarray],
 ) -> dict[str, Any]:
     """Write each split and its negatives. `given` holds the user's own, as 2 × n node numbers."""
     keys = pairs["key"]
@@ -54,15 +59,19 @@ def write_splits(
             "--val 0 --test 0"
         )
     drawn = first_to_hold_out(pairs, node_hashes, sum(counts.values()), taken)
-    _write_training_edges(folder / "train.parquet", pairs, np.sort(np.concatenate([taken, drawn])))
+    held_out, training = np.sort(np.concatenate([taken, drawn])), pairs
+    if "weight" in pairs and "time" in pairs:
+        past = weights_before(pairs["time"][held_out].min(initial=np.inf))
+        training = pairs | {"weight": past, WHOLE_WEIGHT: pairs["weight"]}
+    _write_training_edges(folder / "train.parquet", training, held_out)
 
     rng = np.random.default_rng(settings.split_seed)
-    pq.write_table(pa.table({"node": draw_candidates(sizes, rng)}), folder / "candidates.parquet")
+    write_table(pa.table({"node": draw_candidates(sizes, rng)}), folder / "candidates.parquet")
     excluded = [keys, *own.values()]
     for split, positions in zip(SPLITS, np.split(drawn, [counts["test"]]), strict=True):
         ends = given.get(f"{split}_edges", np.stack(unpack(keys[positions])))
         held = _edge_table(ends, _attributes(pairs, locate(keys, pack_unordered(*ends))))
-        pq.write_table(held, folder / f"{split}.parquet")
+        write_table(held, folder / f"{split}.parquet")
         negatives = given.get(f"{split}_negatives")
         if negatives is None:
             non_edges = draw_non_edges(held.num_rows, sizes, excluded, rng)
@@ -71,7 +80,7 @@ def write_splits(
         else:
             found = [locate(known, own[f"{split}_negatives"]) >= 0 for known in (keys, own_edges)]
             summary[f"{split}_negatives_that_are_edges"] = int(np.any(found, axis=0).sum())
-        pq.write_table(_edge_table(negatives, {}), folder / f"{split}_negatives.parquet")
+        write_table(_edge_table(negatives, {}), folder / f"{split}_negatives.parquet")
         summary |= {f"{split}_edges": held.num_rows, f"{split}_negatives": negatives.shape[1]}
     if "val_edges" in own and "test_edges" in own:
         shared = locate(own["val_edges"], own["test_edges"]) >= 0
@@ -102,7 +111,9 @@ def _write_training_edges(path: Path, pairs: Columns, held: np.ndarray) -> None:
 
     encodings = dict.fromkeys(["src", "dst"], "DELTA_BINARY_PACKED")
     schema = table(slice(0, 0)).schema
-    with pq.ParquetWriter(path, schema, use_dictionary=False, column_encoding=encodings) as writer:
+    with pq.ParquetWriter(
+        path, schema, use_dictionary=False, column_encoding=encodings, write_page_checksum=True
+    ) as writer:
         for part in chunks(len(pairs["key"])):
             writer.write_table(table(part))
 
@@ -116,6 +127,6 @@ def content_hash(graph: Graph, id_hashes: np.ndarray) -> str:
         arrays.append(train.weights)
     if graph.transform:
         x = graph.features(graph.transform)
-        arrays += [x.indptr, x.indices, x.values] if isinstance(x, SparseFeatures) else [x]
+        arrays += [x] if isinstance(x, np.ndarray) else [x.indptr, x.indices, x.data]
     parts = [hashlib.sha256(array.ravel().data).hexdigest() for array in arrays]
     return digest([graph.manifest["sides"], parts])

@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 import pyarrow.compute as pc
+import pyarrow.parquet as pq
 
 from biggae.console import listed, say, warn
-from biggae.graph.folder import Graph
+from biggae.graph.folder import WHOLE_WEIGHT, Graph
 from biggae.io.source import is_text
 
 _PLACEHOLDERS = {"-", "?", "null", "none", "nan", "n/a", "unknown", "\\n", "-1"}
@@ -54,6 +55,14 @@ def announce(graph: Graph) -> None:
     }.items():
         if summary.get(key):
             say(f"  {summary[key]:,} {meaning}")
+    if _weighs_the_future(graph):
+        warn(f"the training weights of {graph.path} count held-out times; give --overwrite")
+
+
+def _weighs_the_future(graph: Graph) -> bool:
+    """As a graph does that was prepared with --time and --weight before that column existed."""
+    columns = set(pq.read_schema(graph.path / "train.parquet").names)
+    return {"weight", "time"} <= columns and WHOLE_WEIGHT not in columns
 
 
 def warn_of_doubts(graph: Graph, ends: tuple[str, str]) -> None:

@@ -17,6 +17,7 @@ from biggae.io.text import BLOCK, text_blocks
 from biggae.io.vectors import to_arrow
 
 BATCH_VALUES = 1 << 22
+BUFFER_BYTES = 64 << 20
 
 
 @contextmanager
@@ -34,10 +35,10 @@ def parquet_source(path: Path, name: str) -> Source:
         metadata = pq.read_metadata(path)
 
     def read(columns: list[str], most_rows: int = 1 << 20) -> Iterator[Batch]:
-        start = 0
+        start, buffer_size = 0, min(1 << 20, BUFFER_BYTES // max(len(columns), 1))  # per column
         with (
             _reading(name, "parquet"),
-            pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file,
+            pq.ParquetFile(path, buffer_size=buffer_size, pre_buffer=False) as file,
         ):
             rows = min(most_rows, max(1, int(BATCH_VALUES / _values_per_row(metadata, columns))))
             for batch in file.iter_batches(rows, columns=columns):

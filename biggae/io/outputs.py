@@ -1,7 +1,11 @@
 """Output files: whole or absent, and never in place of a file that biggae did not write."""
 
+import hashlib
+import json
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -9,12 +13,17 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 
 from biggae.errors import UserError
-from biggae.files import PathLike, local_path, new_file
+from biggae.files import PathLike, local_path, new_file, write_json
+from biggae.io.inputs import is_path
+from biggae.io.parts import list_files
 from biggae.io.source import is_text
 
-KIND_KEY = b"biggae.kind"
 REPORT_MARK = '<meta name="generator" content="biggae">'
 EMBEDDINGS, PAIRS, REPORT = "embeddings", "scored pairs", "a report"
+# Arrow carries a schema's metadata into any table derived from it, but not the footer's own.
+SEAL, SEALED = "biggae.seal", "sealed"
+
+Notes = dict[str, str]  # "kind", and whatever else a command records of its output
 
 
 def claim(given: PathLike, kind: str, overwrite: bool = False, inputs: Iterable = ()) -> Path:
@@ -24,8 +33,7 @@ def claim(given: PathLike, kind: str, overwrite: bool = False, inputs: Iterable 
         return path
     if path.is_dir():
         raise UserError(f"{path} is a folder; give the name of a file to write")
-    if any(Path(read).exists() and path.samefile(read) for read in inputs):
-        raise UserError(f"{path} is an input of this command; choose another output")
+    protect_inputs(path, inputs)
     found = kind_of(path)
     if found is None:
         raise UserError(
@@ -36,44 +44,85 @@ def claim(given: PathLike, kind: str, overwrite: bool = False, inputs: Iterable 
     return path
 
 
+def protect_inputs(output: Path, inputs: Iterable[Any]) -> None:
+    """Refuse an output that is, or holds, a file that its command reads."""
+    if not output.exists():
+        return
+    for file in (file for given in filter(is_path, inputs) for file in list_files(given)):
+        if output.samefile(file):
+            raise UserError(f"{output} is an input of this command; choose another output")
+        if any(map(output.samefile, file.resolve().parents)):
+            raise UserError(f"{output} holds {file}, an input of this command; choose another one")
+
+
 def kind_of(path: Path) -> str | None:
-    """What biggae wrote to this file, or None if it did not write it."""
+    """What biggae wrote to this file, or None if it did not write it as it now is."""
     if not path.is_file():
         return None
     with path.open("rb") as file:
         head = file.read(512).decode(errors="replace")
-    if head.startswith("PAR1"):
-        try:
-            return (pq.read_metadata(path).metadata or {}).get(KIND_KEY, b"").decode() or None
-        except (pa.ArrowException, OSError):
-            return None
-    if head.startswith('\ufeff"src","dst","score"'):  # CSV has no metadata, but this is ours
-        return PAIRS
-    if head.startswith('\ufeff"id",') and '"embedding_0"' in head:
-        return EMBEDDINGS
-    return REPORT if REPORT_MARK in head else None
+    if head.startswith("<!doctype html>") and REPORT_MARK in head:
+        return REPORT
+    notes = notes_of(path)
+    return None if SEALED in notes and "seal" not in notes else notes.get("kind")
+
+
+def notes_of(path: Path) -> Notes:
+    """What `write_tables` recorded of this file, or of the table that it was derived from."""
+    if _receipt(path).exists() and (notes := _receipts(path).get(_checksum(path))):
+        return notes
+    try:
+        stored = pq.read_metadata(path).metadata or {}
+    except (pa.ArrowException, OSError):
+        return {}
+    ours = (item for item in stored.items() if item[0].startswith(b"biggae."))
+    return {key.decode().removeprefix("biggae."): value.decode() for key, value in ours}
 
 
 def write_tables(
-    path: Path, kind: str, tables: Iterable[pa.Table], notes: dict[str, str] | None = None
+    path: Path, kind: str, tables: Iterable[pa.Table], notes: Notes | None = None
 ) -> int:
     """Stream at least one table to parquet, or to CSV if the name ends so. Returns the rows."""
-    as_csv = path.suffix.lower() == ".csv"
-    metadata = {KIND_KEY: kind} | {f"biggae.{k}".encode(): v for k, v in (notes or {}).items()}
+    as_csv, notes = path.suffix.lower() == ".csv", {"kind": kind} | (notes or {})
+    metadata = {f"biggae.{key}": value for key, value in (notes | {SEALED: "yes"}).items()}
     rows, writer = 0, None
-    with new_file(path) as partial, partial.open("wb") as file:
+    with new_file(path) as partial:
+        with partial.open("wb") as file:
+            if as_csv:
+                file.write("\ufeff".encode())  # without it Excel garbles names
+            try:
+                for table in tables:
+                    table = _spreadsheet_safe(table) if as_csv else table
+                    schema = table.schema.with_metadata(metadata)
+                    writer = writer or _open_writer(file, schema, as_csv)
+                    writer.write_table(table)
+                    rows += table.num_rows
+                if writer and not as_csv:
+                    writer.add_key_value_metadata({SEAL: "yes"})
+            finally:
+                if writer:
+                    writer.close()
         if as_csv:
-            file.write("\ufeff".encode())  # without it Excel garbles names
-        try:
-            for table in tables:
-                table = _spreadsheet_safe(table) if as_csv else table
-                writer = writer or _open_writer(file, table.schema.with_metadata(metadata), as_csv)
-                writer.write_table(table)
-                rows += table.num_rows
-        finally:
-            if writer:
-                writer.close()
+            # The file being replaced stays listed, in case of a kill before the rename.
+            earlier = {_checksum(path): notes_of(path)} if path.exists() else {}
+            write_json(_receipt(path), earlier | {_checksum(partial): notes})
     return rows
+
+
+def _receipt(path: Path) -> Path:
+    """CSV has no metadata, so its notes lie beside it, under its checksum."""
+    return path.with_name(f".{path.name}.biggae")
+
+
+def _receipts(path: Path) -> dict[str, Notes]:
+    with suppress(ValueError):
+        return json.loads(_receipt(path).read_bytes())
+    return {}
+
+
+def _checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _open_writer(file: object, schema: pa.Schema, as_csv: bool) -> pq.ParquetWriter:

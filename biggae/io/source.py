@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NoReturn
 
 import numpy as np
@@ -142,7 +143,7 @@ class Source:
     preamble: list[str] = field(default_factory=list)  # the last comment before the rows
     lone_ids: tuple[pa.Array, pa.Array] | None = None  # src and dst nodes that may have no edge
 
-    @property
+    @cached_property
     def columns(self) -> list[str]:
         return self.head.table.column_names
 

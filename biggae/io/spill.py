@@ -21,10 +21,22 @@ def chunks(count: int, size: int = 1 << 21) -> Iterator[slice]:
 def allocate(path: Path, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
     """A new zeroed .npy file, mapped for writing."""
     array = np.lib.format.open_memmap(path, "w+", dtype, tuple(map(int, shape)))
-    if hasattr(os, "posix_fallocate"):  # else a full disk would show as a bus error
-        with path.open("r+b") as file:
-            os.posix_fallocate(file.fileno(), 0, path.stat().st_size)
+    with path.open("r+b") as file:
+        _reserve(file.fileno())
     return np.asarray(array)
+
+
+def scratch_array(folder: Path | None, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
+    """Zeros, backed by a file that has no name and vanishes with the array."""
+    with tempfile.TemporaryFile(dir=folder) as file:
+        array = np.memmap(file, dtype, "w+", shape=shape)
+        _reserve(file.fileno())
+    return np.asarray(array)
+
+
+def _reserve(descriptor: int) -> None:
+    if hasattr(os, "posix_fallocate"):  # else a full disk would show as a bus error
+        os.posix_fallocate(descriptor, 0, os.fstat(descriptor).st_size)
 
 
 def spill(table: pa.Table, scratch: Path) -> pa.Table:

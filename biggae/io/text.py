@@ -4,10 +4,13 @@ import csv
 import io
 import itertools
 import re
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial, reduce
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
@@ -20,6 +23,8 @@ MAX_LINE = 1 << 23
 MAX_COLUMNS = 100_000
 BLOCK = 1 << 23  # at most MAX_LINE, so that only a block's last line can be too long
 HEAD = 1 << 18
+ARROW_TO_COLUMNS = 4096  # its CSV reader takes 10 kB or more for each
+_UNMARKED_LINE = re.compile(r"(?m)^[ \t]*[^#%\s]")
 
 csv.field_size_limit(max(csv.field_size_limit(), 4 * MAX_LINE))
 
@@ -71,11 +76,7 @@ def text_source(
     known: Recogniser,
     header_mend: str = "give --header or --no-header",
 ) -> Source:
-    head = ""
-    for _, block in text_blocks(path, name, encoding, HEAD):
-        head += block
-        if head.count("\n") >= 20 and re.search(r"(?m)^[^#%\s]", block):
-            break
+    head, line_in_file = _head(path, name, encoding)
     dialect = sniff(name, head.split("\n"), sep, header, known, header_mend)
     if len(dialect.names) > MAX_COLUMNS:
         raise UserError(
@@ -83,9 +84,11 @@ def text_source(
             "store wide features as a list column in parquet, or as .npz"
         )
 
+    whole = replace(dialect, first_line=line_in_file(dialect.first_line))
+
     def read(columns: list[str]) -> Iterator[Batch]:
         for lines_before, block in text_blocks(path, name, encoding, BLOCK):
-            yield _parse(name, dialect, columns, lines_before, block)
+            yield _parse(name, whole, columns, lines_before, block)
 
     return Source(
         name,
@@ -98,10 +101,45 @@ def text_source(
     )
 
 
+def _head(path: Path, name: str, encoding: str) -> tuple[str, Callable[[int], int]]:
+    """The text up to the first rows, less the middle of a long preamble, and each line's place."""
+    head, gap, lines = "", 0, 0
+    comments = ""  # the latest block that holds nothing else
+    for _, block in text_blocks(path, name, encoding, HEAD):
+        if lines >= 20 and not _UNMARKED_LINE.search(block):
+            gap, comments = gap + comments.count("\n"), block
+            continue
+        if comments:
+            head += comments + block
+            break
+        head, lines = head + block, lines + block.count("\n")
+        if lines >= 20 and _UNMARKED_LINE.search(head):
+            break
+    return head, lambda line: line + gap * (line >= lines)
+
+
 def _parse(name: str, dialect: Dialect, columns: list[str], before: int, block: str) -> Batch:
     block = _tidy(name, dialect, before, block)
-    quoted = '"' in block
     records = partial(_records, dialect, before, block)
+    if len(dialect.names) > ARROW_TO_COLUMNS:
+        table = _wide_table(dialect, columns, _of_full_width(name, dialect, records(strict=name)))
+    else:
+        table = _arrow_table(name, dialect, columns, before, block)
+    table = _without_fillers(table, dialect)
+
+    def locate(row: int) -> str:
+        at = [dialect.names.index(column) for column in columns]
+        filler = [[""] * len(at), dialect.header and [dialect.header[index] for index in at]]
+        lines = (line for line, fields in records() if [fields[i] for i in at] not in filler)
+        return f"{name}, line {next(itertools.islice(lines, row, None), '?')}"
+
+    return Batch(table, locate)
+
+
+def _arrow_table(
+    name: str, dialect: Dialect, columns: list[str], before: int, block: str
+) -> pa.Table:
+    quoted = '"' in block
     try:
         table = pyarrow.csv.read_csv(
             pa.BufferReader(block.encode() + b"\n"),
@@ -117,34 +155,40 @@ def _parse(name: str, dialect: Dialect, columns: list[str], before: int, block: 
             ),
         )
     except pa.ArrowInvalid as error:
-        width = len(dialect.names)
-        for line, fields in records():
-            if len(fields) != width:
-                raise UserError(
-                    f"{name}, line {line}: {len(fields)} fields where {width} are expected, in "
-                    f"{dialect.describe()}; mend the line, or give --sep"
-                ) from None
+        deque(_of_full_width(name, dialect, _records(dialect, before, block)), maxlen=0)
         raise UserError(f"{name}, after line {before}: {error}") from None
     if quoted and table.num_rows < len(re.findall(r"(?m)^.", block)):
-        for _ in records(strict=name):  # an open quote swallows the rows after it
-            pass
-    table = pa.table([pc.utf8_trim_whitespace(column) for column in table.columns], columns)
-    table = _without_fillers(table, dialect)
+        deque(_records(dialect, before, block, name), maxlen=0)  # an open quote swallows rows
+    return pa.table([pc.utf8_trim_whitespace(column) for column in table.columns], columns)
 
-    def locate(row: int) -> str:
-        at = [dialect.names.index(column) for column in columns]
-        filler = [[""] * len(at), dialect.header and [dialect.header[index] for index in at]]
-        lines = (line for line, fields in records() if [fields[i] for i in at] not in filler)
-        return f"{name}, line {next(itertools.islice(lines, row, None), '?')}"
 
-    return Batch(table, locate)
+def _wide_table(dialect: Dialect, columns: list[str], rows: Iterator[list[str]]) -> pa.Table:
+    """The columns as slices of one array."""
+    place = {name: at for at, name in enumerate(dialect.names)}
+    cells = np.array(list(rows), object).reshape(-1, len(place))[:, [place[c] for c in columns]]
+    flat, count = pa.array(cells.T.ravel(), pa.string()), len(cells)
+    return pa.table([flat.slice(at * count, count) for at in range(len(columns))], columns)
+
+
+def _of_full_width(
+    name: str, dialect: Dialect, records: Iterator[tuple[int, list[str]]]
+) -> Iterator[list[str]]:
+    width = len(dialect.names)
+    for line, fields in records:
+        if len(fields) != width:
+            raise UserError(
+                f"{name}, line {line}: {len(fields)} fields where {width} are expected, in "
+                f"{dialect.describe()}; mend the line, or give --sep"
+            )
+        yield fields
 
 
 def _tidy(name: str, dialect: Dialect, before: int, block: str) -> str:
     """Blank the preamble and comments, and leave one separator between fields."""
     if (skipped := dialect.first_line - before) > 0:
-        lines = block.split("\n", skipped)
-        block = "\n" * (len(lines) - 1) + "".join(lines[skipped:])
+        if skipped > block.count("\n"):
+            return ""
+        block = "\n" * skipped + block.split("\n", skipped)[-1]
 
     def judge(found: re.Match[str]) -> str:
         verdict = dialect.is_comment(found[0])

@@ -1,4 +1,4 @@
-"""Metrics from scores, each with a 95% confidence interval. Ties count half throughout."""
+"""Metrics from scores, each with a 95% confidence interval."""
 
 import math
 from typing import NamedTuple
@@ -29,10 +29,10 @@ def _variance_of_mean(values: np.ndarray) -> float:
     return float(np.append(values, [0, 1]).var(ddof=1) / len(values))
 
 
-def share_beaten(scores: np.ndarray, rivals: np.ndarray) -> np.ndarray:
-    rivals = np.sort(rivals)
-    below, up_to = rivals.searchsorted(scores, "left"), rivals.searchsorted(scores, "right")
-    return (below + up_to) / (2 * len(rivals))
+def share_beaten(scores: np.ndarray, negatives: np.ndarray) -> np.ndarray:
+    negatives = np.sort(negatives)
+    below, up_to = negatives.searchsorted(scores, "left"), negatives.searchsorted(scores, "right")
+    return (below + up_to) / (2 * len(negatives))
 
 
 def auc(positive: np.ndarray, negative: np.ndarray) -> Estimate:
@@ -51,16 +51,16 @@ def average_precision(positive: np.ndarray, negative: np.ndarray) -> Estimate:
     return estimate(value, shrunk * (1 - shrunk) / len(positive))
 
 
-def ranks(positive: np.ndarray, rivals: np.ndarray, tolerance: float = 0) -> np.ndarray:
-    """Each positive's rank from 1 in its row of rivals, where -inf marks no rival.
+def ranks(positive: np.ndarray, negatives: np.ndarray, tolerance: float = 0) -> np.ndarray:
+    """Each positive's rank from 1 in its row of negatives, where -inf marks a gap.
 
-    A rival ties if it is within `tolerance` of the positive, relative to it.
+    A tie counts half. A negative ties if it is within `tolerance` of the positive, relative to it.
     """
     own = positive[:, None]
     margin = tolerance * np.abs(own)
     above, level = (
         np.add.reduce(beats, axis=1, dtype=np.int32)
-        for beats in (rivals > own + margin, rivals >= own - margin)
+        for beats in (negatives > own + margin, negatives >= own - margin)
     )
     return 1 + (above + level) / 2
 

@@ -2,50 +2,45 @@
 
 import numpy as np
 
-from biggae.evaluation.scorers import Scorer
 from biggae.graph.folder import Graph
 from biggae.graph.pairs import locate, pack
 from biggae.graph.split import sorted_set
 from biggae.io.spill import chunks
 from biggae.metrics import estimates
 from biggae.metrics.estimates import Estimate
-from biggae.metrics.heldout import HeldOut, known_places, sample_of
-from biggae.ops.search import exact_top
+from biggae.metrics.heldout import Contest, HeldOut, KnownCandidates, sample_of
+from biggae.ops.search import Scorer
 
 HARD_EDGES = 1000
 HARD_WALKS = 1000
 RETRIEVAL_SCORES = 200_000_000  # sets how many nodes are searched for, within the next bounds
 RETRIEVAL_ASKERS = (200, 2000)
-DEGREE_BANDS = (0, 1, 2, 4, 8, 16, 64)
+DEGREE_BANDS = (1, 2, 4, 8, 16, 64)
 TIE = 1e-6  # a product computed twice, in two ways, agrees only this closely
 
 
 class Protocols:
-    def __init__(self, graph: Graph, held: HeldOut, split: str) -> None:
+    def __init__(self, graph: Graph, held: HeldOut) -> None:
         self.graph, self.held = graph, held
-        self.given = f"{split}_negatives" in graph.manifest["given"]
         self._all, self._train = graph.adjacency("all"), graph.adjacency("train")
-        self._candidates = graph.candidates()
-        self._known = [
-            (part, known_places(self._all, held.edges[0, part], self._candidates))
-            for part in chunks(len(held), 4096)
-        ]
-        self._hard: list[tuple[np.ndarray, np.ndarray, np.ndarray]] = []
+        self._known = KnownCandidates(self._all, held.candidates)
+        self._hard: tuple[np.ndarray, np.ndarray] = np.empty(0, np.int64), np.empty(0, np.int64)
         self._askers = np.empty(0, np.int64)
-        src, dst = held.edges
-        both_ways = np.hstack([held.edges, held.edges[::-1]]) if not graph.bipartite else (src, dst)
+        both_ways = held.edges if graph.bipartite else np.hstack([held.edges, held.edges[::-1]])
         self._targets = sorted_set(pack(*both_ways))
 
     def add_costly(self) -> None:
         """Also draw hard negatives, and the nodes to search the whole graph for."""
-        rng = np.random.default_rng(0)
         sample = sample_of(len(self.held), HARD_EDGES)
-        for part in chunks(len(sample), 32):
-            edges = self.held.edges[:, sample[part]]
-            self._hard.append((edges, *self._walk(edges[0], rng)))
+        rows, nodes = self._walk(self.held.edges[0, sample], np.random.default_rng(0))
+        self._hard = sample[rows], nodes  # an edge's position, and one of its negatives
         askers = sorted_set(self._targets >> 32)
         count = np.clip(RETRIEVAL_SCORES // len(self.graph.sides[-1]), *RETRIEVAL_ASKERS)
         self._askers = askers[sample_of(len(askers), int(count))]
+
+    def warm_nodes(self, side: int) -> np.ndarray:
+        own = self.graph.sides[side]
+        return np.flatnonzero(self._train.degrees[own.start : own.stop]) + own.start
 
     def _walk(self, askers: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         """Rows and distinct ends of random walks, to the nearest nodes that could be neighbours."""
@@ -61,26 +56,26 @@ class Protocols:
 
     def describe(self) -> dict[str, str]:
         """Each protocol's negatives, in words."""
-        count, side = self.held.negatives.shape[1], len(self.graph.sides[-1])
+        held = self.held
         described = {
-            "auc": f"{count:,} {'given' if self.given else 'uniform'} non-edges",
-            "uniform": f"{len(self._candidates):,} fixed uniform nodes, known neighbours left out",
+            "auc": f"{held.negatives.shape[1]:,} {'given' if held.given else 'uniform'} non-edges",
+            "uniform": f"{len(held.candidates):,} fixed uniform nodes, known neighbours left out",
         }
-        if self.given:
-            own = self.held.negatives_per_edge
-            each = (
-                f"{count:,} given non-edges" if own is None else f"{own.shape[1]:,} given per edge"
+        if held.given:
+            shape = held.given.negatives.shape
+            each = "per edge" if len(shape) == 3 else "non-edges"
+            described["given"] = (
+                f"{shape[-1]:,} given {each}, for all {held.given.edges.shape[1]:,} edges"
             )
-            described["given"] = each
-        if edges := sum(len(np.unique(rows)) for _, rows, _ in self._hard):
-            mean = sum(len(rows) for _, rows, _ in self._hard) / edges
-            hops = "three" if self.graph.bipartite else "two"
+        if edges := len(np.unique(self._hard[0])):
+            mean, hops = len(self._hard[0]) / edges, "three" if self.graph.bipartite else "two"
             described["hard"] = (
                 f"{mean:,.0f} non-neighbours {hops} hops away on average, for {edges:,} edges"
             )
         if len(self._askers):
             described["all"] = (
-                f"all {side:,} nodes but known neighbours, for {len(self._askers):,} nodes"
+                f"all {len(self.warm_nodes(-1)):,} warm nodes but known neighbours, for "
+                f"{len(self._askers):,} nodes"
             )
         return described
 
@@ -88,51 +83,40 @@ class Protocols:
         held = self.held
         positive, negative = scorer.pairs(*held.edges), scorer.pairs(*held.negatives)
         ranks = self._uniform_ranks(scorer, positive)
-        found: dict[str, Estimate] = {}
-        if len(negative):
-            found["auc"] = estimates.auc(positive, negative)
-            found["ap"] = estimates.average_precision(positive, negative)
-        uniform = estimates.ranking_metrics(ranks, ks)
-        found |= {"mrr": uniform.pop("mrr")} | _named(uniform, "uniform")
-        if self.given and len(negative):
-            found |= _named(self._against_given(scorer, positive, negative, ks), "given")
-        if len(hard := self._hard_ranks(scorer)):
-            found |= _named(estimates.ranking_metrics(hard, ks), "hard")
+        found = _separation(positive, negative)
+        if len(ranks):
+            uniform = estimates.ranking_metrics(ranks, ks)
+            found |= {"mrr": uniform.pop("mrr")} | _named(uniform, "uniform")
+        if held.given and held.given.edges.size and held.given.negatives.size:
+            found |= _named(_against_given(scorer, held.given, ks), "given")
+        if len(self._hard[0]):
+            found |= _named(
+                estimates.ranking_metrics(self._hard_ranks(scorer, positive), ks), "hard"
+            )
         if len(self._askers):
             found |= _named(self._retrieval(scorer, ks), "all")
-        return {"auc": None, "ap": None} | reported(found) | {
-            "by_degree": self._by_degree(positive, negative, ranks)
+        cold = _separation(*(scorer.pairs(*pairs) for pairs in held.cold))
+        return dict.fromkeys(["auc", "ap", "mrr"]) | reported(found) | {
+            "by_degree": self._by_degree(positive, negative, ranks),
+            "cold": {"edges": held.cold.edges.shape[1], "auc": None, "ap": None} | reported(cold),
         }  # fmt: skip
 
     def _uniform_ranks(self, scorer: Scorer, positive: np.ndarray) -> np.ndarray:
-        ranks = np.empty(len(self.held))
-        for part, known in self._known:
-            rivals = scorer.matrix(self.held.edges[0, part], self._candidates).numpy()
-            rivals[known] = -np.inf
-            ranks[part] = estimates.ranks(positive[part], rivals, TIE)
+        ranks, by_asker = np.empty(len(self.held)), np.argsort(self.held.edges[0])
+        for part in chunks(len(ranks), 4096):
+            edges = by_asker[part]
+            askers, rows = np.unique(self.held.edges[0, edges], return_inverse=True)
+            negative = scorer.matrix(askers, self.held.candidates).numpy()
+            negative[self._known(askers)] = -np.inf
+            ranks[edges] = estimates.ranks(positive[edges], negative[rows], TIE)
         return ranks
 
-    def _against_given(
-        self, scorer: Scorer, positive: np.ndarray, negative: np.ndarray, ks: list[int]
-    ) -> dict[str, Estimate]:
-        own = self.held.negatives_per_edge
-        if own is None:
-            return estimates.pooled_ranking_metrics(positive, negative, ks)
-        rivals = scorer.pairs(self.held.edges[0].repeat(own.shape[1]), own.ravel())
-        return estimates.ranking_metrics(estimates.ranks(positive, rivals.reshape(own.shape)), ks)
-
-    def _hard_ranks(self, scorer: Scorer) -> np.ndarray:
+    def _hard_ranks(self, scorer: Scorer, positive: np.ndarray) -> np.ndarray:
         """Ranks of the edges that have a hard negative."""
-        ranks = [np.empty(0)]
-        for (askers, targets), rows, nodes in self._hard:
-            candidates, columns = np.unique(np.append(targets, nodes), return_inverse=True)
-            scores = scorer.matrix(askers, candidates).numpy()
-            positive = scores[np.arange(len(askers)), columns[: len(askers)]]
-            rivals = np.full_like(scores, -np.inf)
-            rivals[rows, columns[len(askers) :]] = scores[rows, columns[len(askers) :]]
-            found = estimates.ranks(positive, rivals, TIE)
-            ranks.append(found[np.unique(rows)])
-        return np.concatenate(ranks)
+        edges, nodes = self._hard
+        negative = scorer.pairs(self.held.edges[0, edges], nodes)
+        beaten_by = estimates.ranks(positive[edges], negative[:, None], TIE) - 1
+        return 1 + np.bincount(edges, beaten_by)[np.unique(edges)]
 
     def known_before(self, nodes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Neighbours by any edge but those being judged."""
@@ -144,10 +128,8 @@ class Protocols:
         return locate(self._targets, pack(src, dst)) >= 0
 
     def _retrieval(self, scorer: Scorer, ks: list[int]) -> dict[str, Estimate]:
-        askers, side = self._askers, self.graph.sides[-1]
-        top = exact_top(
-            scorer.matrix, askers, np.arange(side.start, side.stop), self.known_before, max(ks)
-        )
+        askers = self._askers
+        top = scorer.top(askers, self.warm_nodes(-1), self.known_before, max(ks))
         hits = self.are_targets(askers.repeat(top.nodes.shape[1]), top.nodes.ravel())
         first, last = self._targets.searchsorted([askers << 32, (askers + 1) << 32])
         return estimates.retrieval_metrics(hits.reshape(top.nodes.shape), last - first, ks)
@@ -166,6 +148,24 @@ class Protocols:
                     found["auc"] = estimates.auc(positive[inside], negative)
                 bands.append({"degree": name, "edges": int(inside.sum())} | reported(found))
         return bands
+
+
+def _separation(positive: np.ndarray, negative: np.ndarray) -> dict[str, Estimate]:
+    if not (len(positive) and len(negative)):
+        return {}
+    return {
+        "auc": estimates.auc(positive, negative),
+        "ap": estimates.average_precision(positive, negative),
+    }
+
+
+def _against_given(scorer: Scorer, given: Contest, ks: list[int]) -> dict[str, Estimate]:
+    positive, negative = (scorer.pairs(*pairs.reshape(2, -1)) for pairs in given)
+    if given.negatives.ndim == 2:
+        return estimates.pooled_ranking_metrics(positive, negative, ks)
+    return estimates.ranking_metrics(
+        estimates.ranks(positive, negative.reshape(len(positive), -1)), ks
+    )
 
 
 def _named(found: dict[str, Estimate], protocol: str) -> dict[str, Estimate]:

@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from biggae.errors import UserError
-from biggae.graph.features import SparseFeatures
 from biggae.graph.folder import Graph
 
 MAX_NODES = 50_000
@@ -98,10 +97,10 @@ def _softplus_of_all_pairs(z: Tensor, with_value: bool) -> Tensor:
 
 def _features(graph: Graph) -> Tensor | None:
     x = graph.features(graph.transform) if graph.transform else None
-    if not isinstance(x, SparseFeatures):
+    if x is None or isinstance(x, np.ndarray):
         return None if x is None else torch.tensor(x)
     rows = np.repeat(np.arange(graph.num_nodes), np.diff(x.indptr))
-    return _sparse(torch.tensor(rows), torch.tensor(x.indices), torch.tensor(x.values), x.shape)
+    return _sparse(torch.tensor(rows), torch.tensor(x.indices), torch.tensor(x.data), x.shape)
 
 
 def _sparse(rows: Tensor, columns: Tensor, values: Tensor, shape: tuple[int, int]) -> Tensor:

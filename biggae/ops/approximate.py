@@ -7,7 +7,7 @@ from torch import Tensor
 
 from biggae.graph.pairs import pack
 from biggae.io.spill import chunks
-from biggae.ops.search import Known, Top, exact_top, inner_products
+from biggae.ops.search import InnerProduct, Known, Top
 
 TARGET_RECALL = 0.97
 SAMPLE = 1000
@@ -73,13 +73,13 @@ class ApproximateSearch:
             (places < 0) | (nodes == askers[:, None]) | np.isin(keys, pack(*self._known(askers)))
         )
         scores = np.where(barred, -np.inf, scores + (queries @ self._centre)[:, None])
-        hubs = exact_top(inner_products(self._z), askers, self._longest, self._known, self._k)
+        hubs = InnerProduct(self._z).top(askers, self._longest, self._known, self._k)
         nodes, scores = np.hstack([nodes, hubs.nodes]), np.hstack([scores, hubs.scores])
         order = np.argsort(-scores, axis=1, kind="stable")[:, : self._k]
         return Top(np.take_along_axis(nodes, order, 1), np.take_along_axis(scores, order, 1))
 
     def _exact(self, askers: np.ndarray) -> Top:
-        return exact_top(inner_products(self._z), askers, self._candidates, self._known, self._k)
+        return InnerProduct(self._z).top(askers, self._candidates, self._known, self._k)
 
     def _recall(self, askers: np.ndarray, truth: Top) -> float:
         """The share of the exact results that it finds. A node that ties with one counts as it."""

@@ -1,20 +1,27 @@
-"""How this process gets and measures memory."""
+"""How this process gets its memory and threads."""
 
 import ctypes
+import os
 import platform
 import warnings
 from functools import cache
-from pathlib import Path
 
 import numpy as np
-import psutil
 import torch
 from torch import Tensor
+
+from biggae.limits import processor_quota
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 @cache
+def tune_process() -> None:
+    reuse_freed_buffers()
+    if (quota := processor_quota()) and "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(min(quota, torch.get_num_threads()))
+
+
 def reuse_freed_buffers() -> None:
     """Have glibc keep freed blocks. Faulting fresh pages in would take half of each step."""
     if platform.system() == "Linux" and platform.libc_ver()[0] == "glibc":
@@ -38,12 +45,3 @@ def large_matrix(rows: int, width: int, device: torch.device | str = "cpu") -> T
     flat = torch.from_numpy(np.empty(rows * width + 16, np.float32))
     start = -flat.data_ptr() % 64 // 4  # so that a row spans as few cache lines as it can
     return flat[start : start + rows * width].view(rows, width)
-
-
-def available_bytes() -> int:
-    """What the machine, or this container, has free."""
-    available = psutil.virtual_memory().available
-    for path in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
-        if Path(path).exists() and (limit := Path(path).read_text().strip()).isdigit():
-            available = min(available, int(limit))
-    return available

@@ -3,14 +3,13 @@
 import itertools
 from collections.abc import Callable
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from biggae.graph.adjacency import Adjacency
-from biggae.io.spill import allocate
+from biggae.io.spill import scratch_array
 from biggae.ops.memory import as_tensor, large_matrix
 from biggae.ops.sparse import Csr, take
 
@@ -60,6 +59,4 @@ class WholeGraph:
     def _empty(self, width: int) -> Tensor:
         if 4 * self.num_nodes * width <= SPILL_BYTES:
             return large_matrix(self.num_nodes, width)
-        with TemporaryDirectory(dir=self._scratch, prefix=".", suffix=".partial") as folder:
-            layer = allocate(Path(folder, "layer.npy"), (self.num_nodes, width), np.float32)
-        return torch.from_numpy(layer)  # the map outlives the file's name
+        return torch.from_numpy(scratch_array(self._scratch, (self.num_nodes, width), np.float32))

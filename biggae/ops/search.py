@@ -1,5 +1,6 @@
-"""Exact top-k search, in blocks."""
+"""Scores of pairs, and exact top-k search by them, in blocks."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -15,7 +16,6 @@ ASKERS_AT_ONCE = 1024
 CANDIDATES_AT_ONCE = 8192
 GROUP = 64
 
-Scores = Callable[[np.ndarray, np.ndarray], Tensor]  # askers × candidates
 Known = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]  # as Adjacency.neighbours
 
 
@@ -26,33 +26,47 @@ class Top(NamedTuple):
     scores: np.ndarray
 
 
-def inner_products(z: Tensor) -> Scores:
-    def rows(nodes: np.ndarray) -> Tensor:
-        return take(z, torch.from_numpy(nodes))
+class Scorer(ABC):
+    @abstractmethod
+    def pairs(self, src: np.ndarray, dst: np.ndarray) -> np.ndarray:
+        """The float32 score of each pair of nodes."""
 
-    return lambda askers, candidates: rows(askers) @ rows(candidates).T
+    @abstractmethod
+    def matrix(self, askers: np.ndarray, candidates: np.ndarray) -> Tensor:
+        """The scores of all askers × candidates."""
+
+    def top(self, askers: np.ndarray, candidates: np.ndarray, known: Known, k: int) -> Top:
+        """Each asker's best of the sorted candidates, but for itself and its known neighbours."""
+        k = min(k, len(candidates))
+        found = Top(np.empty((len(askers), k), np.int64), np.empty((len(askers), k), np.float32))
+        for part in chunks(len(askers), ASKERS_AT_ONCE):
+            asking = askers[part]
+            rows, columns = _barred(asking, candidates, known)
+            best = torch.empty(len(asking), 0)
+            places = torch.empty(len(asking), 0, dtype=torch.int64)
+            for block in chunks(len(candidates), max(CANDIDATES_AT_ONCE, k)):
+                matrix = self.matrix(asking, candidates[block])
+                barred = slice(*columns.searchsorted([block.start, block.stop]))
+                matrix.numpy()[rows[barred], columns[barred] - block.start] = -np.inf
+                values, at = _contenders(matrix, k)
+                best, kept = torch.cat([best, values], dim=1).topk(k)
+                places = torch.cat([places, at + block.start], dim=1).gather(1, kept)
+            found.nodes[part], found.scores[part] = candidates[places.numpy()], best.numpy()
+        return found
 
 
-def exact_top(
-    scores: Scores, askers: np.ndarray, candidates: np.ndarray, known: Known, k: int
-) -> Top:
-    """Each asker's best of the sorted `candidates`, apart from itself and its known neighbours."""
-    k = min(k, len(candidates))
-    found = Top(np.empty((len(askers), k), np.int64), np.empty((len(askers), k), np.float32))
-    for part in chunks(len(askers), ASKERS_AT_ONCE):
-        asking = askers[part]
-        rows, columns = _barred(asking, candidates, known)
-        best = torch.empty(len(asking), 0)
-        places = torch.empty(len(asking), 0, dtype=torch.int64)
-        for block in chunks(len(candidates), max(CANDIDATES_AT_ONCE, k)):
-            matrix = scores(asking, candidates[block])
-            barred = slice(*columns.searchsorted([block.start, block.stop]))
-            matrix.numpy()[rows[barred], columns[barred] - block.start] = -np.inf
-            values, at = _contenders(matrix, k)
-            best, kept = torch.cat([best, values], dim=1).topk(k)
-            places = torch.cat([places, at + block.start], dim=1).gather(1, kept)
-        found.nodes[part], found.scores[part] = candidates[places.numpy()], best.numpy()
-    return found
+class InnerProduct(Scorer):
+    def __init__(self, z: Tensor) -> None:
+        self.z = z
+
+    def pairs(self, src: np.ndarray, dst: np.ndarray) -> np.ndarray:
+        z, scores = self.z.numpy(), np.empty(len(src), np.float32)
+        for part in chunks(len(src), 2048):
+            scores[part] = np.einsum("ij,ij->i", z[src[part]], z[dst[part]], dtype=np.float64)
+        return scores
+
+    def matrix(self, askers: np.ndarray, candidates: np.ndarray) -> Tensor:
+        return take(self.z, torch.from_numpy(askers)) @ take(self.z, torch.from_numpy(candidates)).T
 
 
 def _barred(

@@ -13,7 +13,7 @@ MAX_SKEW = 3.0  # the largest variance of a direction over the mean, before whit
 
 
 def smooth(table: Tensor, graph: WholeGraph, lazy: bool) -> Iterator[Tensor]:
-    """Yield the table after each further propagation, with rows of unit length.
+    """Yield the table after each further propagation, with rows of unit length. It is overwritten.
 
     Propagation alone would turn all rows one way. Whitening keeps the directions in use.
     A `lazy` walk stays put half the time; between two sides a plain one would oscillate.

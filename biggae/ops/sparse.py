@@ -87,7 +87,7 @@ class Groups:
 def move(value: Any, device: torch.device) -> Any:
     """Nested dataclasses and lists of tensors, on a device. A host copy goes via pinned memory."""
     if isinstance(value, Tensor):
-        if device.type == "cuda" and value.device.type == "cpu":
+        if device.type != "cpu" and value.device.type == "cpu":
             return value.pin_memory().to(device, non_blocking=True)
         return value.to(device)
     if isinstance(value, list):

@@ -1,9 +1,11 @@
 """Checkpoint storage: checksummed safetensors files, written whole or not at all."""
 
 import json
+import re
 import zlib
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +14,17 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from biggae.errors import BiggaeError, UserError
-from biggae.files import new_file
+from biggae.files import entries, new_file
 
 Tensors = dict[str, Tensor]
+UNTRAINED = "untrained"  # after --init-from, the first run's step 0, carried over
+START = "start"  # a table's start, while it is being computed
+NAMES = UNTRAINED, START
 
 
 class Damaged(UserError):
     def __init__(self, path: Path) -> None:
-        super().__init__(f"{path} is missing or damaged; run the training command again to mend it")
+        super().__init__(f"{path} is missing or damaged; restore it, or run training again")
         self.path = path
 
 
@@ -60,6 +65,19 @@ class Checkpoints:
     def weights(self, step: int) -> Tensors:
         return _read(self._path("weights", step))[0]
 
+    def has(self, name: str) -> bool:
+        return self._named(name).exists()
+
+    def read(self, name: str) -> tuple[Tensors, dict[str, Any]]:
+        """Tensors that belong to no step, and the facts stored with them."""
+        return _read(self._named(name))
+
+    def write(self, name: str, tensors: Tensors, facts: dict[str, Any] | None = None) -> None:
+        _write(self._named(name), tensors, facts or {})
+
+    def remove(self, name: str) -> None:
+        self._named(name).unlink(missing_ok=True)
+
     def save_weights(self, step: int, weights: Tensors) -> None:
         _write(self._path("weights", step), weights, {"step": step})
 
@@ -77,21 +95,43 @@ class Checkpoints:
             for step, path in self._files(kind).items():
                 if step not in kept:
                     path.unlink()
+        self.remove(START)
 
-    def discard_after(self, step: int) -> None:
-        for kind in ("state", "weights"):
-            for later, path in self._files(kind).items():
-                if later > step:
-                    path.unlink()
-        for leftover in self.folder.glob(".*.partial"):
-            leftover.unlink()
+    def discard(self) -> None:
+        for path in [*self._after(-1), *map(self._named, NAMES)]:
+            path.unlink(missing_ok=True)
+
+    def rewind(self, step: int) -> None:
+        """Clear away what came after a step. Checkpoints that could not be used are set aside."""
+        unusable = max(self.steps(), default=-1) > step
+        for path in self._after(step):
+            if unusable:
+                set_aside(path)
+            else:
+                path.unlink()  # weights whose state was never written
+        for pattern in (".*.partial", ".tmp*"):  # the second are safetensors' own
+            for leftover in self.folder.glob(pattern):
+                leftover.unlink()
+
+    def _after(self, step: int) -> list[Path]:
+        files = [*self._files("state").items(), *self._files("weights").items()]
+        return [path for later, path in files if later > step]
+
+    def _named(self, name: str) -> Path:
+        return self.folder / f"{name}.safetensors"
 
     def _path(self, kind: str, step: int) -> Path:
         return self.folder / f"{kind}-{step:08}.safetensors"
 
     def _files(self, kind: str) -> dict[int, Path]:
-        paths = self.folder.glob(f"{kind}-*.safetensors")
-        return {int(step): path for path in paths if (step := path.stem[len(kind) + 1 :]).isdigit()}
+        # Not by glob, which finds nothing in a folder that it may not read.
+        found = (re.fullmatch(rf"{kind}-(\d+)\.safetensors", name) for name in entries(self.folder))
+        return {int(match[1]): self.folder / match[0] for match in found if match}
+
+
+def set_aside(path: Path) -> None:
+    names = (path.with_suffix(f".set-aside-{number}") for number in count(1))
+    path.rename(next(name for name in names if not name.exists()))
 
 
 def _checksum(tensors: Tensors) -> int:
@@ -106,14 +146,18 @@ def _write(path: Path, tensors: Tensors, facts: dict[str, Any]) -> None:
     tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
     text = json.dumps({"facts": facts, "tensors_crc32": _checksum(tensors)})
     with new_file(path) as partial:
+        partial.touch()
+        usual_mode = partial.stat().st_mode  # safetensors ignores the umask
         try:
             save_file(tensors, partial, {"biggae": text, "crc32": str(zlib.crc32(text.encode()))})
         except SafetensorError as error:
             raise BiggaeError(f"cannot write {path}: {error}") from None
+        partial.chmod(usual_mode)
 
 
 def _read(path: Path, with_tensors: bool = True) -> tuple[Tensors, dict[str, Any]]:
     try:
+        path.open("rb").close()  # safetensors would call an unreadable file missing
         with safe_open(path, "pt") as file:
             metadata = file.metadata() or {}
             names = file.keys() if with_tensors else []

@@ -13,13 +13,14 @@ from typing import Any, Self
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from filelock import FileLock, Timeout
 
 from biggae.console import listed, warn
 from biggae.errors import UserError
 from biggae.files import (
     PathLike,
     entries,
+    exclusive,
+    is_broken_json,
     local_path,
     new_file,
     read_manifest,
@@ -28,13 +29,16 @@ from biggae.files import (
 )
 from biggae.graph.folder import Graph, Transform, sides_of
 from biggae.recipes.plan import Plan
-from biggae.runs.checkpoints import Checkpoints, Damaged, Progress
+from biggae.runs.checkpoints import UNTRAINED, Checkpoints, Damaged, Progress, Tensors
 
 FORMAT_VERSION = 1
 MANIFEST = "run.json"
 LOCK = ".lock"
 FITTED_GRAPH = "graph"  # where `fit` keeps the GRAPH
-_OWN_FILES = re.compile(r"metrics\.jsonl|inherited\.parquet|ids-(node|src|dst)\.parquet")
+_LEFTOVERS = (LOCK, ".graph.lock", ".graph.biggae-previous")
+_OWN_FILES = re.compile(
+    r"metrics\.jsonl|launch\.json|inherited\.parquet|ids-(node|src|dst)\.parquet"
+)
 
 
 class Run:
@@ -69,7 +73,7 @@ class Run:
         asked: dict[str, Any],
     ) -> Self:
         """Start a run, in place of any that is there. Files that are not a run's stay."""
-        Checkpoints(path / "checkpoints").discard_after(-1)
+        Checkpoints(path / "checkpoints").discard()
         for name in filter(_OWN_FILES.fullmatch, entries(path)):
             (path / name).unlink()
         manifest = {
@@ -132,6 +136,20 @@ class Run:
             warn(f"training of {self.path} is unfinished, at step {progress.step:,}")
         return progress
 
+    def weights(self, name: str | None = None) -> Tensors:
+        """The kept model, or one that `controls` names."""
+        if name == UNTRAINED:
+            return self.checkpoints.read(name)[0]
+        return self.checkpoints.weights(self.progress.kept_step if name is None else int(name))
+
+    def controls(self) -> dict[str, str]:
+        """What training is compared with, by the baseline's name."""
+        if not self.manifest["asked"]["init_from"]:
+            return {"untrained": "0"}
+        return ({"untrained": UNTRAINED} if self.checkpoints.has(UNTRAINED) else {}) | {
+            "carried": "0"
+        }
+
     def metrics(self) -> list[dict[str, Any]]:
         path = self.path / "metrics.jsonl"
         rows = []
@@ -146,43 +164,40 @@ class Run:
 
     def rewind(self, step: int) -> None:
         """Forget what came after a step."""
-        self.checkpoints.discard_after(step)
+        self.checkpoints.rewind(step)
         rows = [json.dumps(row) + "\n" for row in self.metrics() if row["step"] <= step]
         with new_file(self.path / "metrics.jsonl") as partial:
             partial.write_text("".join(rows))
 
 
-def _check_run_folder(path: Path) -> None:
+def _check_run_folder(path: Path, overwrite: bool) -> None:
     """Refuse a folder that is neither a RUN nor empty."""
     restore_folder(path / FITTED_GRAPH)
-    names = [name for name in entries(path) if name not in (LOCK, ".graph.biggae-previous")]
+    names = [name for name in entries(path) if name not in _LEFTOVERS]
     if (path / FITTED_GRAPH / "graph.json").exists():
         names.remove(FITTED_GRAPH)
-    if names and Run.find(path) is None:
+    if not names or Run.find(path):
+        return
+    if not (is_broken_json(path / MANIFEST) and Checkpoints(path / "checkpoints").steps()):
         raise UserError(
             f"{path} holds {listed(names, 3)} and is not a RUN; choose a new or empty folder"
         )
+    if not overwrite:
+        raise UserError(f"{path / MANIFEST} is damaged; give --overwrite to train again")
 
 
 @contextmanager
-def locked(path: Path) -> Iterator[None]:
-    """Keep other jobs out. The system drops the lock with its process, however that ends."""
-    _check_run_folder(path)
+def locked(path: Path, overwrite: bool) -> Iterator[None]:
+    """Claim a folder for one job's RUN."""
+    _check_run_folder(path, overwrite)
     created = not path.exists()
     path.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(path / LOCK)
     try:
-        lock.acquire(timeout=2)  # a restarted job may overlap the last moment of its forerunner
-    except Timeout:
-        raise UserError(f"another job is training in {path}; wait for it, or stop it") from None
-    try:
-        yield
+        with exclusive(path / LOCK, f"another job is training in {path}"):
+            yield
     finally:
-        if entries(path) == [LOCK]:  # a refused job leaves nothing behind
-            (path / LOCK).unlink()
-        lock.release()
         if created:
-            with suppress(OSError):
+            with suppress(OSError):  # a refused job leaves nothing behind
                 path.rmdir()
 
 

@@ -32,9 +32,9 @@ def check_compatible(run: Run, graph: Graph) -> None:
                 )
 
 
-def transferred_weights(run: Run, graph: Graph, edges: EdgeSet) -> Tensors:
-    """The kept weights. A new node's table row is the mean of its neighbours' over `edges`."""
-    weights = run.checkpoints.weights(run.progress.kept_step)
+def transferred_weights(run: Run, graph: Graph, edges: EdgeSet, name: str | None = None) -> Tensors:
+    """`run.weights(name)`. A new node's table row is the mean of its neighbours' over `edges`."""
+    weights = run.weights(name)
     old_rows = np.concatenate(
         [
             np.where(
@@ -44,7 +44,8 @@ def transferred_weights(run: Run, graph: Graph, edges: EdgeSet) -> Tensors:
         ]
     )
     known = old_rows >= 0
-    say(f"{graph.path}: {known.sum():,} nodes are known to {run.path}, {(~known).sum():,} new")
+    if name is None:
+        say(f"{graph.path}: {known.sum():,} nodes are known to {run.path}, {(~known).sum():,} new")
     if "table" in weights:
         if not known.any() and not run.plan.feature_width:
             raise UserError(
@@ -53,7 +54,7 @@ def transferred_weights(run: Run, graph: Graph, edges: EdgeSet) -> Tensors:
         table = large_matrix(graph.num_nodes, run.plan.table_width)
         torch.index_select(weights["table"], 0, torch.from_numpy(old_rows.clip(min=0)), out=table)
         table[torch.from_numpy(~known)] = 0
-        if stranded := _spread(table, known, graph.adjacency(edges)):
+        if (stranded := _spread(table, known, graph.adjacency(edges))) and name is None:
             say(f"{stranded:,} new nodes have no path to a known one; their table rows are zero")
         weights["table"] = table
     return weights

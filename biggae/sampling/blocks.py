@@ -1,5 +1,6 @@
 """Blocks: for a set of nodes, an unbiased estimate of their rows of Â."""
 
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -72,6 +73,7 @@ class BlockSampler:
         self.weights = None if adjacency.weights is None else as_tensor(adjacency.weights, device)
         self._strength = as_tensor(adjacency.strength, device)
         self._scale = (self._strength + 1).rsqrt_()
+        self._scale_in_use = threading.Lock()  # validation samples while a thread prefetches
         self.picker = choose_picker(sampler, self.indptr, self.indices)
 
     def degrees(self, nodes: Tensor) -> Tensor:
@@ -86,7 +88,7 @@ class BlockSampler:
     ) -> list[Block]:
         """One block per hop, from the output inwards."""
         blocks = []
-        with self._degrees_without(hidden):
+        with self._scale_in_use, self._degrees_without(hidden):
             for fanout in fanouts:
                 blocks.append(self._block(nodes, fanout, int(rng.integers(2**31)), hidden))
                 nodes = blocks[-1].input_nodes

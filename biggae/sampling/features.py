@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from biggae.graph.features import Features, SparseFeatures
+from biggae.graph.features import Features
 from biggae.ops.memory import as_tensor
 from biggae.ops.sparse import Csr, fetch
 
@@ -25,11 +26,11 @@ class FeatureStore:
     def __init__(self, features: Features, device: torch.device | str = "cpu") -> None:
         self.count, self.width = features.shape
         self.matrix: Tensor | Csr
-        if isinstance(features, SparseFeatures):
-            parts = features.indptr, features.indices, features.values
-            self.matrix = Csr(*(as_tensor(part, device) for part in parts))
-        else:
+        if isinstance(features, np.ndarray):
             self.matrix = as_tensor(features, device)
+        else:
+            parts = features.indptr, features.indices, features.data
+            self.matrix = Csr(*(as_tensor(part, device) for part in parts))
 
     def rows(self, nodes: Tensor) -> FeatureRows:
         if isinstance(self.matrix, Tensor):

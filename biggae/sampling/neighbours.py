@@ -1,13 +1,15 @@
 """Choosing neighbours: by DGL where it can, else by plain torch."""
 
 import os
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from importlib.util import find_spec
+from types import ModuleType
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from biggae.errors import UserError
 from biggae.ops.sparse import expand, take
 
 
@@ -19,21 +21,37 @@ class NeighbourPicker(Protocol):
         """
 
 
+def import_dgl() -> ModuleType:
+    os.environ["DGLBACKEND"] = "pytorch"  # else it prints to stdout and writes into HOME
+    import dgl
+
+    return dgl
+
+
 class DglPicker:
     def __init__(self, indptr: Tensor, indices: Tensor) -> None:
-        os.environ["DGLBACKEND"] = "pytorch"  # else it prints to stdout and writes into HOME
-        import dgl
-
-        self._dgl = dgl
+        self._dgl = dgl = import_dgl()
         # With CSC as its only format the graph wraps the mapped arrays, and an edge id is a slot.
         self._graph = dgl.graph(
             ("csc", (indptr, indices, indices[:0])), num_nodes=len(indptr) - 1
         ).formats("csc")
 
     def __call__(self, nodes: Tensor, fanout: int, seed: int) -> Tensor:
-        self._dgl.seed(seed)  # the generator is per thread, so seed on the one that samples
-        frontier = self._dgl.sampling.sample_neighbors(self._graph, nodes, fanout, copy_ndata=False)
-        return frontier.edata[self._dgl.EID]
+        return _sampling_thread(os.getpid()).submit(self._pick, nodes, fanout, seed).result()
+
+    def _pick(self, nodes: Tensor, fanout: int, seed: int) -> Tensor:
+        dgl = self._dgl
+        torch.get_num_threads()  # torch sets a thread's OpenMP count on first use; let it be first
+        dgl.utils.set_num_threads(1)  # for this thread alone
+        dgl.seed(seed)
+        frontier = dgl.sampling.sample_neighbors(self._graph, nodes, fanout, copy_ndata=False)
+        return frontier.edata[dgl.EID]
+
+
+@cache
+def _sampling_thread(process: int) -> ThreadPoolExecutor:
+    """DGL gives each thread a random stream by its order of first use, so one thread draws all."""
+    return ThreadPoolExecutor(max_workers=1)
 
 
 class TorchPicker:
@@ -66,6 +84,4 @@ def _distinct_below(limits: Tensor, count: int, generator: torch.Generator) -> T
 
 def choose_picker(name: str, indptr: Tensor, indices: Tensor) -> NeighbourPicker:
     usable = indptr.device.type == "cpu" and find_spec("dgl") is not None
-    if name == "dgl" and not usable:
-        raise UserError("--sampler dgl needs DGL installed; give --sampler torch")
     return DglPicker(indptr, indices) if usable and name != "torch" else TorchPicker(indptr)

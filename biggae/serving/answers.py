@@ -11,13 +11,14 @@ import pyarrow as pa
 from biggae.config import RecommendSettings, ScoreSettings
 from biggae.console import listed, say, warn
 from biggae.errors import UserError
-from biggae.evaluation.scorers import InnerProduct
 from biggae.graph.folder import Graph, Side
 from biggae.io.columns import end_columns
 from biggae.io.inputs import is_path, open_edges
 from biggae.io.outputs import PAIRS, write_tables
 from biggae.io.spill import chunks
 from biggae.metrics.heldout import HeldOut
+from biggae.ops.common_neighbours import sum_over_common
+from biggae.ops.search import InnerProduct
 from biggae.runs.folder import Run
 from biggae.serving.embedding import Embeddings, chosen_sides
 from biggae.serving.links import Links, LinkSearch, link_ranks
@@ -108,7 +109,7 @@ def write_recommendations(run: Run, output: Path, settings: RecommendSettings) -
 
     if settings.overall:
         links = search.overall(askers, _nodes(other), settings.overall)
-        shared = known.rows(links.src).multiply(known.rows(links.dst)).sum(axis=1)
+        shared = sum_over_common(known, np.ones(graph.num_nodes, np.float32), links.src, links.dst)
         more = {"rank": np.arange(len(shared)) + 1, "shared_neighbours": shared.astype(np.int64)}
         table = directory.table(links, (graph.sides[0], graph.sides[-1]), **more)
         rows = write_tables(output, PAIRS, [table])

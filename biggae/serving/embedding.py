@@ -14,7 +14,7 @@ from biggae.errors import BiggaeError, UserError
 from biggae.graph.folder import Graph, Side
 from biggae.io.vectors import to_arrow
 from biggae.nn.build import build_model
-from biggae.ops.memory import reuse_freed_buffers
+from biggae.ops.memory import tune_process
 from biggae.ops.propagation import WholeGraph
 from biggae.runs.folder import Run
 from biggae.runs.transfer import check_compatible, transferred_weights
@@ -22,22 +22,22 @@ from biggae.sampling.features import FeatureStore
 
 
 class Embeddings:
-    """The kept model's, or with `step` those of other stored weights."""
+    """The kept model's, or with `weights` those of another stored one."""
 
     def __init__(
-        self, run: Run, edges: EdgeSet, other: Graph | None = None, step: int | None = None
+        self, run: Run, edges: EdgeSet, other: Graph | None = None, weights: str | None = None
     ) -> None:
-        reuse_freed_buffers()
+        tune_process()
         self.graph = graph = other or run.graph
         self.dim = run.plan.dim
         if other:
             check_compatible(run, other)
-            weights = transferred_weights(run, other, edges)
+            tensors = transferred_weights(run, other, edges)
         else:
-            weights = run.checkpoints.weights(run.progress.kept_step if step is None else step)
-        table = weights.pop("table", None)
+            tensors = run.weights(weights)
+        table = tensors.pop("table", None)
         model = build_model(run.plan, graph).requires_grad_(False)
-        model.load_state_dict(weights)
+        model.load_state_dict(tensors)
         x = FeatureStore(graph.features(run.transform)) if run.transform else None
         scratch: Path | None = run.path if os.access(run.path, os.W_OK) else None
         self._whole = WholeGraph(graph.adjacency(edges), scratch)

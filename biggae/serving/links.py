@@ -12,7 +12,7 @@ from biggae.console import progress, say, warn
 from biggae.graph.pairs import pack_unordered
 from biggae.io.spill import chunks
 from biggae.ops.approximate import ApproximateSearch
-from biggae.ops.search import Known, Top, exact_top, inner_products
+from biggae.ops.search import InnerProduct, Known, Top
 
 EXACT_TO_SCORES = 50_000**2
 RESULTS_AT_ONCE = 1 << 18
@@ -44,7 +44,7 @@ class LinkSearch:
         k = min(k, len(candidates))
 
         def exactly(asking: np.ndarray) -> Top:
-            return exact_top(inner_products(self.z), asking, candidates, self.known, k)
+            return InnerProduct(self.z).top(asking, candidates, self.known, k)
 
         search = self._approximate(askers, candidates, k) or exactly
         with progress("search", len(askers), "nodes") as bar:

@@ -26,7 +26,11 @@ def write_embeddings(
         if ranks.world == 1:
             path = claim(output, EMBEDDINGS, overwrite)
         else:
-            folder = stack.enter_context(new_folder(_claim_folder(output))) if ranks.leads else None
+            folder = (
+                stack.enter_context(new_folder(_claim_folder(output), _is_part))
+                if ranks.leads
+                else None
+            )
             path = Path(ranks.exchange(str(folder))[0]) / f"part-{ranks.rank:05}.parquet"
             if not path.parent.is_dir():
                 raise UserError(f"rank {ranks.rank} cannot see {output}; write to shared storage")
@@ -42,8 +46,12 @@ def write_embeddings(
 def _claim_folder(output: Path) -> Path:
     restore_folder(output)
     for name in entries(output):
-        if kind_of(output / name) != EMBEDDINGS or not name.startswith("part-"):
+        if not _is_part(output / name):
             raise UserError(
                 f"{output} holds {name!r}, which is no part of it; choose another output"
             )
     return output
+
+
+def _is_part(path: Path) -> bool:
+    return path.name.startswith("part-") and kind_of(path) == EMBEDDINGS

@@ -1,11 +1,7 @@
 """The training loop: load, step, validate, save."""
 
 import math
-import signal
-import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import asdict
 
 import torch
@@ -14,14 +10,13 @@ from torch import Tensor
 from biggae.console import progress as progress_bar
 from biggae.errors import BiggaeError, Interrupted
 from biggae.recipes.plan import Plan
-from biggae.runs.checkpoints import Progress, Tensors
+from biggae.runs.checkpoints import Checkpoints, Progress, Tensors
 from biggae.runs.folder import Run
+from biggae.training.stopping import CheckpointClock, stop_signals
 from biggae.training.trainer import Trainer
 from biggae.training.validation import Validation
 
 CONFER_EVERY = 10  # steps between looks at the loss, the clock and signals
-MIN_CHECKPOINT_SECONDS = 120
-CHECKPOINT_SHARE = 0.02  # of training time, at most
 REAL_GAIN = 0.0005
 
 
@@ -42,8 +37,7 @@ class Loop:
         self._best: Tensors = {}
         self._best_is_saved = True
         self._began = time.monotonic() - progress.seconds
-        self._checkpoint_due = time.monotonic() + MIN_CHECKPOINT_SECONDS
-        self.checkpoint_seconds = 0.0
+        self.clock = CheckpointClock()
 
     def begin(self) -> None:
         """Validate and store the untrained model."""
@@ -55,7 +49,7 @@ class Loop:
         batches = self.trainer.batches(progress.step)
         total = plan.step_budget if self._steps is None else self._steps
         with (
-            _stop_signals() as signals,
+            stop_signals() as signals,
             progress_bar("train", total, "steps", progress.step) as bar,
         ):
             while not is_done(progress, plan, self._steps):
@@ -86,7 +80,7 @@ class Loop:
     def _confer(self, signals: list[int]) -> tuple[int, bool]:
         """Read the losses, and agree on whether to stop and whether a checkpoint is overdue."""
         loss = float(torch.stack(self._losses).double().sum())
-        own = [loss, max(signals, default=0), time.monotonic() > self._checkpoint_due]
+        own = [loss, max(signals, default=0), self.clock.overdue]
         reports = torch.stack(self.trainer.ranks.gather(torch.tensor(own, dtype=torch.float64)))
         self.progress.loss_sum += float(reports[:, 0].mean())
         self.progress.loss_steps += len(self._losses)
@@ -141,26 +135,26 @@ class Loop:
             self._best_is_saved = False
 
     def _checkpoint(self) -> None:
-        started, progress = time.monotonic(), self.progress
-        if self.run:
-            checkpoints, weights = self.run.checkpoints, self.trainer.weights()
-            if not all(tensor.sum().isfinite() for tensor in weights.values()):
-                raise self._diverged("the weights are")
-            if not self._keeps_best:
-                progress.kept_step = progress.step
-            if not self._best_is_saved and progress.kept_step != progress.step:
-                checkpoints.save_weights(progress.kept_step, self._best)
-            if progress.step not in checkpoints.steps():
-                checkpoints.save_weights(progress.step, weights)
-            progress.seconds, progress.asked_steps = self._seconds(), self._steps
-            progress.finished = is_done(progress, self.plan, self._steps)
-            checkpoints.save_state(progress, self.trainer.optimiser_state())
-            checkpoints.prune()
-            self._best_is_saved = True
-        self.trainer.ranks.exchange(None)  # no rank leaves before the checkpoint is safe
-        took = time.monotonic() - started
-        self.checkpoint_seconds += took
-        self._checkpoint_due = started + max(MIN_CHECKPOINT_SECONDS, took / CHECKPOINT_SHARE)
+        with self.clock.saving():
+            if self.run:
+                self._save(self.run.checkpoints)
+            self.trainer.ranks.exchange(None)  # no rank leaves before the checkpoint is safe
+
+    def _save(self, checkpoints: Checkpoints) -> None:
+        progress, weights = self.progress, self.trainer.weights()
+        if not all(tensor.sum().isfinite() for tensor in weights.values()):
+            raise self._diverged("the weights are")
+        if not self._keeps_best:
+            progress.kept_step = progress.step
+        if not self._best_is_saved and progress.kept_step != progress.step:
+            checkpoints.save_weights(progress.kept_step, self._best)
+        if progress.step not in checkpoints.steps():
+            checkpoints.save_weights(progress.step, weights)
+        progress.seconds, progress.asked_steps = self._seconds(), self._steps
+        progress.finished = is_done(progress, self.plan, self._steps)
+        checkpoints.save_state(progress, self.trainer.optimiser_state())
+        checkpoints.prune()
+        self._best_is_saved = True
 
     def _seconds(self) -> float:
         return time.monotonic() - self._began
@@ -180,17 +174,3 @@ def is_done(progress: Progress, plan: Plan, steps: int | None) -> bool:
     if steps is not None:
         return progress.step >= steps
     return progress.step >= plan.step_budget or 0 < plan.patience <= progress.stale
-
-
-@contextmanager
-def _stop_signals() -> Iterator[list[int]]:
-    """Collect SIGTERM and Ctrl-C, so that the step can finish and be saved."""
-    received: list[int] = []
-    in_main_thread = threading.current_thread() is threading.main_thread()
-    numbers = (signal.SIGTERM, signal.SIGINT) if in_main_thread else ()
-    before = {n: signal.signal(n, lambda number, _: received.append(number)) for n in numbers}
-    try:
-        yield received
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)

@@ -3,6 +3,7 @@
 import atexit
 import json
 import os
+import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -25,6 +26,7 @@ class Ranks:
     rank: int = 0
     world: int = 1
     device: torch.device = torch.device("cpu")  # noqa: RUF009
+    group: dist.ProcessGroup | None = None  # if not the default one
 
     @property
     def leads(self) -> bool:
@@ -35,7 +37,7 @@ class Ranks:
         if self.world > 1:
             for part in tensor.detach().view(-1).split(1 << 24):
                 staged = part.to(self.device)
-                dist.broadcast(staged, 0)
+                dist.broadcast(staged, 0, self.group)
                 part.copy_(staged)
 
     def gather(self, tensor: Tensor, lengths: list[int] | None = None) -> list[Tensor]:
@@ -46,7 +48,7 @@ class Ranks:
         shape = self.world, max(lengths), *tensor.shape[1:]
         parts = torch.empty(shape, dtype=tensor.dtype, device=self.device)
         parts[self.rank, : len(tensor)] = tensor
-        dist.all_gather(list(parts), parts[self.rank].clone())
+        dist.all_gather(list(parts), parts[self.rank].clone(), self.group)
         return [
             part[:length].to(tensor.device) for part, length in zip(parts, lengths, strict=True)
         ]
@@ -71,7 +73,9 @@ class Ranks:
             return model
         # The argument's successor, forward_sync_buffers, is missing from older versions of torch.
         with warnings.catch_warnings(action="ignore", category=FutureWarning):
-            wrapped = nn.parallel.DistributedDataParallel(model, broadcast_buffers=False)
+            wrapped = nn.parallel.DistributedDataParallel(
+                model, broadcast_buffers=False, process_group=self.group
+            )
         wrapped.register_comm_hook(self, _mean_in_rank_order)
         return wrapped
 
@@ -100,7 +104,6 @@ def choose_device(name: str) -> torch.device:
         )
     if ":" in name and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > 1:
         raise UserError(f"--device {name} would put every rank on one GPU; give --device cuda")
-    torch.cuda.set_device(index)
     return torch.device("cuda", index)
 
 
@@ -108,6 +111,8 @@ def choose_device(name: str) -> torch.device:
 def join_ranks(device_name: str) -> Iterator[Ranks]:
     """Join the job that torchrun started, if it started one."""
     device = choose_device(device_name)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
     if "RANK" not in os.environ or "WORLD_SIZE" not in os.environ:
         yield Ranks(device=device)
         return
@@ -118,13 +123,18 @@ def join_ranks(device_name: str) -> Iterator[Ranks]:
         if os.environ.get("LOCAL_WORLD_SIZE") == str(world):
             attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
             store = dist.PrefixStore(f"attempt-{attempt}", store)
-        backend = "nccl" if device.type == "cuda" else "gloo"
+        backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
         dist.init_process_group(backend, store=store, rank=rank, world_size=world, timeout=TIMEOUT)
         atexit.register(_leave)
+    # A group that the user's script made for NCCL alone refuses the host's tensors.
+    serves = device.type != "cpu" or "cpu:" in dist.get_backend_config()
+    group = None if serves else dist.new_group(backend="gloo", timeout=TIMEOUT)
     try:
-        yield Ranks(dist.get_rank(), dist.get_world_size(), device)
-    except RuntimeError as error:
-        if "by peer" not in str(error) and not isinstance(error, dist.DistError):
+        yield Ranks(dist.get_rank(), dist.get_world_size(), device, group)
+    except BaseException as error:
+        atexit.unregister(_leave)  # with a rank gone, leaving waits out NCCL's whole timeout
+        lost = isinstance(error, RuntimeError) and "by peer" in str(error)
+        if not (lost or isinstance(error, dist.DistError)):
             raise
         raise BiggaeError(
             f"rank {dist.get_rank()} lost contact with another rank, whose message has the cause"
@@ -132,5 +142,19 @@ def join_ranks(device_name: str) -> Iterator[Ranks]:
 
 
 def _leave() -> None:
-    if dist.is_initialized():
+    if dist.is_initialized() and not hasattr(sys, "last_value"):  # set by an uncaught error
         dist.destroy_process_group()
+
+
+@contextmanager
+def repeatable(device: torch.device) -> Iterator[None]:
+    """A GPU adds a gather's gradients in racing order, unless it is told not to."""
+    if device.type == "cpu" or torch.are_deterministic_algorithms_enabled():
+        yield
+        return
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)

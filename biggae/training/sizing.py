@@ -1,13 +1,13 @@
 """How much memory a plan needs, and where its large arrays should lie."""
 
 import os
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 
 import torch
 
 from biggae.errors import UserError
 from biggae.graph.folder import Graph
-from biggae.ops.memory import available_bytes
+from biggae.limits import available_bytes
 from biggae.recipes.plan import Plan
 from biggae.training.validation import MAX_EDGES, WIDE_FANOUT
 
@@ -57,6 +57,11 @@ class Needs:
             mapped=8 * (nodes + slots) + 4 * slots * graph.summary["weighted"] + features,
         )
 
+    @property
+    def on_device(self) -> int:
+        """With everything on a GPU but rank 0's second table, which stays on the host."""
+        return self.table + self.step + self.validation + self.mapped
+
     def on_host(self, ranks: int) -> int:
         return ranks * (BASE_BYTES + self.table + self.step) + self.leader + self.validation
 
@@ -65,10 +70,11 @@ def place(needs: Needs, device: torch.device, sampler: str) -> torch.device:
     """The home of the adjacency, features and table. Refuses a plan that cannot fit."""
     ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     home, required = torch.device("cpu"), needs.on_host(ranks)
-    if device.type == "cuda":
+    if device.type != "cpu":
         free = torch.cuda.mem_get_info(device)[0]
-        if sampler != "dgl" and sum(astuple(needs)) < 0.8 * free:
-            home, required = device, ranks * BASE_BYTES + 2 * needs.leader
+        if sampler != "dgl" and needs.on_device < 0.8 * free:
+            # A checkpoint passes through the host.
+            home, required = device, ranks * BASE_BYTES + needs.table + needs.leader
     if required > (available := available_bytes()):
         flags = "--batch-size or --fanout"
         if needs.table > needs.step:

@@ -1,6 +1,5 @@
 """Start, resume or extend a run."""
 
-import os
 import time
 from contextlib import nullcontext
 from dataclasses import asdict, replace
@@ -15,11 +14,12 @@ from biggae.errors import BiggaeError, UserError
 from biggae.graph.folder import Graph, Transform
 from biggae.graph.lineage import inherit
 from biggae.recipes.plan import Plan, Shape, continued, resolve
-from biggae.runs.checkpoints import Damaged, Progress, Tensors
+from biggae.runs.checkpoints import UNTRAINED, Damaged, Progress, Tensors
 from biggae.runs.folder import Run, locked
 from biggae.runs.transfer import check_compatible, transferred_weights
+from biggae.training.launch import Launch
 from biggae.training.loop import Loop, is_done
-from biggae.training.ranks import Ranks, join_ranks
+from biggae.training.ranks import Ranks, choose_device, join_ranks, repeatable
 from biggae.training.sizing import Needs, gibibytes, place
 from biggae.training.start import initialise
 from biggae.training.trainer import Trainer
@@ -35,17 +35,18 @@ def train_run(
     changes: dict[str, Any] | None = None,
 ) -> dict[str, Any]:
     """`changes` replaces fields of the resolved plan, for ablations."""
-    with join_ranks(settings.device) as ranks, locked(output) if ranks.leads else nullcontext():
+    with (
+        join_ranks(settings.device) as ranks,
+        locked(output, overwrite) if ranks.leads else nullcontext(),
+        repeatable(ranks.device),
+    ):
         ranks.check_same("graph", graph.hash)
         ranks.check_same(
             "set of flags", [_asked(settings), settings.steps, settings.checkpoint_every]
         )
-        # torchrun restarts a job with the same flags, and that must not begin it again.
-        overwrite = overwrite and os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") == "0"
-        run = Run.find(output) if ranks.leads else None
-        run = None if overwrite else run
-        agreed = None
+        launch, run, agreed = Launch(ranks), None, None
         if ranks.leads:
+            run = None if overwrite and not launch.made(output) else Run.find(output)
             plan, transform = _plan(graph, settings, run, output)
             agreed = [asdict(replace(plan, **changes or {})), transform]
         stored, transform = ranks.exchange(agreed)[0]
@@ -53,6 +54,9 @@ def train_run(
             trainer = _trainer(graph, Plan.from_json(stored), transform, ranks, settings)
             if ranks.leads and run is None:
                 run = Run.create(output, graph, trainer.plan, transform, _asked(settings))
+            if run:
+                run.point_at(graph)
+                launch.record(output)
             loop = _resumed_or_begun(trainer, run, settings)
             if not loop.progress.finished:
                 loop.train()
@@ -61,6 +65,12 @@ def train_run(
                 "the GPU is out of memory; lower --batch-size, --fanout or --dim"
             ) from None
         return _summary(loop, output)
+
+
+def check_trainable(graph: Graph, output: Path, settings: TrainSettings, overwrite: bool) -> None:
+    """Raise what `train_run` would refuse, and change nothing."""
+    plan, _ = _plan(graph, settings, None if overwrite else Run.find(output), output)
+    place(Needs.of(plan, graph), choose_device(settings.device), settings.sampler)
 
 
 def _asked(settings: TrainSettings) -> dict[str, Any]:
@@ -78,7 +88,6 @@ def _plan(
     asked = _asked(settings)
     changed = [name for name in asked if run and run.manifest["asked"].get(name) != asked[name]]
     if run and not changed:
-        run.point_at(graph)
         return run.plan, run.transform
 
     if settings.init_from is None:
@@ -89,7 +98,7 @@ def _plan(
         if earlier.path.resolve() == output.resolve():
             raise UserError("--init-from names the output; write the new run to another folder")
         check_compatible(earlier, graph)
-        _ = earlier.graph, earlier.progress  # fail before the output is touched
+        _ = earlier.graph, earlier.weights()  # fail before the output is touched
         transform = earlier.transform
         plan = continued(settings, Shape.of(graph, transform), earlier.plan)
     if run and (plan != run.plan or "init_from" in changed):
@@ -147,7 +156,7 @@ def _restore(trainer: Trainer, run: Run) -> Progress | None:
             _load(trainer.weights(), checkpoints.weights(step))
             state = checkpoints.state(step)
         except Damaged as damaged:
-            warn(f"{damaged.path} is missing or damaged; falling back to the checkpoint before")
+            warn(f"{damaged.path} is missing or damaged; setting that checkpoint aside")
             continue
         _load(trainer.optimiser_state(), state)
         trainer.inherited = run.inherited
@@ -159,10 +168,14 @@ def _restore(trainer: Trainer, run: Run) -> Progress | None:
 def _begin(trainer: Trainer, run: Run, settings: TrainSettings) -> None:
     run.rewind(-1)
     if settings.init_from is None:
-        initialise(trainer)
+        initialise(trainer, run.checkpoints)
     else:
         earlier = Run.open(settings.init_from)
         trainer.inherited = inherit(earlier.graph, earlier.inherited, trainer.graph)
+        if untrained := earlier.controls().get("untrained"):
+            run.checkpoints.write(
+                UNTRAINED, transferred_weights(earlier, trainer.graph, "train", untrained)
+            )
         _load(trainer.weights(), transferred_weights(earlier, trainer.graph, "train"))
     run.begin(trainer.graph, trainer.inherited)
 
@@ -194,7 +207,7 @@ def _summary(loop: Loop, output: Path) -> dict[str, Any]:
         "kept_step": progress.kept_step,
         "validation": progress.kept,
         "seconds": progress.seconds,
-        "checkpoint_seconds": loop.checkpoint_seconds,
+        "checkpoint_seconds": loop.clock.spent,
         "nodes_without_training_edges": loop.trainer.graph.summary["nodes_without_training_edges"],
         "settings": asdict(plan),
     }

@@ -15,7 +15,7 @@ from biggae.graph.folder import Graph, Transform, digest
 from biggae.io.spill import allocate
 from biggae.metrics.heldout import HeldOut
 from biggae.nn.build import build_model
-from biggae.ops.memory import large_matrix, reuse_freed_buffers
+from biggae.ops.memory import large_matrix, tune_process
 from biggae.ops.propagation import WholeGraph
 from biggae.ops.sparse import move
 from biggae.recipes.plan import Plan
@@ -43,7 +43,7 @@ class Trainer:
         sampler: str = "auto",
         home: torch.device = CPU,
     ) -> None:
-        reuse_freed_buffers()
+        tune_process()
         self.graph, self.plan, self.home = graph, plan, home
         self.inherited: np.ndarray | None = None  # pairs that validation must leave out
         self.ranks = ranks = ranks or Ranks()
@@ -133,11 +133,11 @@ def _input_features(
     if not plan.precompute:
         return x
 
-    def propagate(folder: Path) -> None:
+    def propagate(folder: Path, _: Path) -> None:
         assert isinstance(x.matrix, Tensor)
         whole = WholeGraph(graph.adjacency("train"))
         into = allocate(folder / "matrix.npy", (x.count, x.width), np.float32)
         whole.fill(whole.propagated(x.matrix), torch.from_numpy(into))
 
-    arrays = graph.derived(f"propagated-{digest(transform)[:12]}", propagate)
+    arrays = graph.derived.get(f"propagated-{digest(transform)[:12]}", propagate)
     return FeatureStore(arrays["matrix"], home)

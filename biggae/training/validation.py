@@ -9,7 +9,7 @@ from torch import Tensor
 
 from biggae.graph.folder import Graph
 from biggae.metrics import estimates
-from biggae.metrics.heldout import HeldOut, known_places, sample_of
+from biggae.metrics.heldout import HeldOut, KnownCandidates, sample_of
 from biggae.nn.base import AutoEncoder
 from biggae.ops.sparse import Groups, move, take
 from biggae.sampling.batches import BatchSource
@@ -43,11 +43,11 @@ class Validator:
         edges = held.edges[:, sample_of(len(held), MAX_EDGES)]
         negatives = held.negatives[:, sample_of(held.negatives.shape[1], MAX_EDGES)]
         self.noise = NOISE_PER_EDGE / edges.shape[1] ** 0.5  # in a difference of two qualities
-        candidates = graph.candidates()
+        candidates = held.candidates
         parts = [*edges, *negatives, candidates]
         nodes = Groups.of(torch.from_numpy(np.concatenate(parts)))
         self._rows = nodes.labels.split(list(map(len, parts)))
-        self._known = known_places(graph.adjacency("all"), edges[0, :MAX_RANKED], candidates)
+        self._known = KnownCandidates(graph.adjacency("all"), candidates)(edges[0, :MAX_RANKED])
 
         first, *inner = source.plan.sampled_fanouts
         fanouts = [-1 if first < 0 else max(first, WIDE_FANOUT), *inner]

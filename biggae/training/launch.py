@@ -1,0 +1,42 @@
+"""Whether torchrun has restarted these ranks, or a user has started a new job.
+
+Restarted ranks get the same flags, and --overwrite must not begin their run again. torchrun's own
+count of restarts misses those for a change of members, but some agent always outlives its ranks.
+"""
+
+import json
+import os
+import socket
+from pathlib import Path
+
+import psutil
+
+from biggae.files import is_broken_json, write_json
+from biggae.training.ranks import Ranks
+
+RECORD = "launch.json"
+
+
+class Launch:
+    def __init__(self, ranks: Ranks) -> None:
+        own = None
+        if job := os.environ.get("TORCHELASTIC_RUN_ID"):
+            own = [f"{job} {_identity(os.getppid())}", _identity(os.getpid())]
+        self._members = [member for member in ranks.exchange(own) if member]
+
+    def made(self, run: Path) -> bool:
+        """Whether earlier ranks of one of these agents worked on that run."""
+        path = run / RECORD
+        if not path.exists() or is_broken_json(path):
+            return False
+        before = json.loads(path.read_bytes())["members"]
+        agents = {agent for agent, _ in self._members}
+        return any(member[0] in agents and member not in self._members for member in before)
+
+    def record(self, run: Path) -> None:
+        if self._members:
+            write_json(run / RECORD, {"members": self._members})
+
+
+def _identity(pid: int) -> str:
+    return f"{socket.gethostname()} {pid} {psutil.Process(pid).create_time()}"
