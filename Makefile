@@ -16,6 +16,7 @@ lint: .venv/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 # Fails where torch sees no GPU, so that skipped tests cannot pass for a check.
 gpu-check: .venv/.installed-dev

@@ -38,7 +38,8 @@ class Biggae:
         self, graph: Path, nodes: Path | None, batch_size: int | None, seed: int = 0
     ) -> None:
         from biggae.config import TrainSettings
-        from biggae.recipes.plan import Shape, resolve
+        from biggae.recipes.plan import Shape
+        from biggae.recipes.presets import resolve
         from biggae.training.ranks import join_ranks
         from biggae.training.sizing import Needs, place
         from biggae.training.start import initialise
@@ -64,13 +65,14 @@ class Biggae:
     @torch.no_grad()
     def embeddings(self) -> Tensor:
         """With the usual blend: choosing one on the validation edges would flatter the curve."""
+        from biggae.nn.autoencoder import Layerwise
+        from biggae.ops.features import FeatureStore
         from biggae.ops.propagation import WholeGraph
-        from biggae.sampling.features import FeatureStore
 
         graph, trainer = self.graph, self.trainer
         whole = WholeGraph(graph.adjacency("train"))
         x = FeatureStore(graph.features(graph.transform)) if graph.transform else None
-        return whole.fill(trainer.model.layerwise(whole, x, trainer.table))
+        return whole.fill(Layerwise(trainer.model, whole, x, trainer.table).embeddings)
 
 
 class BiggaeVgae(Biggae):

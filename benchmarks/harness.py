@@ -1,5 +1,6 @@
 """What the benchmarks share: data, separate processes, stored results and tables."""
 
+import hashlib
 import importlib
 import json
 import os
@@ -69,15 +70,23 @@ def in_process(
     return json.loads(done.stdout.splitlines()[-1])
 
 
+def code_version() -> str:
+    """A hash of the package and the benchmarks. Unlike a commit's, it sees uncommitted changes."""
+    files = sorted(path for top in ("biggae", "benchmarks") for path in (ROOT / top).rglob("*.py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()[:12]
+
+
 class Results:
-    """Rows on disk, one line each, so that a stopped benchmark goes on where it was."""
+    """Rows on disk, so that a stopped benchmark goes on where it was, until the code changes."""
 
     def __init__(self, name: str) -> None:
         self.path = RESULTS / f"{name}.jsonl"
+        self._code = code_version()
         WORK.mkdir(parents=True, exist_ok=True)
 
     def rows(self, **key: Any) -> list[Row]:
         lines = self.path.read_text().splitlines() if self.path.exists() else []
+        key |= {"code": self._code}
         return [
             row for row in map(json.loads, lines) if all(row.get(k) == v for k, v in key.items())
         ]
@@ -88,7 +97,7 @@ class Results:
     def once(self, measure: Callable[[], Row], **key: Any) -> Row:
         if found := self.rows(**key):
             return found[0]
-        row = key | measure()
+        row = key | measure() | {"code": self._code}
         with self.path.open("a") as file:
             file.write(json.dumps(row) + "\n")
         brief = {name: value for name, value in row.items() if not isinstance(value, list | dict)}

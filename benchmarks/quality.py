@@ -26,7 +26,7 @@ from biggae.evaluation.evaluate import baselines
 from biggae.graph.folder import Graph
 from biggae.ops.search import InnerProduct
 from biggae.runs.folder import Run
-from biggae.serving.embedding import Embeddings
+from biggae.serving.embedding import EmbeddingCache
 from biggae.training.train import train_run
 
 RESULTS = Results("quality")
@@ -57,9 +57,9 @@ def _trained(
     graph = Graph.open(path)
     with TemporaryDirectory(dir=WORK) as folder:
         seconds = train_run(graph, Path(folder), TrainSettings(**flags), changes=plan)["seconds"]
-        run = Run.open(folder)
-        found = quality(graph, InnerProduct(Embeddings(run, "train").matrix()), split)
-        for name, scorer in baselines(run) if controls else ():
+        matrices = EmbeddingCache(Run.open(folder))
+        found = quality(graph, InnerProduct(matrices("train")), split)
+        for name, scorer in baselines(matrices) if controls else ():
             found |= {
                 f"{name}_{key}": value for key, value in quality(graph, scorer, split).items()
             }

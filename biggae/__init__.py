@@ -1,12 +1,15 @@
 """Graph auto-encoders for graphs with millions of nodes. Each command is a function here."""
 
+from importlib import import_module
 from typing import Any
 
 from biggae.api import (
     dataset,
     embed,
     evaluate,
+    export,
     fit,
+    load,
     match,
     prepare,
     recommend,
@@ -20,11 +23,14 @@ __version__ = "0.1.0"
 __all__ = [
     "BiggaeError",
     "GraphAutoEncoder",
+    "TrainedModel",
     "UserError",
     "dataset",
     "embed",
     "evaluate",
+    "export",
     "fit",
+    "load",
     "match",
     "prepare",
     "recommend",
@@ -32,11 +38,10 @@ __all__ = [
     "score",
     "train",
 ]
+_ON_DEMAND = {"GraphAutoEncoder": "biggae.estimator", "TrainedModel": "biggae.serving.model"}
 
 
 def __getattr__(name: str) -> Any:
-    if name == "GraphAutoEncoder":  # on demand, since it imports scikit-learn
-        from biggae.estimator import GraphAutoEncoder
-
-        return GraphAutoEncoder
+    if name in _ON_DEMAND:  # since they import torch
+        return getattr(import_module(_ON_DEMAND[name]), name)
     raise AttributeError(f"module 'biggae' has no attribute {name!r}")

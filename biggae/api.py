@@ -5,12 +5,13 @@ Imports are inside the functions, so that `import biggae` and `--help` need no t
 
 import shlex
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from biggae.config import (
     EmbedSettings,
     EvaluateSettings,
     PrepareSettings,
+    PropagationSettings,
     RecommendSettings,
     ScoreSettings,
     Settings,
@@ -19,6 +20,11 @@ from biggae.config import (
 )
 from biggae.console import say
 from biggae.files import PathLike, local_path
+
+if TYPE_CHECKING:
+    from biggae.graph.folder import Graph
+    from biggae.serving.model import TrainedModel
+    from biggae.training.loop import Callback
 
 Summary = dict[str, Any]
 NOT_IN_FIT = {"graph", "embeddings"}  # settings that are about another graph or other vectors
@@ -33,7 +39,7 @@ def prepare(edges: Any, output: PathLike, *, overwrite: bool = False, **settings
     )
 
 
-def _described(graph: Any) -> Summary:
+def _described(graph: "Graph") -> Summary:
     return graph.summary | {"graph": str(graph.path), "hash": graph.hash}
 
 
@@ -43,6 +49,7 @@ def train(
     *,
     config: PathLike | None = None,
     overwrite: bool = False,
+    callback: "Callback | None" = None,
     **settings: Any,
 ) -> Summary:
     """Train on a GRAPH. The same command resumes an unfinished RUN."""
@@ -52,25 +59,24 @@ def train(
     opened = Graph.open(graph)
     from biggae.training.train import train_run
 
-    return train_run(opened, local_path(output), chosen, overwrite)
+    return train_run(opened, local_path(output), chosen, overwrite, callback=callback)
 
 
 def embed(run: PathLike, output: PathLike, *, overwrite: bool = False, **settings: Any) -> Summary:
     """Write every node's embedding. The inner product of two is their score."""
-    from biggae.runs.folder import Run
     from biggae.serving.writing import write_embeddings
 
-    chosen = EmbedSettings.build(settings)
-    return write_embeddings(Run.open(run), local_path(output), chosen, overwrite)
+    return write_embeddings(run, local_path(output), EmbedSettings.build(settings), overwrite)
 
 
 def evaluate(run: PathLike, **settings: Any) -> Summary:
     """Measure a RUN on its test edges, beside baselines."""
     from biggae.evaluation.evaluate import evaluate_run
     from biggae.runs.folder import Run
+    from biggae.serving.embedding import EmbeddingCache
 
     chosen = EvaluateSettings.build(settings)
-    return evaluate_run(Run.open(run), chosen.ks, chosen.embeddings)
+    return evaluate_run(EmbeddingCache(Run.open(run, chosen.encoder)), chosen.ks, chosen.embeddings)
 
 
 def score(
@@ -78,11 +84,12 @@ def score(
 ) -> Summary:
     """Score given pairs, with a calibrated probability."""
     from biggae.io.outputs import PAIRS, claim
-    from biggae.runs.folder import Run
     from biggae.serving.answers import write_scores
+    from biggae.serving.export import open_model
 
-    path = claim(output, PAIRS, overwrite, [pairs])
-    return write_scores(Run.open(run), pairs, path, ScoreSettings.build(settings))
+    chosen, path = ScoreSettings.build(settings), claim(output, PAIRS, overwrite, [pairs])
+    model = open_model(run, chosen.edges, chosen.encoder, calibrated=True)
+    return write_scores(model, pairs, path, chosen)
 
 
 def recommend(
@@ -90,31 +97,53 @@ def recommend(
 ) -> Summary:
     """Predict new links: each node's best, or the graph's."""
     from biggae.io.outputs import PAIRS, claim
-    from biggae.runs.folder import Run
     from biggae.serving.answers import write_recommendations
+    from biggae.serving.export import open_model
 
     chosen = RecommendSettings.build(settings)
-    return write_recommendations(
-        Run.open(run), claim(output, PAIRS, overwrite, [chosen.ids]), chosen
-    )
+    path = claim(output, PAIRS, overwrite, [chosen.ids])
+    return write_recommendations(open_model(run, chosen.edges, chosen.encoder), path, chosen)
 
 
-def match(run: PathLike, output: PathLike, *, overwrite: bool = False) -> Summary:
+def match(
+    run: PathLike, output: PathLike, *, overwrite: bool = False, encoder: Any = None
+) -> Summary:
     """Pair nodes off, each at most once, for the highest total score."""
     from biggae.io.outputs import PAIRS, claim
-    from biggae.runs.folder import Run
     from biggae.serving.answers import write_matches
+    from biggae.serving.export import open_model
 
-    return write_matches(Run.open(run), claim(output, PAIRS, overwrite))
+    path = claim(output, PAIRS, overwrite)
+    return write_matches(open_model(run, "all", encoder), path)
 
 
-def report(run: PathLike, output: PathLike, *, overwrite: bool = False) -> Summary:
+def report(
+    run: PathLike, output: PathLike, *, overwrite: bool = False, encoder: Any = None
+) -> Summary:
     """Write one HTML page on a RUN's quality."""
     from biggae.evaluation.report import write_report
     from biggae.io.outputs import REPORT, claim
     from biggae.runs.folder import Run
 
-    return write_report(Run.open(run), claim(output, REPORT, overwrite))
+    return write_report(Run.open(run, encoder), claim(output, REPORT, overwrite))
+
+
+def export(
+    run: PathLike, output: PathLike, *, overwrite: bool = False, encoder: Any = None
+) -> Summary:
+    """Write a MODEL folder that answers by itself, with no GRAPH, no encoder and no DGL."""
+    from biggae.runs.folder import Run
+    from biggae.serving.export import export_run
+
+    return export_run(Run.open(run, encoder), local_path(output), overwrite)
+
+
+def load(run: PathLike, **settings: Any) -> "TrainedModel":
+    """A RUN or a MODEL in memory, to call `recommend`, `score` and `embeddings` on."""
+    from biggae.serving.export import open_model
+
+    chosen = PropagationSettings.build(settings)
+    return open_model(run, chosen.edges, chosen.encoder, calibrated=True).in_memory()
 
 
 def dataset(name: str, output: PathLike, **settings: Any) -> Summary:
@@ -132,40 +161,41 @@ def fit(
     run: PathLike | None = None,
     config: PathLike | None = None,
     overwrite: bool = False,
+    callback: "Callback | None" = None,
     **settings: Any,
 ) -> Summary:
     """Go from an edge list to embeddings: prepare, train, embed and evaluate."""
     settings = _over_config(config, settings)
     stages: dict[type[Settings], dict[str, Any]] = {
-        kind: {name: settings.pop(name) for name in kind.declared() & settings.keys() - NOT_IN_FIT}
+        kind: {name: settings[name] for name in kind.declared() & settings.keys() - NOT_IN_FIT}
         for kind in (TrainSettings, EmbedSettings, EvaluateSettings)
     }
+    later = {name for chosen in stages.values() for name in chosen}
     # Every stage's mistakes are found before the first replaces anything.
-    preparing, training, embedding = (
-        PrepareSettings.build(settings),
-        TrainSettings.build(stages[TrainSettings]),
-        EmbedSettings.build(stages[EmbedSettings]),
-    )
+    preparing = PrepareSettings.build({name: settings[name] for name in settings.keys() - later})
+    training = TrainSettings.build(stages[TrainSettings])
+    embedding = EmbedSettings.build(stages[EmbedSettings])
     EvaluateSettings.build(stages[EvaluateSettings])
-    from biggae.graph.folder import Graph
+    from biggae.graph.folder import chosen_sides
     from biggae.graph.prepare import prepare_graph
     from biggae.io.outputs import EMBEDDINGS, claim, protect_inputs
     from biggae.runs.folder import FITTED_GRAPH, locked
-    from biggae.serving.embedding import chosen_sides
-    from biggae.training.train import check_trainable
+    from biggae.serving.writing import check_sigma
+    from biggae.training.train import check_settings, check_trainable, train_run
 
+    check_settings(training)
     inputs = [edges, *preparing.inputs().values()]
     path = claim(output, EMBEDDINGS, overwrite, [*inputs, config])
     folder = Path(f"{path}.run") if run is None else local_path(run)
     protect_inputs(folder, inputs)
 
-    def check(graph: Graph) -> None:
-        chosen_sides(graph, embedding.side)
-        check_trainable(graph, folder, training, overwrite)
+    def check(graph: "Graph") -> None:
+        chosen_sides(graph.sides, embedding.side)
+        check_sigma(embedding, check_trainable(graph, folder, training, overwrite).model)
 
     with locked(folder, overwrite):
-        graph = _described(prepare_graph(edges, folder / FITTED_GRAPH, preparing, overwrite, check))
-    trained = train(folder / FITTED_GRAPH, folder, overwrite=overwrite, **stages[TrainSettings])
+        graph = prepare_graph(edges, folder / FITTED_GRAPH, preparing, overwrite, check)
+    trained = train_run(graph, folder, training, overwrite, callback=callback)
     written = embed(folder, path, overwrite=overwrite, **stages[EmbedSettings])
     measured = evaluate(folder, **stages[EvaluateSettings])
     quoted = shlex.quote(f"./{folder}" if str(folder).startswith("-") else str(folder))
@@ -173,7 +203,12 @@ def fit(
         f"next, try:\n  biggae recommend {quoted} -o links.parquet --top 10\n"
         f"  biggae report {quoted} -o report.html"
     )
-    return graph | trained | measured | {"output": written["output"], "dim": written["dim"]}
+    return (
+        _described(graph)
+        | trained
+        | measured
+        | {"output": written["output"], "dim": written["dim"]}
+    )
 
 
 def _over_config(config: PathLike | None, settings: dict[str, Any]) -> dict[str, Any]:

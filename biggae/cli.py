@@ -38,7 +38,8 @@ def _option(declared: Field) -> click.Option:
 
 
 def _options(*kinds: type[config.Settings], without: Sequence[str] = ()) -> Iterator[click.Option]:
-    return (_option(field) for kind in kinds for field in fields(kind) if field.name not in without)
+    declared = {field.name: field for kind in kinds for field in fields(kind)}
+    return (_option(field) for name, field in declared.items() if name not in without)
 
 
 def _output(metavar: str) -> list[click.Option]:
@@ -96,8 +97,9 @@ commands = click.Group(
         _command(api.evaluate, "run", *_options(config.EvaluateSettings)),
         _command(api.score, "run pairs", *_output("FILE"), *_options(config.ScoreSettings)),
         _command(api.recommend, "run", *_output("FILE"), *_options(config.RecommendSettings)),
-        _command(api.match, "run", *_output("FILE")),
-        _command(api.report, "run", *_output("FILE")),
+        _command(api.match, "run", *_output("FILE"), *_options(config.EncoderSettings)),
+        _command(api.report, "run", *_output("FILE"), *_options(config.EncoderSettings)),
+        _command(api.export, "run", *_output("MODEL"), *_options(config.EncoderSettings)),
         _command(api.dataset, "name", _output("DIR")[0], *_options(config.SyntheticSettings)),
     ],
     help="Embeddings and predicted links for large graphs, from graph auto-encoders.",

@@ -35,7 +35,7 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Settings:
     """Settings that check their types and ranges on construction."""
 
@@ -88,7 +88,7 @@ def _checked_encoding(name: str) -> str:
     return codecs.lookup(name).name
 
 
-@dataclass
+@dataclass(kw_only=True)
 class TableSettings(Settings):
     """How to read a table of pairs."""
 
@@ -107,7 +107,7 @@ class TableSettings(Settings):
         self.encoding = _checked_encoding(self.encoding)
 
 
-@dataclass
+@dataclass(kw_only=True)
 class PrepareSettings(TableSettings):
     weight: str | None = setting("Column of edge weights. Repeated pairs add up.", metavar="COL")
     min_weight: float | None = setting("Drop rows that weigh less.", float, metavar="W")
@@ -157,8 +157,13 @@ class PrepareSettings(TableSettings):
                 raise UserError(f"{flag(name)} names a column of the node table; give --nodes")
 
 
-@dataclass
-class TrainSettings(Settings):
+@dataclass(kw_only=True)
+class EncoderSettings(Settings):
+    encoder: Any = setting("Your own encoder, made of DGL layers.", object, metavar="MODULE:CLASS")
+
+
+@dataclass(kw_only=True)
+class TrainSettings(EncoderSettings):
     """What the user asked of training. The preset fills in what is left as None."""
 
     preset: str = setting(
@@ -170,7 +175,11 @@ class TrainSettings(Settings):
     no_features: bool = setting("Ignore the graph's features.", bool, False)
     no_table: bool = setting("Learn from features alone, with no row per node.", bool, False)
     dim: int | None = setting("Width of the embeddings.", int, bounds=(1, MAX_DIM))
-    hidden: int | None = setting("Hidden width of the paper's encoder.", int, bounds=(1, MAX_DIM))
+    hidden: int | None = setting(
+        "Hidden width of the paper's encoder, or the input width of your own.",
+        int,
+        bounds=(1, MAX_DIM),
+    )
     fanout: str | None = setting(
         "Neighbours per hop, from the output inwards. One value serves all hops; -1 takes all.",
         metavar="10,10",
@@ -202,31 +211,28 @@ class TrainSettings(Settings):
                 )
         if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", self.device):
             raise UserError(f"--device takes auto, cpu, cuda or cuda:N, not {self.device!r}")
-        if self.hidden and self.preset == "default" and not self.init_from:
-            raise UserError(
-                "the default encoder has no hidden layer; drop --hidden, or give --preset paper"
-            )
         if self.sampler == "dgl" and find_spec("dgl") is None:
             raise UserError("--sampler dgl needs DGL installed; give --sampler torch")
         if self.no_features and self.no_table:
             raise UserError("--no-features and --no-table leave nothing to learn from; drop one")
 
 
-@dataclass
-class PropagationSettings(Settings):
+@dataclass(kw_only=True)
+class PropagationSettings(EncoderSettings):
     edges: EdgeSet = setting(
         "Which edges to propagate over.", default="all", choices=("all", "train")
     )
 
 
-@dataclass
+@dataclass(kw_only=True)
 class EmbedSettings(PropagationSettings):
     graph: str | None = setting("Embed this GRAPH, with its new nodes and edges.", metavar="OTHER")
     side: str | None = setting("Write one side of a bipartite graph.", choices=("src", "dst"))
+    sigma: bool = setting("Add a VGAE's standard deviation of each coordinate.", bool, False)
 
 
-@dataclass
-class EvaluateSettings(Settings):
+@dataclass(kw_only=True)
+class EvaluateSettings(EncoderSettings):
     k: str = setting("Cut-offs of Hits, Recall and NDCG.", default="10,50", metavar="K,K")
     embeddings: Any = setting("Judge these vectors on the same pairs.", object, metavar="OTHER")
 
@@ -240,12 +246,12 @@ class EvaluateSettings(Settings):
         return sorted(set(map(int, self.k.split(","))))
 
 
-@dataclass
+@dataclass(kw_only=True)
 class ScoreSettings(TableSettings, PropagationSettings):
     pass
 
 
-@dataclass
+@dataclass(kw_only=True)
 class RecommendSettings(PropagationSettings):
     top: int | None = setting("Links per node. [default: 10]", int, metavar="K", bounds=(1, 2**31))
     overall: int | None = setting("The best distinct pairs of the graph.", int, bounds=(1, 2**31))
@@ -264,7 +270,7 @@ class RecommendSettings(PropagationSettings):
             raise UserError("--overall ranks the whole graph; drop --top, --ids and --id")
 
 
-@dataclass
+@dataclass(kw_only=True)
 class SyntheticSettings(Settings):
     nodes: int = setting("Nodes of a synthetic graph.", int, 10_000, bounds=(2, 2**31 - 1))
     edges: int | None = setting(

@@ -1,6 +1,7 @@
 """biggae in the manner of scikit-learn."""
 
 import shutil
+from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Self
@@ -11,14 +12,16 @@ from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 
 from biggae import api
-from biggae.config import PrepareSettings
-from biggae.console import listed
+from biggae.config import PrepareSettings, TableSettings
 from biggae.errors import UserError
+from biggae.evaluation.evaluate import auc_on_new_edges
 from biggae.files import PathLike, entries, local_path, new_folder
 from biggae.graph.folder import Graph
 from biggae.runs.folder import FITTED_GRAPH, Run
-from biggae.serving.embedding import Embeddings, chosen_sides
-from biggae.serving.naming import Directory
+from biggae.serving.embedding import Embeddings
+from biggae.serving.model import TrainedModel
+
+_REBUILT = shutil.ignore_patterns("derived")
 
 
 class GraphAutoEncoder(BaseEstimator):
@@ -49,15 +52,16 @@ class GraphAutoEncoder(BaseEstimator):
         val: float | None = None,
         test: float | None = None,
         split_seed: int = 0,
+        encoder: Any = None,
     ) -> None:
         self.preset, self.model, self.dim, self.hidden = preset, model, dim, hidden
         self.fanout, self.batch_size, self.lr, self.steps = fanout, batch_size, lr, steps
-        self.seed, self.device = seed, device
+        self.seed, self.device, self.encoder = seed, device, encoder
         self.no_features, self.no_table = no_features, no_table
         self.bipartite, self.weight = bipartite, weight
         self.val, self.test, self.split_seed = val, test, split_seed
 
-    def fit(self, graph: Any, y: None = None, **inputs: Any) -> Self:
+    def fit(self, graph: Any, y: None = None, *, callback: Any = None, **inputs: Any) -> Self:
         """`inputs` are further settings of `biggae.prepare`, such as `nodes` or `src`."""
         folder = TemporaryDirectory(prefix="biggae-")
         training = self.get_params()
@@ -65,7 +69,7 @@ class GraphAutoEncoder(BaseEstimator):
             name: training.pop(name) for name in PrepareSettings.declared() & training.keys()
         }
         api.prepare(graph, Path(folder.name, FITTED_GRAPH), **preparing | inputs)
-        api.train(Path(folder.name, FITTED_GRAPH), folder.name, **training)
+        api.train(Path(folder.name, FITTED_GRAPH), folder.name, callback=callback, **training)
         self._folder = folder  # removed with this estimator
         return self._open(Path(folder.name))
 
@@ -73,12 +77,12 @@ class GraphAutoEncoder(BaseEstimator):
         """Embeddings of the fitted graph, or of another in the order of its sorted ids."""
         check_is_fitted(self)
         if graph is None:
-            return Embeddings(Run.open(self.run_), "all").matrix().numpy()
+            return self.trained_.z.numpy().copy()
         inputs = {"bipartite": self.bipartite, "weight": self.weight, "val": 0, "test": 0} | inputs
-        with TemporaryDirectory(prefix="biggae-") as folder:
+        with TemporaryDirectory(prefix="biggae-", ignore_cleanup_errors=True) as folder:
             api.prepare(graph, Path(folder, "graph"), **inputs)
             other = Graph.open(Path(folder, "graph"))
-            return Embeddings(Run.open(self.run_), "all", other).matrix().numpy()
+            return Embeddings(Run.open(self.run_, self.encoder), "all", other).matrix().numpy()
 
     def fit_transform(self, graph: Any, y: None = None, **inputs: Any) -> np.ndarray:
         return self.fit(graph, **inputs).transform()
@@ -86,18 +90,25 @@ class GraphAutoEncoder(BaseEstimator):
     def vectors(self, ids: Any, side: str | None = None) -> np.ndarray:
         """The embeddings of some nodes of the fitted graph, by id or name."""
         check_is_fitted(self)
-        graph = Run.open(self.run_).graph
-        directory, own, wanted = Directory(graph), chosen_sides(graph, side)[0], pa.array(ids)
-        nodes = directory.find(wanted, own)
-        if (nodes < 0).any():
-            raise UserError(
-                f"{listed(wanted.filter(nodes < 0).to_pylist())} {directory.unknown(own)}"
+        directory = self.trained_.directory
+        side = "src" if side is None and directory.bipartite else side
+        return self.trained_.z.numpy()[directory.require(pa.array(ids), side)[1]]
+
+    def score(self, graph: Any = None, y: None = None, **reading: Any) -> float:
+        """The AUC of edges that `fit` has not seen, or else of its own validation edges."""
+        check_is_fitted(self)
+        if graph is not None:
+            edges = self.trained_.directory.pairs(
+                graph, TableSettings.build(reading), all_known=False
             )
-        return self.transform()[nodes]
+            return auc_on_new_edges(self.trained_, edges)
+        if not (found := self.evaluate()["val"]) or found["auc"] is None:
+            raise UserError("the graph has no validation edges; give edges to score on")
+        return found["auc"]
 
     def evaluate(self) -> dict[str, Any]:
         check_is_fitted(self)
-        return api.evaluate(self.run_)
+        return api.evaluate(self.run_, encoder=self.encoder)
 
     def save(self, path: PathLike) -> None:
         """Write a RUN folder with its graph inside, which every command takes."""
@@ -106,21 +117,49 @@ class GraphAutoEncoder(BaseEstimator):
         if entries(target):
             raise UserError(f"{target} is not empty; choose a new folder")
         with new_folder(target) as folder:
-            shutil.copytree(run.path, folder, dirs_exist_ok=True)
+            shutil.copytree(run.path, folder, ignore=_REBUILT, dirs_exist_ok=True)
             if not (folder / FITTED_GRAPH).exists():
-                shutil.copytree(run.graph.path, folder / FITTED_GRAPH)
+                shutil.copytree(run.graph.path, folder / FITTED_GRAPH, ignore=_REBUILT)
             Run.open(folder).point_at(Graph.open(folder / FITTED_GRAPH))
 
     @classmethod
-    def load(cls, path: PathLike) -> Self:
+    def load(cls, path: PathLike, encoder: Any = None) -> Self:
         """Open any RUN folder."""
         run = Run.open(path)
         stored = run.graph.manifest["request"]["settings"] | run.manifest["asked"]
-        stored["steps"] = run.progress.asked_steps
+        stored |= {"steps": run.progress.asked_steps, "encoder": encoder}
         known = cls().get_params().keys() & stored.keys()
         return cls(**{name: stored[name] for name in known})._open(run.path)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """With the run's files, since a copy may outlive its folder or cross to another machine."""
+        state = {
+            k: v for k, v in super().__getstate__().items() if k not in ("_folder", "trained_")
+        }
+        if "run_" in state:
+            with TemporaryDirectory(prefix="biggae-") as folder:
+                self.save(folder)
+                files = (path for path in Path(folder).rglob("*") if path.is_file())
+                state["run_"] = {str(path.relative_to(folder)): path.read_bytes() for path in files}
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if isinstance(files := state.get("run_"), dict):
+            self._folder = TemporaryDirectory(prefix="biggae-")
+            for name, content in files.items():
+                Path(self._folder.name, name).parent.mkdir(parents=True, exist_ok=True)
+                Path(self._folder.name, name).write_bytes(content)
+            self._open(Path(self._folder.name))
+
+    @cached_property
+    def trained_(self) -> TrainedModel:
+        """What `biggae.load` gives for the fitted run."""
+        check_is_fitted(self)
+        return api.load(self.run_, encoder=self.encoder)
+
     def _open(self, path: Path) -> Self:
+        self.__dict__.pop("trained_", None)
         graph = Run.open(path).graph
         ids = [graph.ids(side).to_numpy() for side in graph.sides]
         self.run_ = path.resolve()

@@ -21,7 +21,8 @@ import biggae
 from biggae.cli import main
 from biggae.config import TrainSettings
 from biggae.graph.folder import Graph
-from biggae.recipes.plan import Shape, resolve
+from biggae.recipes.plan import Shape
+from biggae.recipes.presets import resolve
 from biggae.training.start import initialise
 from biggae.training.trainer import Trainer
 
@@ -58,7 +59,12 @@ def trainer_for(graph, changes=None, ranks=None, home=None, **flags):
     settings = TrainSettings(**flags)
     plan = replace(resolve(settings, Shape.of(graph, graph.transform)), **changes or {})
     trainer = Trainer(
-        graph, plan, ranks, sampler=settings.sampler, home=home or torch.device("cpu")
+        graph,
+        plan,
+        ranks,
+        sampler=settings.sampler,
+        home=home or torch.device("cpu"),
+        encoder=settings.encoder,
     )
     initialise(trainer)
     return trainer

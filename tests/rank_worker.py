@@ -18,7 +18,7 @@ def gradients_of(trainer):
     batch = next(trainer.batches(0))
     _, (rows, grads) = trainer.gradients(*batch)
     table = trainer.table.new_zeros(trainer.table.shape).index_copy_(0, rows, grads)
-    return {name: p.grad for name, p in trainer.model.named_parameters()} | {"table": table}
+    return {name: p.grad for name, p in trainer.model.trainable().items()} | {"table": table}
 
 
 def main(graph, folder, device):

@@ -1,5 +1,8 @@
+import pickle
+import shutil
 from importlib.metadata import requires
 
+import joblib
 import networkx as nx
 import numpy as np
 import pandas as pd
@@ -11,6 +14,7 @@ import torch
 from scipy import sparse
 from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
+from sklearn.model_selection import GridSearchCV
 
 import biggae
 from biggae import GraphAutoEncoder
@@ -78,6 +82,29 @@ def test_save_load_and_clone(tmp_path):
         clone(model).transform()
     with pytest.raises(biggae.UserError, match="not empty"):
         model.save(tmp_path / "saved")
+
+
+@pytest.mark.parametrize("library", [pickle, joblib])
+def test_a_pickled_copy_outlives_the_original(tmp_path, library):
+    model = GraphAutoEncoder(**QUICK).fit(EDGES, nodes=NODES)
+    expected = model.transform(), model.evaluate()
+    with (tmp_path / "model").open("wb") as file:
+        library.dump([model, clone(model)], file)
+    shutil.rmtree(model.run_)
+    with (tmp_path / "model").open("rb") as file:
+        copy, unfitted = library.load(file)
+    assert (copy.transform() == expected[0]).all() and copy.evaluate() == expected[1]
+    assert not hasattr(unfitted, "run_")
+
+
+def test_a_grid_search_prefers_the_model_that_trains():
+    edges = communities(rows=2000)[0].select(["src", "dst"]).to_pandas()
+    search = GridSearchCV(GraphAutoEncoder(preset="paper"), {"steps": [0, 60]}, cv=2).fit(edges)
+    untrained, trained = search.cv_results_["mean_test_score"]
+    assert untrained + 0.05 < trained < 0.95
+    assert search.best_estimator_.score() == search.best_estimator_.evaluate()["val"]["auc"]
+    with pytest.raises(biggae.UserError, match="both new"):
+        search.score(edges)
 
 
 def test_transform_takes_a_grown_graph():

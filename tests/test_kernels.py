@@ -6,9 +6,9 @@ from torch.nn.functional import normalize, softplus
 from torch.testing import assert_close
 
 from biggae.nn import losses
+from biggae.nn.optimisers import Adam, LazyAdam, RowAdagrad
 from biggae.ops import kernels
 from biggae.ops.sparse import fetch
-from biggae.training.optimisers import Adam, LazyAdam, RowAdagrad
 from tests.helpers import dense, feature_matrix, trainer_for
 
 
@@ -35,8 +35,8 @@ def test_aggregation(trainer):
     block = trainer.source.batch(0).seen.blocks[0]
     h = torch.randn(len(block.input_nodes), 5)
     matrix = dense(block.matrix, len(h))
-    assert_twins(lambda h: kernels.aggregate(block, h), lambda h: matrix @ h, h)
-    assert_twins(lambda h: kernels.rectified_aggregate(block, h), lambda h: matrix @ h.relu(), h)
+    assert_twins(block.aggregate, lambda h: matrix @ h, h)
+    assert_twins(lambda h: block.aggregate(kernels.rectified(h)), lambda h: matrix @ h.relu(), h)
 
 
 @pytest.mark.parametrize("step", [2, 20])
@@ -85,18 +85,21 @@ def test_softmax_loss(graphs, kind):
 
 def test_extreme_values_give_a_finite_loss_that_still_has_a_gradient(graphs):
     trainer = trainer_for(graphs["dense"], preset="paper", model="vgae")
-    trainer.model.logstd.data *= 1e4
-    trainer.model.mu.data *= 1e3
+    trainer.model.encoder.logstd.data *= 1e4
+    trainer.model.encoder.mu.data *= 1e3
     batch = trainer.source.batch(0)
     loss, _ = trainer.gradients(batch, batch)
     assert loss.isfinite()
-    assert trainer.model.mu.grad.isfinite().all() and trainer.model.mu.grad.any()
+    assert trainer.model.encoder.mu.grad.isfinite().all() and trainer.model.encoder.mu.grad.any()
 
 
 def test_adam():
     start = torch.randn(3, 2)
     ours, theirs = (torch.nn.Parameter(start.clone()) for _ in "ab")
-    optimisers = Adam([("w", ours)], 0.1), torch.optim.Adam([theirs], 0.1)
+    optimisers = (
+        Adam({"unused": torch.nn.Parameter(start[0]), "w": ours}, 0.1),
+        torch.optim.Adam([theirs], 0.1),
+    )
     for grad in torch.randn(4, 3, 2):
         ours.grad, theirs.grad = grad.clone(), grad.clone()
         for optimiser in optimisers:
@@ -107,7 +110,7 @@ def test_adam():
 def test_lazy_adam(trainer):
     embedding = torch.nn.Embedding(9, 4, sparse=True)
     table = embedding.weight.detach().clone()
-    ours = LazyAdam(table, trainer.plan)
+    ours = LazyAdam(table, trainer.plan.table_lr)
     theirs = torch.optim.SparseAdam(embedding.parameters(), trainer.plan.table_lr)
     for step in range(1, 5):
         rows, grads = torch.randperm(9)[:4].sort().values, torch.randn(4, 4)
@@ -120,7 +123,11 @@ def test_lazy_adam(trainer):
 
 def test_row_adagrad(trainer):
     table = torch.randn(9, 4)
-    expected, squares, optimiser = table.clone(), torch.zeros(9, 1), RowAdagrad(table, trainer.plan)
+    expected, squares, optimiser = (
+        table.clone(),
+        torch.zeros(9, 1),
+        RowAdagrad(table, trainer.plan.table_lr, 30),
+    )
     for step in range(1, 5):
         rows, grads = torch.randperm(9)[:4].sort().values, torch.randn(4, 4)
         squares[rows] += grads.square().sum(1, keepdim=True)

@@ -8,11 +8,12 @@ from torch.testing import assert_close
 
 from biggae.errors import UserError
 from biggae.nn import dense
+from biggae.nn.autoencoder import Layerwise
 from biggae.nn.dense import DenseReference
 from biggae.nn.losses import reconstruction_loss
 from biggae.ops import propagation
+from biggae.ops.features import FeatureStore
 from biggae.ops.propagation import WholeGraph
-from biggae.sampling.features import FeatureStore
 from tests.helpers import SAMPLERS, a_hat, communities, feature_matrix, prepared, trainer_for
 
 KINDS = ["dense", "sparse", "bare", "weighted"]
@@ -20,7 +21,7 @@ KINDS = ["dense", "sparse", "bare", "weighted"]
 
 def twin_of(trainer):
     """The dense reference with a trainer's weights."""
-    model = trainer.model
+    model = trainer.model.encoder
     twin = DenseReference(trainer.graph, model.logstd is not None)
     twin.first.data = trainer.table if model.first is None else model.first.data
     twin.mu.data = model.mu.data
@@ -32,17 +33,15 @@ def twin_of(trainer):
 def encoded(trainer, nodes, table):
     fanouts, rng = trainer.plan.sampled_fanouts, np.random.default_rng(0)
     seen = trainer.source.neighbourhood(nodes, fanouts, rng)
-    block = trainer.model.table_block(seen.blocks)
-    pooled = None if table is None else block.gather(table).requires_grad_()
-    return trainer.model.views(seen, pooled), block, pooled
+    read = None if table is None else trainer.model.read_table(seen, table).requires_grad_()
+    return trainer.model.parts(seen, read), seen, read
 
 
 def layerwise(trainer):
     graph = trainer.graph
     whole = WholeGraph(graph.adjacency("train"))
-    x = graph.transform and FeatureStore(graph.features(graph.transform))
-    with torch.no_grad():
-        return whole.fill(trainer.model.layerwise(whole, x, trainer.table))
+    x = FeatureStore(graph.features(graph.transform)) if trainer.plan.feature_width else None
+    return whole.fill(Layerwise(trainer.model, whole, x, trainer.table).embeddings)
 
 
 @pytest.mark.parametrize("sampler", SAMPLERS)
@@ -51,16 +50,17 @@ def layerwise(trainer):
 def test_full_fanout_gives_the_dense_output_and_gradients(graphs, sampler, kind, changes):
     trainer = trainer_for(graphs[kind], changes, preset="paper", fanout="-1", sampler=sampler)
     twin, nodes = twin_of(trainer), torch.tensor([0, 3, 77, 150])
-    (z,), block, pooled = encoded(trainer, nodes, trainer.table)
+    (z,), seen, read = encoded(trainer, nodes, trainer.table)
     expected = twin.encode()[0][nodes]
     assert_close(z, expected)
     for output in (z, expected):
         output.sin().sum().backward()
-    assert_close(trainer.model.mu.grad, twin.mu.grad)
-    if pooled is None:
-        assert_close(trainer.model.first.grad, twin.first.grad)
+    assert_close(trainer.model.encoder.mu.grad, twin.mu.grad)
+    if read is None:
+        assert_close(trainer.model.encoder.first.grad, twin.first.grad)
     else:
-        assert_close(block.transposed @ pooled.grad, twin.first.grad[block.input_nodes])
+        rows, grads = trainer.model.table_gradient(seen, read.grad)
+        assert_close(grads, twin.first.grad[rows])
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -95,7 +95,7 @@ def test_the_mean_batch_loss_is_the_dense_loss(tmp_path, model, weight):
     trainer = trainer_for(graph, {"negatives": 8}, preset="paper", model=model, fanout="-1", dim=4)
     twin, draws = twin_of(trainer), 1500
     with torch.no_grad():
-        trainer.model.mu *= 3
+        trainer.model.encoder.mu *= 3
         sampled = np.array([trainer.model(trainer.source.batch(s), None) for s in range(draws)])
         whole = np.array([twin.loss() for _ in range(draws)])
         mu, logstd = twin.encode()
@@ -116,14 +116,14 @@ def test_mirrored_noise_steadies_the_gradient(tmp_path):
     edges, _ = communities(nodes=400, rows=4000, groups=2)
     graph = prepared(tmp_path / "g", edges, val=0, test=0)
     trainer = trainer_for(graph, {"negatives": 8}, preset="paper")
-    batch, model = trainer.source.batch(0), trainer.model
+    batch, model = trainer.source.batch(0), trainer.model.decoder
     generator = torch.Generator().manual_seed(0)
 
     def gradient(mirrored):
         shared = torch.zeros(16, requires_grad=True)
         mu = shared.expand(len(batch.seen.nodes), -1)
         z = mu + torch.randn(mu.shape, generator=generator)
-        loss = reconstruction_loss(z, batch, model.sizes, model.slots, mu if mirrored else None)
+        loss = reconstruction_loss(z, batch, model.sizes, 2 * model.edges, mu if mirrored else None)
         return torch.autograd.grad(loss, shared)[0]
 
     plain, steady = (torch.stack([gradient(m) for _ in range(100)]).var() for m in (False, True))
@@ -135,11 +135,13 @@ def test_the_two_sided_loss_counts_pairs_across_the_sides(graphs):
     trainer = trainer_for(graph, {"negatives": 40}, preset="paper")
     z = torch.randn(graph.num_nodes, 2, generator=torch.Generator().manual_seed(0))
     z[: graph.sides[0].stop] += 1
-    split, model = graph.sides[0].stop, trainer.model
+    split, model = graph.sides[0].stop, trainer.model.decoder
     scores, edges = z[:split] @ z[split:].T, a_hat(graph)[:split, split:] > 0
     expected = (softplus(-scores[edges]).mean() + softplus(scores[~edges]).mean()) / 2
     batches = map(trainer.source.batch, range(400))
-    losses = [reconstruction_loss(z[b.seen.nodes], b, model.sizes, model.slots) for b in batches]
+    losses = [
+        reconstruction_loss(z[b.seen.nodes], b, model.sizes, 2 * model.edges) for b in batches
+    ]
     assert np.mean(losses) == pytest.approx(expected.item(), abs=0.006)
 
 
@@ -155,11 +157,9 @@ def test_layerwise_equals_the_dense_encoder(graphs, kind, monkeypatch):
 @pytest.mark.parametrize("preset", ["default", "paper"])
 def test_layerwise_equals_full_fanout_over_three_hops(graphs, kind, preset):
     trainer = trainer_for(graphs[kind], preset=preset, fanout="-1,-1,-1", dim=17)
-    model = trainer.model
-    views, _, _ = encoded(trainer, torch.arange(trainer.graph.num_nodes), trainer.table)
-    weights = model.view_weights(model.blend.tolist())
-    scaled = [view * weight**0.5 for view, weight in zip(views, weights, strict=True)]
-    assert_close(layerwise(trainer), torch.cat(scaled, dim=1))
+    trainer.model.eval()
+    parts, _, _ = encoded(trainer, torch.arange(trainer.graph.num_nodes), trainer.table)
+    assert_close(layerwise(trainer), trainer.model.decoder.joined(parts))
 
 
 def test_the_default_encoder_is_its_formula(graphs):
@@ -168,6 +168,6 @@ def test_the_default_encoder_is_its_formula(graphs):
     (features, table, _), _, _ = encoded(
         trainer_for(graph, dim=17, fanout="-1"), torch.arange(200), trainer.table
     )
-    h = normalize(torch.tensor(feature_matrix(graph)) @ trainer.model.features.weight)
+    h = normalize(torch.tensor(feature_matrix(graph)) @ trainer.model.encoder.features.weight)
     assert_close(features, normalize(h + a @ h + a @ a @ h))
     assert_close(table, normalize(a @ trainer.table))

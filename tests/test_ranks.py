@@ -38,7 +38,7 @@ def test_ranks_average_gradients_stay_identical_and_resume_exactly(graphs, tmp_p
     for rank in range(world):
         trainer = trainer_for(graph, **FLAGS)
         source = trainer.source
-        parts = source.plan, source.sides, source.sampler, source.features
+        parts = source.sampling, source.sides, source.sampler, source.features
         trainer.source = type(source)(*parts, rank, world)
         alone.append(gradients_of(trainer))
     assert not alone[0]["table"].equal(alone[1]["table"])

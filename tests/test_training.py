@@ -6,7 +6,8 @@ import pytest
 
 import biggae
 from biggae.config import TrainSettings
-from biggae.recipes.plan import Shape, resolve
+from biggae.recipes.plan import Shape
+from biggae.recipes.presets import resolve
 from biggae.runs.checkpoints import Progress
 from biggae.runs.folder import Run
 from biggae.training.loop import count_staleness

@@ -3,29 +3,24 @@
 from collections.abc import Iterator
 from typing import Any
 
-from torch import Tensor
+import numpy as np
 
+from biggae.errors import UserError
 from biggae.evaluation.baselines import heuristics
 from biggae.evaluation.foreign import read_embeddings
+from biggae.graph.pairs import pack_unordered
+from biggae.metrics.estimates import auc
 from biggae.metrics.heldout import HeldOut
 from biggae.metrics.labels import probe_labels
 from biggae.metrics.protocols import Protocols
 from biggae.ops.search import InnerProduct, Scorer
-from biggae.runs.folder import Run
-from biggae.serving.embedding import Embeddings
+from biggae.serving.embedding import EmbeddingCache
+from biggae.serving.model import TrainedModel
 
 
-def evaluate_run(run: Run, ks: list[int], embeddings: Any = None) -> dict[str, Any]:
-    z = (
-        Embeddings(run, "train").matrix()
-        if embeddings is None
-        else read_embeddings(embeddings, run.graph)
-    )
-    return evaluate_embeddings(run, z, ks)
-
-
-def evaluate_embeddings(run: Run, z: Tensor, ks: list[int]) -> dict[str, Any]:
-    graph = run.graph
+def evaluate_run(matrices: EmbeddingCache, ks: list[int], embeddings: Any = None) -> dict[str, Any]:
+    run, graph = matrices.run, matrices.run.graph
+    z = matrices("train") if embeddings is None else read_embeddings(embeddings, graph)
     result: dict[str, Any] = {"val": None, "test": None, "baselines": {}, "loses_to": {}}
     for split in ("val", "test"):
         held = HeldOut.of(graph, split, run.inherited)
@@ -38,17 +33,33 @@ def evaluate_embeddings(run: Run, z: Tensor, ks: list[int]) -> dict[str, Any]:
         described = {"edges": len(held), "negatives": protocols.describe()}
         result[split] = protocols.judge(InnerProduct(z), ks) | described
     if model := result["test"]:
-        for name, scorer in baselines(run):
+        for name, scorer in baselines(matrices):
             found = result["baselines"][name] = protocols.judge(scorer, ks)
             if lost := _clearly_higher(found, model):
                 result["loses_to"][name] = lost
     return result | {"labels": probe_labels(graph, z)}
 
 
-def baselines(run: Run) -> Iterator[tuple[str, Scorer]]:
-    for name, weights in run.controls().items():
-        yield name, InnerProduct(Embeddings(run, "train", weights=weights).matrix())
-    yield from heuristics(run.graph)
+def baselines(matrices: EmbeddingCache) -> Iterator[tuple[str, Scorer]]:
+    for name, weights in matrices.run.controls().items():
+        yield name, InnerProduct(matrices("train", weights))
+    yield from heuristics(matrices.run.graph)
+
+
+def auc_on_new_edges(model: TrainedModel, edges: np.ndarray) -> float:
+    """Against as many uniform non-edges. Only nodes with a known edge take part in either."""
+    known, rng = model.known, np.random.default_rng(0)
+    warm = np.append(known.degrees > 0, False)  # and -1 is an unknown id
+    edges = edges[:, warm[edges].all(axis=0)]
+    sides = [
+        np.flatnonzero(warm[side.start : side.stop]) + side.start for side in model.directory.ends
+    ]
+    drawn = np.stack([rng.choice(nodes, edges.shape[1]) for nodes in sides])
+    drawn = drawn[:, ~np.isin(pack_unordered(*drawn), pack_unordered(*edges))]
+    contest = [p[:, (p[0] != p[1]) & ~known.contains(*p)] for p in (edges, drawn)]
+    if not all(pairs.size for pairs in contest):
+        raise UserError("no edge to score is both new and between nodes that have a known one")
+    return auc(*(model.scorer.pairs(*pairs) for pairs in contest)).value
 
 
 def _clearly_higher(first: dict[str, Any], second: dict[str, Any]) -> list[str]:

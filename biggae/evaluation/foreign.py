@@ -1,5 +1,6 @@
 """Anyone's vectors, joined to a graph's nodes by id."""
 
+import re
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -30,6 +31,7 @@ def read_embeddings(given: Any, graph: Graph) -> Tensor:
         if graph.bipartite and "side" not in source.columns:
             raise UserError(f"{source.name} needs a column 'side', holding src or dst")
         rest = [name for name in source.columns if name not in (id_name, "side", "name", "label")]
+        rest = [name for name in rest if not re.fullmatch(r"sigma(_\d+)?", name)]
         lists = [n for n in rest if n == "embedding" or is_vector(source.head.column(n).type)]
         if not rest or not len(source.head):
             raise UserError(f"{source.name} holds no vectors; it needs rows of id and embedding")

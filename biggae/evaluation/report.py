@@ -8,10 +8,11 @@ import jinja2
 import numpy as np
 from torch import Tensor
 
+from biggae.config import RecommendSettings
 from biggae.console import say
 from biggae.evaluation import plots, text
 from biggae.evaluation.baselines import preferential_attachment
-from biggae.evaluation.evaluate import baselines, evaluate_embeddings
+from biggae.evaluation.evaluate import baselines, evaluate_run
 from biggae.files import new_file
 from biggae.graph.folder import Graph
 from biggae.metrics.heldout import HeldOut, sample_of
@@ -19,9 +20,9 @@ from biggae.metrics.labels import labelled_nodes
 from biggae.metrics.protocols import Protocols
 from biggae.ops.search import InnerProduct
 from biggae.runs.folder import Run
-from biggae.serving.embedding import Embeddings
+from biggae.serving.embedding import EmbeddingCache
 from biggae.serving.links import Links, LinkSearch
-from biggae.serving.naming import Directory
+from biggae.serving.model import TrainedModel
 
 TOP = 100
 MAP_NODES = 1500
@@ -29,9 +30,8 @@ EXAMPLE_NODES, EXAMPLE_LINKS = 8, 5
 
 
 def write_report(run: Run, output: Path) -> dict[str, Any]:
-    graph = run.graph
-    z = Embeddings(run, "train").matrix()
-    result = evaluate_embeddings(run, z, [10, 50])
+    graph, matrices = run.graph, EmbeddingCache(run)
+    z, result = matrices("train"), evaluate_run(matrices, [10, 50])
     page: dict[str, Any] = {
         "name": run.path.resolve().name,
         "graph": graph.summary,
@@ -39,7 +39,7 @@ def write_report(run: Run, output: Path) -> dict[str, Any]:
         "progress": run.progress,
         "test": result["test"],
         "verdicts": text.verdicts(result),
-        "examples": _examples(run),
+        "examples": _examples(TrainedModel.of(matrices)),
         "top": None,
     }
     with warnings.catch_warnings():
@@ -51,7 +51,7 @@ def write_report(run: Run, output: Path) -> dict[str, Any]:
         page["top"] = _top_predictions(graph, held, z)
         page["titles"], page["groups"] = text.comparison(result)
         page["by_degree"] = plots.by_degree({"model": result["test"]} | result["baselines"])
-        page["curves"] = _curves(run, held, z) if result["test"]["auc"] else None
+        page["curves"] = _curves(matrices, held) if result["test"]["auc"] else None
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("biggae", "evaluation"),
         autoescape=True,
@@ -78,10 +78,10 @@ def _top_predictions(graph: Graph, held: HeldOut, z: Tensor) -> dict[str, int]:
     return found | {"of": len(links.src)}
 
 
-def _curves(run: Run, held: HeldOut, z: Tensor) -> str:
+def _curves(matrices: EmbeddingCache, held: HeldOut) -> str:
     pairs = np.hstack([held.edges, held.negatives])
-    scores = {"model": InnerProduct(z).pairs(*pairs)}
-    scores |= {name: scorer.pairs(*pairs) for name, scorer in baselines(run)}
+    scores = {"model": InnerProduct(matrices("train")).pairs(*pairs)}
+    scores |= {name: scorer.pairs(*pairs) for name, scorer in baselines(matrices)}
     return plots.curves(scores, np.arange(pairs.shape[1]) < len(held))
 
 
@@ -98,18 +98,17 @@ def _map(graph: Graph, z: Tensor) -> str | None:
     )
 
 
-def _examples(run: Run) -> dict[str, list[str]]:
+def _examples(model: TrainedModel) -> dict[str, list[str]]:
     """What `recommend` gives some nodes, from the largest hub down to the median degree."""
-    graph = run.graph
-    known, sides = graph.adjacency("all"), (graph.sides[0], graph.sides[-1])
+    known, sides = model.known, model.directory.ends
     by_degree = np.argsort(-known.degrees[: sides[0].stop], kind="stable")
     askers = by_degree[
         np.unique(np.geomspace(1, len(by_degree) // 2 + 1, EXAMPLE_NODES).astype(int) - 1)
     ]
-    search = LinkSearch(Embeddings(run, "all").matrix(), known.neighbours, exact=True)
+    search = model.search(RecommendSettings(exact=True))
     found = search.top(askers, np.arange(sides[1].start, sides[1].stop), EXAMPLE_LINKS)
     examples: dict[str, list[str]] = {}
-    for row in Directory(graph).table(Links.joined(list(found)), sides).to_pylist():
+    for row in model.directory.link_table(Links.joined(list(found)), sides).to_pylist():
         src, dst = (
             f"{name} ({row[end]})" if (name := row.get(f"{end}_name")) else str(row[end])
             for end in ("src", "dst")

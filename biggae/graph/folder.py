@@ -47,6 +47,14 @@ def sides_of(counts: dict[str, int]) -> list[Side]:
     return [Side(name, stop - counts[name], stop) for name, stop in zip(counts, stops, strict=True)]
 
 
+def chosen_sides(sides: list[Side], side: str | None) -> list[Side]:
+    if side is None:
+        return sides
+    if len(sides) == 1 or side not in ("src", "dst"):
+        raise UserError("--side takes src or dst, and needs a graph prepared with --bipartite")
+    return [sides[side == "dst"]]
+
+
 def digest(content: Any) -> str:
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
@@ -95,12 +103,15 @@ class Graph:
     def candidates(self) -> np.ndarray:
         return self.table("candidates")["node"].to_numpy().astype(np.int64)
 
+    def distinct(self, edges: EdgeSet) -> EdgeSet:
+        """With nothing held out, all edges are the training edges."""
+        return "train" if self.summary["train_edges"] == self.summary["edges"] else edges
+
     def adjacency(self, edges: EdgeSet) -> Adjacency:
         def build(folder: Path, scratch: Path) -> None:
             write_adjacency(folder, scratch, self.num_nodes, self._edge_chunks(edges))
 
-        if self.summary["train_edges"] == self.summary["edges"]:
-            edges = "train"
+        edges = self.distinct(edges)
         return Adjacency(**self.derived.get(f"adjacency-{edges}", build))
 
     def features(self, transform: Transform) -> Features:

@@ -1,5 +1,7 @@
 """The map from a user's ids to node numbers, and the hashes that the split is drawn from."""
 
+import re
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -9,6 +11,7 @@ import pyarrow.compute as pc
 
 from biggae.io.source import is_text
 
+FEW_IDS = 64
 _CANONICAL_INTEGER = r"^(0|-?[1-9][0-9]{0,19})$"
 
 
@@ -90,6 +93,21 @@ def find_ids(wanted: pa.Array | pa.ChunkedArray, known: pa.ChunkedArray) -> np.n
     if wanted.type != known.type:
         wanted, known = wanted.cast(pa.large_string()), known.cast(pa.large_string())
     return pc.index_in(wanted, known).fill_null(-1).to_numpy().astype(np.int64)
+
+
+def find_sorted(wanted: pa.Array, known: pa.Array) -> np.ndarray:
+    """`find_ids` among sorted ids, which for a few needs no pass over them."""
+    if len(wanted) > FEW_IDS or wanted.null_count:
+        return find_ids(wanted, known)
+
+    def find(text: str) -> int:
+        if not (is_text(known.type) or re.match(_CANONICAL_INTEGER, text)):
+            return -1
+        id_ = text if is_text(known.type) else int(text)
+        place = bisect_left(known, id_, key=lambda scalar: scalar.as_py())
+        return place if place < len(known) and known[place].as_py() == id_ else -1
+
+    return np.array([find(str(id_)) for id_ in wanted.to_pylist()], np.int64)
 
 
 def mix(values: np.ndarray) -> np.ndarray:

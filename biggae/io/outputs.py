@@ -138,12 +138,12 @@ def _open_writer(file: object, schema: pa.Schema, as_csv: bool) -> pq.ParquetWri
 
 def _spreadsheet_safe(table: pa.Table) -> pa.Table:
     """A column per coordinate, and an apostrophe before text that would run as a formula."""
-    if "embedding" in table.column_names:
-        vectors = table["embedding"].combine_chunks()
+    for name in [field.name for field in table.schema if pa.types.is_fixed_size_list(field.type)]:
+        vectors = table[name].combine_chunks()
         matrix = vectors.flatten().to_numpy().reshape(-1, vectors.type.list_size)
-        table = table.drop_columns("embedding")
+        table = table.drop_columns(name)
         for index, coordinate in enumerate(matrix.T):
-            table = table.append_column(f"embedding_{index}", [coordinate])
+            table = table.append_column(f"{name}_{index}", [coordinate])
     columns = [
         pc.replace_substring_regex(column, r"^(\s*[=+\-@]|[\t\r])", r"'\1", max_replacements=1)
         if is_text(column.type)

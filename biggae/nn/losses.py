@@ -14,11 +14,11 @@ MAX_LOGSTD = 10
 
 
 def reconstruction_loss(
-    z: Tensor, batch: Batch, sizes: Sequence[int], slots: int, mu: Tensor | None = None
+    z: Tensor, batch: Batch, sizes: Sequence[int], nonzeros: int, mu: Tensor | None = None
 ) -> Tensor:
     """An unbiased estimate of the paper's loss over all pairs.
 
-    With P the non-zeros of A, diagonal included, and m = `slots` twice the training edges:
+    With P the non-zeros of A, diagonal included, and m = `nonzeros` twice the training edges:
 
         Σ_P w·softplus(−s) / 2m  +  Σ_{not P} softplus(s) / 2(N² − m)
 
@@ -35,12 +35,12 @@ def reconstruction_loss(
         any_pair = (any_pair + softplus(mirrored.float()).mean()) / 2
     all_pairs = sizes[0] * sizes[-1] * len(sizes)
     edges = _weighted_mean(softplus(-scores), batch.pairs.weights) / 2
-    others = all_pairs * any_pair - slots * softplus(scores).mean()
+    others = all_pairs * any_pair - nonzeros * softplus(scores).mean()
     if len(sizes) == 1:
         diagonal = torch.cat([first, second]).square().sum(dim=1)
-        edges = edges + sizes[0] / (2 * slots) * softplus(-diagonal).mean()
+        edges = edges + sizes[0] / (2 * nonzeros) * softplus(-diagonal).mean()
         others = others - sizes[0] * softplus(diagonal).mean()
-    return edges + others / (2 * max(all_pairs - slots, 1))
+    return edges + others / (2 * max(all_pairs - nonzeros, 1))
 
 
 def softmax_loss(z: Tensor, prior: Tensor, batch: Batch, temperature: float) -> Tensor:
@@ -56,13 +56,17 @@ def softmax_loss(z: Tensor, prior: Tensor, batch: Batch, temperature: float) -> 
         masses = torch.cat(
             [mass(slice(split), pools[1], None), mass(slice(split, None), pools[0], None)]
         )
-    rivals = masses.clamp(min=1e-30).log()
+    negatives = masses.clamp(min=1e-30).log()
     scores = pair_scores(z, pairs) / temperature
     both_ways = sum(
-        softplus(take(rivals, chooser) - scores - take(prior, chosen))
+        softplus(take(negatives, chooser) - scores - take(prior, chosen))
         for chooser, chosen in ((pairs.src, pairs.dst), (pairs.dst, pairs.src))
     )
     return _weighted_mean(torch.as_tensor(both_ways), pairs.weights) / 2
+
+
+def noise_source(batch: Batch, device: torch.device) -> torch.Generator:
+    return torch.Generator(device).manual_seed(batch.noise_seed)
 
 
 def reparametrise(mu: Tensor, logstd: Tensor, generator: torch.Generator) -> Tensor:

@@ -3,30 +3,50 @@
 None adds floats in an order that depends on timing, so a seed gives the same bytes.
 """
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from biggae.ops.sparse import Csr, take
-from biggae.sampling.batches import Pairs
-from biggae.sampling.blocks import Block
-from biggae.sampling.features import FeatureRows
+from biggae.ops.features import FeatureRows
+from biggae.ops.sparse import Csr, Groups, take
 
 TINY_NORM = 1e-6
 
 
-def aggregate(block: Block, h: Tensor) -> Tensor:
-    """`dense(block.matrix) @ h`"""
-    return _SparseProduct.apply(h, block.matrix, block.transposed)
+@dataclass(frozen=True)
+class Pairs:
+    """Edges between rows of the encoder's output."""
+
+    src: Tensor
+    dst: Tensor
+    weights: Tensor | None
+    # Row r is an end of `edges[offsets[r]:offsets[r + 1]]`, whose other ends are `others`.
+    offsets: Tensor
+    edges: Tensor
+    others: Tensor
+
+    @classmethod
+    def of(cls, src: Tensor, dst: Tensor, weights: Tensor | None, rows: int) -> "Pairs":
+        ends = Groups.of(torch.cat([src, dst]))
+        counts = torch.zeros(rows + 1, dtype=torch.int64, device=src.device)
+        offsets = counts.scatter_(0, ends.distinct + 1, ends.offsets.diff()).cumsum(0)
+        others = take(torch.cat([dst, src]), ends.order)
+        return cls(src, dst, weights, offsets, ends.order % len(src), others)
+
+
+def sparse_product(matrix: Csr, transposed: Csr | None, h: Tensor) -> Tensor:
+    """`dense(matrix) @ h`"""
+    return _SparseProduct.apply(h, matrix, transposed)
 
 
 def project(x: FeatureRows, weight: Tensor) -> Tensor:
     """`dense(x) @ weight`"""
     if isinstance(x, Tensor):
         return x @ weight
-    product = _SparseProduct.apply(weight, x.matrix, x.transposed)
+    product = sparse_product(x.matrix, x.transposed, weight)
     return product if x.chosen is None else distinct_rows(product, x.chosen)
 
 
@@ -35,9 +55,9 @@ def distinct_rows(h: Tensor, rows: Tensor) -> Tensor:
     return h if len(rows) == len(h) else _DistinctRows.apply(h, rows)
 
 
-def rectified_aggregate(block: Block, h: Tensor) -> Tensor:
-    """`dense(block.matrix) @ relu(h)`, overwriting `h`"""
-    return _RectifiedProduct.apply(h.float(), block)
+def rectified(h: Tensor) -> Tensor:
+    """`relu(h)`, overwriting `h` and its gradient"""
+    return _Rectified.apply(h.float())
 
 
 def unit(h: Tensor) -> Tensor:
@@ -66,16 +86,17 @@ class _SparseProduct(Function):
         return ctx.transposed @ grads[0], None, None
 
 
-class _RectifiedProduct(Function):
+class _Rectified(Function):
     @staticmethod
-    def forward(ctx: Any, h: Tensor, block: Block) -> Tensor:
-        ctx.transposed, ctx.rectified = block.transposed, h.detach().relu_()
-        return block.matrix @ ctx.rectified
+    def forward(ctx: Any, h: Tensor) -> Tensor:
+        ctx.mark_dirty(h.relu_())
+        ctx.save_for_backward(h)
+        return h
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        grad = ctx.transposed @ grads[0]
-        return torch.ops.aten.threshold_backward(grad, ctx.rectified, 0, grad_input=grad), None
+    def backward(ctx: Any, *grads: Tensor) -> Tensor:
+        grad, (h,) = grads[0], ctx.saved_tensors
+        return torch.ops.aten.threshold_backward(grad, h, 0, grad_input=grad)
 
 
 class _DistinctRows(Function):

@@ -15,6 +15,7 @@ from biggae.ops.sparse import take
 ASKERS_AT_ONCE = 1024
 CANDIDATES_AT_ONCE = 8192
 GROUP = 64
+FEW_ASKERS = 8
 
 Known = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]  # as Adjacency.neighbours
 
@@ -67,6 +68,21 @@ class InnerProduct(Scorer):
 
     def matrix(self, askers: np.ndarray, candidates: np.ndarray) -> Tensor:
         return take(self.z, torch.from_numpy(askers)) @ take(self.z, torch.from_numpy(candidates)).T
+
+    def top(self, askers: np.ndarray, candidates: np.ndarray, known: Known, k: int) -> Top:
+        if not 0 < len(askers) <= FEW_ASKERS or candidates[-1] - candidates[0] >= len(candidates):
+            return super().top(askers, candidates, known, k)
+        # A request to a server: one pass over consecutive rows, which need no copy.
+        z, first, k = self.z.numpy(), candidates[0], min(k, len(candidates))
+        scores = z[askers] @ z[first : first + len(candidates)].T
+        rows, neighbours = known(askers)
+        rows, columns = np.append(rows, range(len(askers))), np.append(neighbours, askers) - first
+        inside = (columns >= 0) & (columns < len(candidates))
+        scores[rows[inside], columns[inside]] = -np.inf
+        each = np.arange(len(askers))[:, None]
+        best = np.argpartition(scores, -k)[:, -k:]
+        best = best[each, np.argsort(-scores[each, best])]
+        return Top(best + first, scores[each, best])
 
 
 def _barred(

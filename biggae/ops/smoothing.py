@@ -7,7 +7,7 @@ from torch import Tensor
 
 from biggae.ops.kernels import TINY_NORM
 from biggae.ops.memory import large_matrix
-from biggae.ops.propagation import WholeGraph
+from biggae.ops.propagation import Span, WholeGraph
 
 MAX_SKEW = 3.0  # the largest variance of a direction over the mean, before whitening is worth it
 
@@ -18,7 +18,7 @@ def smooth(table: Tensor, graph: WholeGraph, lazy: bool) -> Iterator[Tensor]:
     Propagation alone would turn all rows one way. Whitening keeps the directions in use.
     A `lazy` walk stays put half the time; between two sides a plain one would oscillate.
     """
-    operators = [(rows, graph.operator(rows)) for rows in graph.spans]
+    operators = [(rows, Span(graph, rows).aggregate) for rows in graph.spans]
     spare = large_matrix(*table.shape)
     while True:
         whitening = _whitening(table)

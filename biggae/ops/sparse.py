@@ -30,6 +30,12 @@ class Csr:
         offsets, _, slots = expand(starts, take(self.offsets, chosen + 1) - starts)
         return type(self)(offsets, take(self.columns, slots), take(self.values, slots))
 
+    def without_zeros(self) -> Self:
+        kept = self.values != 0
+        return type(self)(
+            take(offsets_of(kept), self.offsets), self.columns[kept], self.values[kept]
+        )
+
     def transposed(self, width: int) -> Self:
         rows = torch.repeat_interleave(self.offsets.diff(), output_size=len(self.columns))
         columns, order = stable_sort(self.columns)

@@ -43,6 +43,7 @@ class Progress:
     loss_steps: int = 0
     seconds: float = 0.0
     asked_steps: int | None = None  # --steps
+    stopped: bool = False  # by the callback
     finished: bool = False
 
 
@@ -127,6 +128,14 @@ class Checkpoints:
         # Not by glob, which finds nothing in a folder that it may not read.
         found = (re.fullmatch(rf"{kind}-(\d+)\.safetensors", name) for name in entries(self.folder))
         return {int(match[1]): self.folder / match[0] for match in found if match}
+
+
+def load_into(live: Tensors, stored: Tensors) -> None:
+    shapes = [{name: tensor.shape for name, tensor in own.items()} for own in (live, stored)]
+    if odd := sorted(shapes[0].items() ^ shapes[1].items()):
+        raise UserError(f"the stored {odd[0][0]!r} does not fit; has the encoder's class changed?")
+    for name, tensor in live.items():
+        tensor.copy_(stored[name])
 
 
 def set_aside(path: Path) -> None:

@@ -28,10 +28,13 @@ from biggae.files import (
     write_json,
 )
 from biggae.graph.folder import Graph, Transform, sides_of
+from biggae.nn.autoencoder import AutoEncoder
+from biggae.nn.encoders.custom import EncoderClass, find_encoder
 from biggae.recipes.plan import Plan
-from biggae.runs.checkpoints import UNTRAINED, Checkpoints, Damaged, Progress, Tensors
+from biggae.recipes.presets import build_model
+from biggae.runs.checkpoints import UNTRAINED, Checkpoints, Damaged, Progress, Tensors, load_into
+from biggae.runs.migrations import FORMAT_VERSION, upgraded
 
-FORMAT_VERSION = 1
 MANIFEST = "run.json"
 LOCK = ".lock"
 FITTED_GRAPH = "graph"  # where `fit` keeps the GRAPH
@@ -44,6 +47,7 @@ _OWN_FILES = re.compile(
 class Run:
     def __init__(self, path: Path, manifest: dict[str, Any]) -> None:
         self.path, self.manifest = path, manifest
+        self.encoder: EncoderClass | None = None
         self.plan = Plan.from_json(manifest["plan"])
         self.sides = sides_of(manifest["sides"])
         self.transform: Transform | None = manifest["transform"]
@@ -52,15 +56,19 @@ class Run:
     @classmethod
     def find(cls, path: Path) -> Self | None:
         manifest = read_manifest(path / MANIFEST, "run", FORMAT_VERSION)
-        return cls(path, manifest) if manifest else None
+        return cls(path, upgraded(manifest)) if manifest else None
 
     @classmethod
-    def open(cls, given: PathLike) -> Self:
+    def open(cls, given: PathLike, encoder: Any = None) -> Self:
+        """`encoder` is the user's own, if the run has one."""
         path = local_path(given)
         run = cls.find(path)
+        if run is None and (path / "model.json").exists():
+            raise UserError(f"{given} is a MODEL, and this needs the RUN that it was exported from")
         if run is None:
             problem = f"has no readable {MANIFEST}" if path.exists() else "does not exist"
             raise UserError(f"{given} {problem}; make a RUN folder with `biggae train`")
+        run.encoder = find_encoder(encoder)
         return run
 
     @classmethod
@@ -98,9 +106,9 @@ class Run:
                 pq.write_table(pa.table({"pair_hash": inherited}), partial)
 
     def point_at(self, graph: Graph) -> None:
-        """Follow a GRAPH that has moved."""
-        if (path := _relative(graph.path, self.path)) != self.manifest["graph"]["path"]:
-            self.manifest["graph"]["path"] = path
+        """Follow a GRAPH that has moved, and store the manifest in today's format."""
+        self.manifest["graph"]["path"] = _relative(graph.path, self.path)
+        if self.manifest != read_manifest(self.path / MANIFEST, "run", FORMAT_VERSION):
             write_json(self.path / MANIFEST, self.manifest)
 
     @cached_property
@@ -141,6 +149,11 @@ class Run:
         if name == UNTRAINED:
             return self.checkpoints.read(name)[0]
         return self.checkpoints.weights(self.progress.kept_step if name is None else int(name))
+
+    def model(self, graph: Graph, weights: Tensors) -> AutoEncoder:
+        model = build_model(self.plan, graph, self.encoder)
+        load_into(model.weights(), {name: weights[name] for name in weights.keys() - {"table"}})
+        return model
 
     def controls(self) -> dict[str, str]:
         """What training is compared with, by the baseline's name."""

@@ -1,18 +1,18 @@
 """All that one step needs: edges, pools of uniform nodes, their blocks and features."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from biggae.graph.folder import Side
+from biggae.ops.features import FeatureRows, FeatureStore
+from biggae.ops.kernels import Pairs
 from biggae.ops.sparse import Groups, move, take
-from biggae.recipes.plan import Plan
 from biggae.sampling.blocks import Block, BlockSampler, HiddenEdges
 from biggae.sampling.edges import EdgeOrder
-from biggae.sampling.features import FeatureRows, FeatureStore
 
 
 @dataclass(frozen=True)
@@ -26,27 +26,6 @@ class Neighbourhood:
 
 
 @dataclass(frozen=True)
-class Pairs:
-    """Edges between rows of the encoder's output."""
-
-    src: Tensor
-    dst: Tensor
-    weights: Tensor | None
-    # Row r is an end of `edges[offsets[r]:offsets[r + 1]]`, whose other ends are `others`.
-    offsets: Tensor
-    edges: Tensor
-    others: Tensor
-
-    @classmethod
-    def of(cls, src: Tensor, dst: Tensor, weights: Tensor | None, rows: int) -> "Pairs":
-        ends = Groups.of(torch.cat([src, dst]))
-        counts = torch.zeros(rows + 1, dtype=torch.int64, device=src.device)
-        offsets = counts.scatter_(0, ends.distinct + 1, ends.offsets.diff()).cumsum(0)
-        others = take(torch.cat([dst, src]), ends.order)
-        return cls(src, dst, weights, offsets, ends.order % len(src), others)
-
-
-@dataclass(frozen=True)
 class Batch:
     seen: Neighbourhood
     pairs: Pairs
@@ -55,29 +34,47 @@ class Batch:
     noise_seed: int
 
 
+@dataclass(frozen=True)
+class Sampling:
+    """How batches are drawn."""
+
+    seed: int
+    batch_size: int
+    fanouts: tuple[int, ...]  # from the output inwards
+    negatives: int  # nodes per pool
+    run_length: int = 1
+    hide_targets: bool = False
+    two_pools: bool = False  # even where there is one side
+    input_degrees: bool = False
+
+
 class BatchSource:
     def __init__(
         self,
-        plan: Plan,
+        sampling: Sampling,
         sides: Sequence[Side],
         sampler: BlockSampler,
         features: FeatureStore | None,
         rank: int = 0,
         world: int = 1,
     ) -> None:
-        self.plan, self.sides, self.sampler, self.features = plan, sides, sampler, features
+        self.sampling, self.sides, self.sampler, self.features = sampling, sides, sampler, features
         self._rank = rank
         self._order = EdgeOrder(
-            len(sampler.indices), plan.batch_size, plan.run_length, plan.seed, rank, world
+            len(sampler.indices),
+            sampling.batch_size,
+            sampling.run_length,
+            sampling.seed,
+            rank,
+            world,
         )
-        # The paper's loss multiplies two pools against each other.
-        self._pool_sides = [sides[0], sides[-1]] if plan.preset == "paper" else sides
+        self._pool_sides = [sides[0], sides[-1]] if sampling.two_pools else sides
 
     def batch(self, step: int) -> Batch:
-        plan, sampler = self.plan, self.sampler
-        rng = np.random.default_rng([plan.seed, step, self._rank])
+        sampling, sampler = self.sampling, self.sampler
+        rng = np.random.default_rng([sampling.seed, step, self._rank])
         pools = [
-            rng.choice(len(side), min(plan.negatives, len(side)), replace=False) + side.start
+            rng.choice(len(side), min(sampling.negatives, len(side)), replace=False) + side.start
             for side in self._pool_sides
         ]
         drawn = list(map(torch.from_numpy, [np.sort(self._order.slots(step)), *pools]))
@@ -87,11 +84,11 @@ class BatchSource:
         weights = None if sampler.weights is None else take(sampler.weights, slots)
 
         seeds = Groups.of(torch.cat([src, dst, *pool_nodes]))
-        hidden = HiddenEdges.of(src, dst, weights) if plan.hide_targets else None
+        hidden = HiddenEdges.of(src, dst, weights) if sampling.hide_targets else None
         src, dst, *pool_rows = seeds.labels.split([len(slots), len(slots), *map(len, pools)])
         nodes = seeds.distinct
         return Batch(
-            self.neighbourhood(nodes, plan.sampled_fanouts, rng, hidden),
+            self.neighbourhood(nodes, sampling.fanouts, rng, hidden),
             Pairs.of(src, dst, weights, len(nodes)),
             pool_rows,
             len(nodes) if len(self.sides) == 1 else int((nodes < self.sides[0].stop).sum()),
@@ -106,8 +103,10 @@ class BatchSource:
         hidden: HiddenEdges | None = None,
     ) -> Neighbourhood:
         blocks = self.sampler.sample(nodes, fanouts, rng, hidden)
-        degrees = self.sampler.degrees(nodes)
-        if hidden is not None:
-            degrees.scatter_add_(0, torch.searchsorted(nodes, hidden.nodes), -hidden.counts)
+        if self.sampling.input_degrees:
+            blocks = [
+                replace(block, input_degrees=self.sampler.degrees(block.input_nodes, hidden))
+                for block in blocks
+            ]
         x = self.features.rows(blocks[-1].input_nodes) if self.features else None
-        return Neighbourhood(nodes, degrees, blocks, x)
+        return Neighbourhood(nodes, self.sampler.degrees(nodes, hidden), blocks, x)

@@ -10,7 +10,9 @@ import torch
 from torch import Tensor
 
 from biggae.graph.adjacency import Adjacency
+from biggae.ops.kernels import distinct_rows, sparse_product
 from biggae.ops.memory import as_tensor
+from biggae.ops.propagation import Messages
 from biggae.ops.sparse import Csr, Groups, offsets_of, take
 from biggae.sampling.neighbours import choose_picker
 
@@ -22,6 +24,22 @@ class Block:
     input_nodes: Tensor
     matrix: Csr
     transposed: Csr
+    input_degrees: Tensor | None = None  # for layers that normalise by themselves
+
+    def aggregate(self, h: Tensor) -> Tensor:
+        """The outputs' rows of Âh, from the inputs' rows of h."""
+        return sparse_product(self.matrix, self.transposed, h)
+
+    def own(self, h: Tensor) -> Tensor:
+        """The outputs' rows of h."""
+        return distinct_rows(h, self.own_columns)
+
+    def messages(self) -> Messages:
+        assert self.input_degrees is not None
+        matrix = self.matrix.without_zeros()  # which are the hidden edges
+        outputs = torch.repeat_interleave(matrix.offsets.diff(), output_size=len(matrix.columns))
+        nodes, degrees = (take(of, matrix.columns) for of in (self.input_nodes, self.input_degrees))
+        return Messages(matrix.columns, outputs, matrix.values, nodes, degrees, self.own_columns)
 
     @property
     def own_columns(self) -> Tensor:
@@ -76,8 +94,12 @@ class BlockSampler:
         self._scale_in_use = threading.Lock()  # validation samples while a thread prefetches
         self.picker = choose_picker(sampler, self.indptr, self.indices)
 
-    def degrees(self, nodes: Tensor) -> Tensor:
-        return take(self.indptr, nodes + 1) - take(self.indptr, nodes)
+    def degrees(self, nodes: Tensor, hidden: HiddenEdges | None = None) -> Tensor:
+        """With `hidden`, the nodes must be sorted and include its ends."""
+        degrees = take(self.indptr, nodes + 1) - take(self.indptr, nodes)
+        if hidden is not None:
+            degrees.scatter_add_(0, torch.searchsorted(nodes, hidden.nodes), -hidden.counts)
+        return degrees
 
     def sample(
         self,

@@ -12,7 +12,7 @@ from biggae.console import progress, say, warn
 from biggae.graph.pairs import pack_unordered
 from biggae.io.spill import chunks
 from biggae.ops.approximate import ApproximateSearch
-from biggae.ops.search import InnerProduct, Known, Top
+from biggae.ops.search import FEW_ASKERS, InnerProduct, Known, Top
 
 EXACT_TO_SCORES = 50_000**2
 RESULTS_AT_ONCE = 1 << 18
@@ -25,6 +25,11 @@ class Links(NamedTuple):
 
     def at(self, places: np.ndarray) -> "Links":
         return Links(*(column[places] for column in self))
+
+    @staticmethod
+    def of(askers: np.ndarray, top: Top) -> "Links":
+        real = top.scores > -np.inf
+        return Links(np.repeat(askers, real.sum(axis=1)), top.nodes[real], top.scores[real])
 
     @staticmethod
     def joined(parts: "list[Links]") -> "Links":
@@ -47,12 +52,13 @@ class LinkSearch:
             return InnerProduct(self.z).top(asking, candidates, self.known, k)
 
         search = self._approximate(askers, candidates, k) or exactly
+        if len(askers) <= FEW_ASKERS:  # a bar would cost more than the search
+            yield Links.of(askers, search(askers))
+            return
         with progress("search", len(askers), "nodes") as bar:
             for part in chunks(len(askers), max(1024, RESULTS_AT_ONCE // max(k, 16))):
-                nodes, scores = search(askers[part])
-                real = scores > -np.inf
-                yield Links(np.repeat(askers[part], real.sum(axis=1)), nodes[real], scores[real])
-                bar.update(len(nodes))
+                yield Links.of(askers[part], search(askers[part]))
+                bar.update(part.stop - part.start)
 
     def _approximate(
         self, askers: np.ndarray, candidates: np.ndarray, k: int

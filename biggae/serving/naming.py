@@ -1,74 +1,113 @@
 """Between node numbers and the ids and names that users know."""
 
-import csv
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from tempfile import TemporaryDirectory
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from biggae.console import listed
+from biggae.config import TableSettings
+from biggae.console import listed, say
 from biggae.errors import UserError
-from biggae.files import local_path
-from biggae.graph.folder import Graph, Side
-from biggae.graph.ids import find_ids
-from biggae.io.columns import id_column, known_id
-from biggae.io.inputs import is_path, open_nodes
-from biggae.io.text import BLOCK, text_blocks
+from biggae.graph.folder import Graph, Side, chosen_sides, sides_of
+from biggae.graph.ids import find_ids, find_sorted
+from biggae.io.columns import end_columns
+from biggae.io.inputs import is_path, open_edges
+from biggae.io.vectors import to_arrow
 from biggae.serving.links import Links
 
 
 class Directory:
-    def __init__(self, graph: Graph) -> None:
-        self.graph = graph
-        self._nodes = {side: graph.nodes(side).combine_chunks() for side in graph.sides}
+    """`tables` has, by side, `id` and perhaps `name` in node order. `path` is for messages."""
+
+    def __init__(self, tables: dict[str, pa.Table], path: Path) -> None:
+        self.tables, self.path = {side: t.combine_chunks() for side, t in tables.items()}, path
+        self.sides = sides_of({side: len(table) for side, table in tables.items()})
+        self.ends = self.sides[0], self.sides[-1]
+        self.bipartite = len(self.sides) == 2
+        self._ids, self._names = (
+            {
+                side: table[column].chunk(0)
+                for side, table in self.tables.items()
+                if column in table.column_names
+            }
+            for column in ("id", "name")
+        )
+
+    @classmethod
+    def of(cls, graph: Graph) -> Self:
+        return cls({side.name: graph.nodes(side) for side in graph.sides}, graph.path)
 
     def find(self, wanted: pa.Array, side: Side) -> np.ndarray:
         """Node numbers, by id or else by name, or -1."""
-        nodes = self._nodes[side]
-        found = find_ids(wanted, nodes["id"])
-        if "name" in nodes.column_names and (unknown := found < 0).any():
+        found, names = find_sorted(wanted, self._ids[side.name]), self._names.get(side.name)
+        if names is not None and (unknown := found < 0).any():
             asked = wanted.filter(unknown).cast(pa.string())
-            counts = nodes["name"].filter(pc.is_in(nodes["name"], asked)).value_counts()
+            counts = names.filter(pc.is_in(names, asked)).value_counts()
             if shared := [entry["values"] for entry in counts.to_pylist() if entry["counts"] > 1]:
                 raise UserError(f"several nodes have the name {listed(shared)}; give the id")
-            found[unknown] = find_ids(asked, nodes["name"])
+            found[unknown] = find_ids(asked, names)
         return np.where(found < 0, -1, found + side.start)
 
-    def unknown(self, side: Side) -> str:
-        """What to say of an id that is not there."""
-        kind = f"a {side.name} node" if self.graph.bipartite else "a node"
-        example = listed(self._nodes[side]["id"][:2].to_pylist())
-        return f"is not {kind} of {self.graph.path}, whose ids look like {example}"
+    def require(
+        self, wanted: pa.Array, side: str | None, place: str = ""
+    ) -> tuple[Side, np.ndarray]:
+        """The side that has these ids, and their nodes. The src side is looked at first."""
+        tried = {}
+        for own in chosen_sides(self.sides, side):
+            tried[own] = nodes = self.find(wanted, own)
+            if (nodes >= 0).all():
+                return own, nodes
+        own = max(tried, key=lambda own: (tried[own] >= 0).sum())
+        unknown = listed(wanted.filter(tried[own] < 0).to_pylist())
+        raise UserError(f"{place}{unknown} {self._unknown(own)}")
 
-    def table(self, links: Links, ends: Sequence[Side], **more: Any) -> pa.Table:
+    def pairs(self, given: Any, settings: TableSettings, all_known: bool = True) -> np.ndarray:
+        """The 2 × n nodes of any form of edge list. Unless `all_known`, -1 marks an unknown id."""
+        parts = [np.empty((2, 0), np.int64)]
+        with TemporaryDirectory() as scratch:
+            source = open_edges(given, settings, self.bipartite, Path(scratch))
+            columns = end_columns(source, settings, [])
+            if is_path(given):
+                say(f"{source.name}: {source.layout}; ids in columns {listed(columns)}")
+            for batch in filter(len, source.read(list(columns))):
+                ends = zip(columns, self.ends, strict=True)
+                parts.append(np.stack([self.find(batch.ids(name), side) for name, side in ends]))
+                for nodes, name, side in zip(parts[-1], columns, self.ends, strict=True):
+                    if all_known and (nodes < 0).any():
+                        batch.refuse(nodes < 0, name, self._unknown(side))
+        return np.concatenate(parts, axis=1)
+
+    def _unknown(self, side: Side) -> str:
+        kind = f"a {side.name} node" if self.bipartite else "a node"
+        example = listed(self._ids[side.name][:2].to_pylist())
+        return f"is not {kind} of {self.path}, whose ids look like {example}"
+
+    def link_table(self, links: Links, ends: Sequence[Side], **more: Any) -> pa.Table:
         """src, dst, score, the further columns, and names if the graph has them."""
         ids, names = {}, {}
         for column, nodes, side in zip(("src", "dst"), links, ends, strict=False):
-            known = self._nodes[side]
-            ids[column] = known["id"].take(nodes - side.start)
-            if "name" in known.column_names:
-                names[f"{column}_name"] = known["name"].take(nodes - side.start)
+            rows = pa.array(nodes - side.start)
+            ids[column] = self._ids[side.name].take(rows)
+            if side.name in self._names:
+                names[f"{column}_name"] = self._names[side.name].take(rows)
         return pa.table(ids | {"score": links.scores} | more | names)
 
-
-def read_ids(given: Any, encoding: str, scratch: Path) -> pa.Array:
-    """A table with a column of ids, a text file with one on each line, or a Python sequence."""
-    if not is_path(given):
-        return pa.array([str(value) for value in np.asarray(given, object).ravel()], pa.string())
-    path = local_path(given)
-    if path.is_file() and path.suffix.lower() not in (".parquet", ".pq"):
-        text = "".join(block for _, block in text_blocks(path, str(given), encoding, BLOCK))
-        lines = [line.strip() for line in text.split("\n") if line.strip(" \t,;")]
-        lines = [line for line in lines if not line.startswith("# ")]
-        header = lines[0].replace(";", ",").replace("\t", ",").split(",") if lines else []
-        if len(header) == 1 or not known_id(header):
-            # An id may hold spaces and commas, so a line is never split.
-            ids = [next(csv.reader([line]))[0] if line[0] == '"' else line for line in lines]
-            return pa.array(ids[bool(known_id(ids[:1])) :], pa.string())
-    source = open_nodes(given, encoding, [], scratch)
-    column = id_column(source)
-    parts = [batch.ids(column).cast(pa.string()) for batch in source.read([column])]
-    return pa.concat_arrays([pa.array([], pa.string()), *parts])
+    def vector_table(
+        self, side: Side, among: Sequence[Side], nodes: np.ndarray, **vectors: np.ndarray
+    ) -> pa.Table:
+        """Vectors of one side's nodes, in columns that serve all the sides that it is `among`."""
+        rows, ids = pa.array(nodes - side.start), self._ids[side.name]
+        mixed = any(self._ids[other.name].type != ids.type for other in among)
+        columns = {"id": ids.take(rows).cast(pa.string() if mixed else ids.type)}
+        columns |= {name: to_arrow(matrix) for name, matrix in vectors.items()}
+        if self.bipartite:
+            columns["side"] = pa.repeat(side.name, len(nodes))
+        if side.name in self._names:
+            columns["name"] = self._names[side.name].take(rows)
+        elif any(other.name in self._names for other in among):
+            columns["name"] = pa.nulls(len(nodes), pa.string())
+        return pa.table(columns)

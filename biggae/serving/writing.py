@@ -1,46 +1,100 @@
 """What `embed` writes: one file, or under torchrun a folder with a part from each rank."""
 
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import pyarrow as pa
+from torch import Tensor
+
 from biggae.config import EmbedSettings
-from biggae.console import say
+from biggae.console import progress, say
 from biggae.errors import UserError
-from biggae.files import entries, new_folder, restore_folder
-from biggae.graph.folder import Graph
+from biggae.files import PathLike, entries, local_path, new_folder, restore_folder
+from biggae.graph.folder import Graph, Side, chosen_sides
 from biggae.io.outputs import EMBEDDINGS, claim, kind_of, write_tables
+from biggae.io.spill import chunks
+from biggae.ops.propagation import SPAN_ROWS
 from biggae.runs.folder import Run
-from biggae.serving.embedding import Embeddings, chosen_sides
+from biggae.serving.embedding import Embeddings
+from biggae.serving.export import is_exported, open_model
+from biggae.serving.naming import Directory
 from biggae.training.ranks import join_ranks
 
 
+@dataclass
+class _Vectors:
+    directory: Directory
+    dim: int
+    spans: list[slice]
+    columns: Mapping[str, Callable[[slice], Tensor]]
+    identity: Any  # what all ranks must agree on
+
+    def tables(self, sides: list[Side], part: int, parts: int) -> Iterator[pa.Table]:
+        """One of several equal parts of the output's rows."""
+        spans = self.spans[len(self.spans) * part // parts : len(self.spans) * (part + 1) // parts]
+        none = dict.fromkeys(self.columns, np.empty((0, self.dim), np.float32))
+        yield self.directory.vector_table(sides[0], sides, np.arange(0), **none)  # it may be all
+        with progress("embed", sum(span.stop - span.start for span in spans), "nodes") as bar:
+            for span in spans:
+                nodes = np.arange(span.start, span.stop)
+                own = {side: slice(*nodes.searchsorted([side.start, side.stop])) for side in sides}
+                if wanted := {side: rows for side, rows in own.items() if len(nodes[rows])}:
+                    found = {name: rows_of(span).numpy() for name, rows_of in self.columns.items()}
+                for side, rows in wanted.items():
+                    vectors = {name: matrix[rows] for name, matrix in found.items()}
+                    yield self.directory.vector_table(side, sides, nodes[rows], **vectors)
+                bar.update(len(nodes))
+
+
 def write_embeddings(
-    run: Run, output: Path, settings: EmbedSettings, overwrite: bool
+    given: PathLike, output: Path, settings: EmbedSettings, overwrite: bool
 ) -> dict[str, Any]:
-    other = None if settings.graph is None else Graph.open(settings.graph)
-    rows = sum(map(len, chosen_sides(other or run.graph, settings.side)))
     notes = {"metric": "inner_product", "edges": settings.edges}
     with join_ranks("cpu") as ranks, ExitStack() as stack:
-        ranks.check_same("run", [run.manifest, run.progress.kept_step])
         if ranks.world == 1:
             path = claim(output, EMBEDDINGS, overwrite)
         else:
-            folder = (
-                stack.enter_context(new_folder(_claim_folder(output), _is_part))
-                if ranks.leads
-                else None
-            )
+            folder = None
+            if ranks.leads:
+                folder = stack.enter_context(new_folder(_claim_folder(output), _is_part))
             path = Path(ranks.exchange(str(folder))[0]) / f"part-{ranks.rank:05}.parquet"
             if not path.parent.is_dir():
                 raise UserError(f"rank {ranks.rank} cannot see {output}; write to shared storage")
-        embeddings = Embeddings(run, settings.edges, other)
-        write_tables(
-            path, EMBEDDINGS, embeddings.tables(settings.side, ranks.rank, ranks.world), notes
-        )
+        vectors = (_of_model if is_exported(local_path(given)) else _of_run)(given, settings)
+        ranks.check_same("run", vectors.identity)
+        sides = chosen_sides(vectors.directory.sides, settings.side)
+        write_tables(path, EMBEDDINGS, vectors.tables(sides, ranks.rank, ranks.world), notes)
         ranks.exchange(None)  # all parts are whole before the folder gets its name
-    say(f"wrote {rows:,} embeddings of width {embeddings.dim} to {output}")
-    return {"output": str(output), "rows": rows, "dim": embeddings.dim}
+    rows = sum(map(len, sides))
+    say(f"wrote {rows:,} embeddings of width {vectors.dim} to {output}")
+    return {"output": str(output), "rows": rows, "dim": vectors.dim}
+
+
+def check_sigma(settings: EmbedSettings, model: str) -> None:
+    if settings.sigma and model != "vgae":
+        raise UserError("--sigma needs a variational model; train with --model vgae")
+
+
+def _of_run(given: PathLike, settings: EmbedSettings) -> _Vectors:
+    run = Run.open(given, settings.encoder)
+    check_sigma(settings, run.plan.model)
+    other = None if settings.graph is None else Graph.open(settings.graph)
+    found = Embeddings(run, settings.edges, other)
+    columns = {"embedding": found.rows} | ({"sigma": found.sigmas} if settings.sigma else {})
+    identity = [run.manifest, run.progress.kept_step]
+    return _Vectors(Directory.of(other or run.graph), run.plan.dim, found.spans, columns, identity)
+
+
+def _of_model(given: PathLike, settings: EmbedSettings) -> _Vectors:
+    if settings.graph or settings.sigma:
+        raise UserError(f"{given} holds no encoder; --graph and --sigma need the RUN")
+    model = open_model(given, settings.edges, None)
+    z, spans = model.z, list(chunks(len(model.z), SPAN_ROWS))
+    return _Vectors(model.directory, z.shape[1], spans, {"embedding": z.__getitem__}, z[0].tolist())
 
 
 def _claim_folder(output: Path) -> Path:

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Callable
 from dataclasses import asdict
 
 import torch
@@ -19,6 +20,8 @@ from biggae.training.validation import Validation
 CONFER_EVERY = 10  # steps between looks at the loss, the clock and signals
 REAL_GAIN = 0.0005
 
+Callback = Callable[[dict[str, float]], bool | None]  # gets a row of metrics; True stops training
+
 
 class Loop:
     """Only rank 0 has a `run`. It validates and writes, and tells the others when to stop."""
@@ -30,9 +33,11 @@ class Loop:
         progress: Progress,
         steps: int | None,
         checkpoint_every: int | None = None,
+        callback: Callback | None = None,
     ) -> None:
         self.trainer, self.plan, self.run, self.progress = trainer, trainer.plan, run, progress
         self._steps, self._checkpoint_every = steps, checkpoint_every
+        self._callback = callback
         self._losses: list[Tensor] = []
         self._best: Tensors = {}
         self._best_is_saved = True
@@ -106,15 +111,19 @@ class Loop:
             if progress.step == 0:
                 progress.untrained_auc = found.auc
             row |= {"val_auc": found.auc, "val_mrr": found.mrr}
-            trainer.model.blend.copy_(torch.tensor(found.blend))
+            trainer.model.decoder.blend.copy_(torch.tensor(found.blend))
             count_staleness(progress, found.quality, self.plan.validate_every)
             if self._keeps_best and self._is_best(found, trainer.validator.noise):
                 progress.kept_step = progress.step
                 progress.kept = asdict(found)
                 self._remember_best()
         if self.run:
-            self.run.log({"step": progress.step, **row, "seconds": round(self._seconds(), 3)})
-        progress.stale = trainer.ranks.exchange(progress.stale)[0]
+            logged = {"step": progress.step, **row, "seconds": round(self._seconds(), 3)}
+            self.run.log(logged)
+            progress.stopped = bool(self._callback and self._callback(logged))
+        progress.stale, progress.stopped = trainer.ranks.exchange(
+            [progress.stale, progress.stopped]
+        )[0]
         return row
 
     def _is_best(self, found: Validation, noise: float) -> bool:
@@ -171,6 +180,8 @@ def count_staleness(progress: Progress, quality: float, validate_every: int) -> 
 
 
 def is_done(progress: Progress, plan: Plan, steps: int | None) -> bool:
+    if progress.stopped:
+        return True
     if steps is not None:
         return progress.step >= steps
     return progress.step >= plan.step_budget or 0 < plan.patience <= progress.stale

@@ -16,6 +16,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from biggae.errors import BiggaeError, UserError
+from biggae.ops.sparse import Csr, Groups
 
 # A dead rank is noticed at once. This is how long the others wait for a busy rank 0.
 TIMEOUT = timedelta(hours=2)
@@ -68,13 +69,26 @@ class Ranks:
         if odd := [rank for rank, other in enumerate(values) if other != values[0]]:
             raise UserError(f"rank {odd[0]} sees another {what} than rank 0; give all the same")
 
-    def data_parallel(self, model: nn.Module) -> nn.Module:
-        if self.world == 1 or not any(True for _ in model.parameters()):
+    def mean_of_rows(self, rows: Tensor, grads: Tensor) -> tuple[Tensor, Tensor]:
+        """The mean of sparse gradients. NCCL cannot reduce them, so they are gathered."""
+        if self.world == 1:
+            return rows, grads
+        lengths = self.lengths(rows)
+        groups = Groups.of(torch.cat(self.gather(rows, lengths)))
+        shares = grads.new_full((len(groups.order),), 1 / self.world)
+        summed = Csr(groups.offsets, groups.order, shares) @ torch.cat(self.gather(grads, lengths))
+        return groups.distinct, summed
+
+    def data_parallel(self, model: nn.Module, some_unused: bool) -> nn.Module:
+        if self.world == 1 or not any(parameter.requires_grad for parameter in model.parameters()):
             return model
         # The argument's successor, forward_sync_buffers, is missing from older versions of torch.
         with warnings.catch_warnings(action="ignore", category=FutureWarning):
             wrapped = nn.parallel.DistributedDataParallel(
-                model, broadcast_buffers=False, process_group=self.group
+                model,
+                broadcast_buffers=False,
+                process_group=self.group,
+                find_unused_parameters=some_unused,
             )
         wrapped.register_comm_hook(self, _mean_in_rank_order)
         return wrapped

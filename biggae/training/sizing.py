@@ -9,6 +9,7 @@ from biggae.errors import UserError
 from biggae.graph.folder import Graph
 from biggae.limits import available_bytes
 from biggae.recipes.plan import Plan
+from biggae.recipes.presets import recipe_of
 from biggae.training.validation import MAX_EDGES, WIDE_FANOUT
 
 BASE_BYTES = 500 << 20  # Python, torch and DGL
@@ -48,10 +49,9 @@ class Needs:
             validation += 30 * entries
         validation += rows * (8 * (plan.hidden or plan.dim) + features // nodes)
 
-        paper = plan.preset == "paper"
         return cls(
-            table=(3 * table if paper else table + 4 * nodes * bool(table)) + 24 * nodes,
-            leader=0 if paper else table + 4 * slots * bool(plan.smoothing),
+            table=recipe_of(plan).table_copies * table + 28 * nodes,
+            leader=table * bool(plan.patience or plan.smoothing) + 4 * slots * bool(plan.smoothing),
             step=step,
             validation=validation,
             mapped=8 * (nodes + slots) + 4 * slots * graph.summary["weighted"] + features,

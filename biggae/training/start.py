@@ -1,15 +1,16 @@
 """The weights that training starts from."""
 
-import math
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from biggae.console import progress, say, warn
 from biggae.errors import Interrupted
-from biggae.nn.linear import LinearAutoEncoder
+from biggae.nn.autoencoder import AutoEncoder
 from biggae.ops.propagation import WholeGraph
 from biggae.ops.smoothing import smooth
+from biggae.recipes.presets import build_model
 from biggae.runs.checkpoints import START, Checkpoints, Damaged, set_aside
 from biggae.training.stopping import CheckpointClock, stop_signals
 from biggae.training.trainer import Trainer
@@ -19,27 +20,33 @@ WORTHWHILE_GAIN = 0.002
 
 
 def initialise(trainer: Trainer, checkpoints: Checkpoints | None = None) -> None:
-    model, graph, plan = trainer.model, trainer.graph, trainer.plan
-    generator = torch.Generator().manual_seed(plan.seed + 1)
-    table = None if trainer.table is None else trainer.table.cpu()
-    if isinstance(model, LinearAutoEncoder):
-        if model.popularity:
-            model.popularity.fit(graph.adjacency("train").degrees)
-        if model.features and trainer.source.features:
-            model.features.fit(trainer.source.features)
-        if table is not None:
-            bound = math.sqrt(3 / plan.table_width)  # rows of about unit length
-            table.uniform_(-bound, bound, generator=generator)
-            table = _smoothed(trainer, model.table_only(), table, checkpoints)
-    elif table is not None:
-        torch.nn.init.xavier_uniform_(table, generator=generator)
-    if trainer.table is not None and table is not None:
-        trainer.table.copy_(table)
+    model, features = trainer.model, trainer.source.features
+    model.decoder.fit(trainer.graph.adjacency("train").degrees)
+    if features:
+        model.encoder.fit(features)
+    if trainer.table is not None:
+        table = trainer.table.cpu()
+        trainer.recipe.fill_table(table, torch.Generator().manual_seed(trainer.plan.seed + 1))
+        trainer.table.copy_(_smoothed(trainer, table, checkpoints))
 
 
-def _smoothed(
-    trainer: Trainer, model: LinearAutoEncoder, table: Tensor, checkpoints: Checkpoints | None
-) -> Tensor:
+def _table_alone(trainer: Trainer) -> AutoEncoder:
+    """The preset's model with nothing but the table, to judge its start by itself."""
+    plan = trainer.plan
+    alone = replace(
+        plan,
+        model="gae",
+        encoder=None,
+        feature_width=0,
+        dim=plan.table_width + plan.popularity,
+        fanouts=plan.fanouts[: 1 if plan.feature_width or plan.encoder else None],
+    )
+    model = build_model(alone, trainer.graph).to(trainer.ranks.device)
+    model.decoder.fit(trainer.graph.adjacency("train").degrees)
+    return model
+
+
+def _smoothed(trainer: Trainer, table: Tensor, checkpoints: Checkpoints | None) -> Tensor:
     """Propagate for as long as validation gains, or, with no validation, more at low degrees."""
     graph, most = trainer.graph, trainer.plan.smoothing
     if not most:
@@ -48,7 +55,7 @@ def _smoothed(
     if trainer.validator is None:
         degree = 2 * graph.summary["train_edges"] / graph.num_nodes
         most = min(most, max(3, round(250 / degree**1.5)))
-    rounds, qualities = _restore(table, checkpoints)
+    model, (rounds, qualities) = _table_alone(trainer), _restore(table, checkpoints)
     tables, clock = (
         smooth(table, WholeGraph(graph.adjacency("train")), graph.bipartite),
         CheckpointClock(),

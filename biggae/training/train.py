@@ -13,12 +13,14 @@ from biggae.console import say, warn
 from biggae.errors import BiggaeError, UserError
 from biggae.graph.folder import Graph, Transform
 from biggae.graph.lineage import inherit
-from biggae.recipes.plan import Plan, Shape, continued, resolve
-from biggae.runs.checkpoints import UNTRAINED, Damaged, Progress, Tensors
+from biggae.nn.encoders.custom import find_encoder
+from biggae.recipes.plan import Plan, Shape
+from biggae.recipes.presets import continued, recipe_of, resolve
+from biggae.runs.checkpoints import UNTRAINED, Damaged, Progress, load_into
 from biggae.runs.folder import Run, locked
 from biggae.runs.transfer import check_compatible, transferred_weights
 from biggae.training.launch import Launch
-from biggae.training.loop import Loop, is_done
+from biggae.training.loop import Callback, Loop, is_done
 from biggae.training.ranks import Ranks, choose_device, join_ranks, repeatable
 from biggae.training.sizing import Needs, gibibytes, place
 from biggae.training.start import initialise
@@ -33,8 +35,10 @@ def train_run(
     settings: TrainSettings,
     overwrite: bool = False,
     changes: dict[str, Any] | None = None,
+    callback: Callback | None = None,
 ) -> dict[str, Any]:
     """`changes` replaces fields of the resolved plan, for ablations."""
+    check_settings(settings)
     with (
         join_ranks(settings.device) as ranks,
         locked(output, overwrite) if ranks.leads else nullcontext(),
@@ -57,7 +61,7 @@ def train_run(
             if run:
                 run.point_at(graph)
                 launch.record(output)
-            loop = _resumed_or_begun(trainer, run, settings)
+            loop = _resumed_or_begun(trainer, run, settings, callback)
             if not loop.progress.finished:
                 loop.train()
         except torch.cuda.OutOfMemoryError:
@@ -67,15 +71,27 @@ def train_run(
         return _summary(loop, output)
 
 
-def check_trainable(graph: Graph, output: Path, settings: TrainSettings, overwrite: bool) -> None:
+def check_settings(settings: TrainSettings) -> None:
+    """Raise what `train_run` would refuse on any graph."""
+    recipe_of(settings).check(settings)
+    find_encoder(settings.encoder)
+    choose_device(settings.device)
+
+
+def check_trainable(graph: Graph, output: Path, settings: TrainSettings, overwrite: bool) -> Plan:
     """Raise what `train_run` would refuse, and change nothing."""
     plan, _ = _plan(graph, settings, None if overwrite else Run.find(output), output)
     place(Needs.of(plan, graph), choose_device(settings.device), settings.sampler)
+    return plan
 
 
 def _asked(settings: TrainSettings) -> dict[str, Any]:
     asked = {name: value for name, value in asdict(settings).items() if name not in _FREE_TO_CHANGE}
-    return asked | {"init_from": settings.init_from and Path(settings.init_from).resolve().name}
+    encoder, earlier = find_encoder(settings.encoder), settings.init_from
+    return asked | {
+        "encoder": encoder and encoder.__name__,
+        "init_from": earlier and Path(earlier).resolve().name,
+    }
 
 
 def _plan(
@@ -116,10 +132,21 @@ def _trainer(
     say(plan.describe())
     memory = gibibytes(needs.on_host(ranks.world))
     say(f"{ranks.world} rank(s) on {ranks.device.type}; about {memory} of memory")
-    return Trainer(graph, plan, ranks, transform=transform, sampler=settings.sampler, home=home)
+    encoder = find_encoder(settings.encoder)
+    return Trainer(
+        graph,
+        plan,
+        ranks,
+        transform=transform,
+        sampler=settings.sampler,
+        home=home,
+        encoder=encoder,
+    )
 
 
-def _resumed_or_begun(trainer: Trainer, run: Run | None, settings: TrainSettings) -> Loop:
+def _resumed_or_begun(
+    trainer: Trainer, run: Run | None, settings: TrainSettings, callback: Callback | None
+) -> Loop:
     """Rank 0 restores or initialises its tensors, and the others copy them."""
     started, ranks = time.monotonic(), trainer.ranks
     restored = _restore(trainer, run) if run else None
@@ -134,8 +161,9 @@ def _resumed_or_begun(trainer: Trainer, run: Run | None, settings: TrainSettings
             f"--steps {settings.steps} is fewer than the {progress.step:,} already taken; choose "
             "another output, or give --overwrite to train again"
         )
+    progress.stopped &= settings.steps == progress.asked_steps
     progress.finished &= is_done(progress, trainer.plan, settings.steps)
-    loop = Loop(trainer, run, progress, settings.steps, settings.checkpoint_every)
+    loop = Loop(trainer, run, progress, settings.steps, settings.checkpoint_every, callback)
     if not stored:
         loop.begin()
     elif progress.finished:
@@ -153,12 +181,12 @@ def _restore(trainer: Trainer, run: Run) -> Progress | None:
             progress = checkpoints.progress(step)
             if progress.kept_step != step:
                 checkpoints.weights(progress.kept_step)
-            _load(trainer.weights(), checkpoints.weights(step))
+            load_into(trainer.weights(), checkpoints.weights(step))
             state = checkpoints.state(step)
         except Damaged as damaged:
             warn(f"{damaged.path} is missing or damaged; setting that checkpoint aside")
             continue
-        _load(trainer.optimiser_state(), state)
+        load_into(trainer.optimiser_state(), state)
         trainer.inherited = run.inherited
         run.rewind(step)
         return progress
@@ -176,13 +204,8 @@ def _begin(trainer: Trainer, run: Run, settings: TrainSettings) -> None:
             run.checkpoints.write(
                 UNTRAINED, transferred_weights(earlier, trainer.graph, "train", untrained)
             )
-        _load(trainer.weights(), transferred_weights(earlier, trainer.graph, "train"))
+        load_into(trainer.weights(), transferred_weights(earlier, trainer.graph, "train"))
     run.begin(trainer.graph, trainer.inherited)
-
-
-def _load(live: Tensors, stored: Tensors) -> None:
-    for name, tensor in live.items():
-        tensor.copy_(stored[name])
 
 
 def _summary(loop: Loop, output: Path) -> dict[str, Any]:
@@ -191,10 +214,8 @@ def _summary(loop: Loop, output: Path) -> dict[str, Any]:
     if progress.step > progress.kept_step == 0:
         kept += ", which no later step clearly beat"
     if progress.kept:
-        share, popularity = progress.kept["blend"]
         kept += f" (validation AUC {progress.kept['auc']:.3f}, MRR {progress.kept['mrr']:.3f})"
-        kept += f"; table share {share:g}" if plan.feature_width and plan.table_width else ""
-        kept += f"; popularity weight {popularity:g}" if plan.popularity else ""
+        kept += loop.trainer.model.decoder.describe(progress.kept["blend"])
     say(f"{output}: {progress.step:,} steps in {progress.seconds:.1f} s, {kept}")
     if progress.kept and not plan.validates_at(progress.step):
         say(

@@ -14,15 +14,16 @@ from torch import Tensor
 from biggae.graph.folder import Graph, Transform, digest
 from biggae.io.spill import allocate
 from biggae.metrics.heldout import HeldOut
-from biggae.nn.build import build_model
+from biggae.nn.encoders.custom import EncoderClass
+from biggae.nn.optimisers import Adam, TableOptimiser
+from biggae.ops.features import FeatureStore
 from biggae.ops.memory import large_matrix, tune_process
 from biggae.ops.propagation import WholeGraph
 from biggae.ops.sparse import move
 from biggae.recipes.plan import Plan
+from biggae.recipes.presets import build_model, recipe_of
 from biggae.sampling.batches import Batch, BatchSource
 from biggae.sampling.blocks import BlockSampler
-from biggae.sampling.features import FeatureStore
-from biggae.training.optimisers import Adam, LazyAdam, RowAdagrad, mean_over_ranks
 from biggae.training.ranks import Ranks
 from biggae.training.validation import Validator
 
@@ -42,6 +43,7 @@ class Trainer:
         transform: Transform | None = None,
         sampler: str = "auto",
         home: torch.device = CPU,
+        encoder: EncoderClass | None = None,
     ) -> None:
         tune_process()
         self.graph, self.plan, self.home = graph, plan, home
@@ -49,16 +51,17 @@ class Trainer:
         self.ranks = ranks = ranks or Ranks()
         features = _input_features(graph, plan, transform or graph.transform, home)
         blocks = BlockSampler(graph.adjacency("train"), sampler, home)
-        self.source = BatchSource(plan, graph.sides, blocks, features, ranks.rank, ranks.world)
-        self.model = build_model(plan, graph).to(ranks.device)
-        self._objective = ranks.data_parallel(self.model)
-        self._optimiser = Adam(self.model.named_parameters(), plan.lr)
+        self.recipe = recipe_of(plan)
+        sampling = self.recipe.sampling(plan)
+        self.source = BatchSource(sampling, graph.sides, blocks, features, ranks.rank, ranks.world)
+        self.model = build_model(plan, graph, encoder).to(ranks.device)
+        self._objective = ranks.data_parallel(self.model, some_unused=encoder is not None)
+        self._optimiser = Adam(self.model.trainable(), plan.lr)
         self.table: Tensor | None = None
-        self._table_optimiser: LazyAdam | RowAdagrad | None = None
+        self._table_optimiser: TableOptimiser | None = None
         if plan.table_width:
             self.table = large_matrix(graph.num_nodes, plan.table_width, home)
-            kind = LazyAdam if plan.preset == "paper" else RowAdagrad
-            self._table_optimiser = kind(self.table, plan)
+            self._table_optimiser = self.recipe.table_optimiser(plan, self.table)
 
     @cached_property
     def validator(self) -> Validator | None:
@@ -68,7 +71,7 @@ class Trainer:
 
     def weights(self) -> dict[str, Tensor]:
         """The live tensors, not copies."""
-        return self.model.state_dict() | ({} if self.table is None else {"table": self.table})
+        return self.model.weights() | ({} if self.table is None else {"table": self.table})
 
     def optimiser_state(self) -> dict[str, Tensor]:
         return self._optimiser.state | (
@@ -95,17 +98,16 @@ class Trainer:
         """This rank's loss, and the table's touched rows with their gradient. Dense gradients are
         left in the parameters. All gradients are means over the ranks.
         """
-        device, pooled = self.ranks.device, None
+        device, model, read = self.ranks.device, self.model.train(), None
         if self.table is not None:
-            block = self.model.table_block(batch.seen.blocks)
-            pooled = move(block.gather(self.table), device).requires_grad_()
+            read = move(model.read_table(batch.seen, self.table), device).requires_grad_()
         with torch.autocast(device.type, torch.bfloat16, enabled=self.plan.bf16):
-            loss = self._objective(on_device, pooled)
+            loss = self._objective(on_device, read)
         loss.backward()
-        if pooled is None:
+        if read is None:
             return loss.detach(), None
-        grads = block.transposed @ pooled.grad.to(self.home)
-        return loss.detach(), mean_over_ranks(self.ranks, block.input_nodes, grads)
+        touched = model.table_gradient(batch.seen, read.grad.to(self.home))
+        return loss.detach(), self.ranks.mean_of_rows(*touched)
 
     def step(self, batch: Batch, on_device: Batch, step: int) -> Tensor:
         """Take step number `step`, counted from 1. Returns the loss, unread."""

@@ -10,7 +10,7 @@ from torch import Tensor
 from biggae.graph.folder import Graph
 from biggae.metrics import estimates
 from biggae.metrics.heldout import HeldOut, KnownCandidates, sample_of
-from biggae.nn.base import AutoEncoder
+from biggae.nn.autoencoder import AutoEncoder
 from biggae.ops.sparse import Groups, move, take
 from biggae.sampling.batches import BatchSource
 
@@ -49,7 +49,7 @@ class Validator:
         self._rows = nodes.labels.split(list(map(len, parts)))
         self._known = KnownCandidates(graph.adjacency("all"), candidates)(edges[0, :MAX_RANKED])
 
-        first, *inner = source.plan.sampled_fanouts
+        first, *inner = source.sampling.fanouts
         fanouts = [-1 if first < 0 else max(first, WIDE_FANOUT), *inner]
         if len(source.sampler.indices) <= EXACT_TO_SLOTS:
             fanouts = [-1] * len(fanouts)
@@ -61,16 +61,17 @@ class Validator:
     def __call__(
         self, model: AutoEncoder, table: Tensor | None, untrained_auc: float = 0
     ) -> Validation:
-        """The model's quality under the best blend of its views, found one number at a time."""
-        pooled = None if table is None else model.table_block(self._seen.blocks).gather(table)
-        views = model.views(self._on_device, move(pooled, self._device))
-        scores = [self._scores(view.float().cpu()) for view in views]
-        edges, non_edges, rivals = (torch.stack(kind) for kind in zip(*scores, strict=True))
-        rivals -= edges[:, : rivals.shape[1], None]  # a margin is all that a rank needs
+        """The model's quality under the best blend of its parts, found one number at a time."""
+        decoder = model.eval().decoder
+        read = None if table is None else model.read_table(self._seen, table)
+        parts = model.parts(self._on_device, move(read, self._device))
+        scores = [self._scores(part.float().cpu()) for part in parts]
+        edges, non_edges, others = (torch.stack(kind) for kind in zip(*scores, strict=True))
+        others -= edges[:, : others.shape[1], None]  # a margin is all that a rank needs
 
         def judge(blend: Sequence[float]) -> Validation:
-            weights = torch.tensor(model.view_weights(blend))
-            margins = torch.tensordot(weights, rivals, 1).numpy()
+            weights = torch.tensor(decoder.part_weights(blend))
+            margins = torch.tensordot(weights, others, 1).numpy()
             margins[self._known] = -np.inf
             ranks = estimates.ranks(np.zeros(len(margins), np.float32), margins)
             beaten = estimates.share_beaten(
@@ -79,8 +80,8 @@ class Validator:
             auc, mrr = float(beaten.mean()), float((1 / ranks).mean())
             return Validation(auc, mrr, list(blend), quality(auc, mrr, untrained_auc))
 
-        best = judge([options[0] for options in model.blend_options])
-        for place, options in enumerate(model.blend_options):
+        best = judge([options[0] for options in decoder.blend_options])
+        for place, options in enumerate(decoder.blend_options):
             usual = best.blend
             ordered = sorted(options)
             at = ordered.index(usual[place])
@@ -92,6 +93,6 @@ class Validator:
                     best = tried
         return best
 
-    def _scores(self, view: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        asker, target, first, second, candidates = (take(view, rows) for rows in self._rows)
+    def _scores(self, part: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        asker, target, first, second, candidates = (take(part, rows) for rows in self._rows)
         return (asker * target).sum(1), (first * second).sum(1), asker[:MAX_RANKED] @ candidates.T

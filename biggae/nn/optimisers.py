@@ -1,14 +1,12 @@
 """Optimisers whose state is a flat dictionary of tensors. A table's cost the rows touched."""
 
-from collections.abc import Iterable
+from typing import Protocol
 
 import torch
 from torch import Tensor, nn
 from torch.optim.adam import adam
 
-from biggae.ops.sparse import Csr, Groups, fetch, take
-from biggae.recipes.plan import Plan
-from biggae.training.ranks import Ranks
+from biggae.ops.sparse import fetch, take
 
 BETA1, BETA2, EPSILON = 0.9, 0.999, 1e-8
 
@@ -16,8 +14,8 @@ BETA1, BETA2, EPSILON = 0.9, 0.999, 1e-8
 class Adam:
     """torch's Adam without `torch.optim.Optimizer`, whose first use imports the whole compiler."""
 
-    def __init__(self, named: Iterable[tuple[str, nn.Parameter]], lr: float) -> None:
-        self._parameters, self._lr = dict(named), lr
+    def __init__(self, parameters: dict[str, nn.Parameter], lr: float) -> None:
+        self._parameters, self._lr = parameters, lr
         self.state: dict[str, Tensor] = {}
         for name, parameter in self._parameters.items():
             self.state[f"{name}.mean"] = torch.zeros_like(parameter)
@@ -25,10 +23,10 @@ class Adam:
             self.state[f"{name}.step"] = parameter.new_zeros(())
 
     def step(self) -> None:
-        parameters: list[Tensor] = list(self._parameters.values())
+        used = {name: p for name, p in self._parameters.items() if p.grad is not None}
+        parameters: list[Tensor] = list(used.values())
         means, squares, steps = (
-            [self.state[f"{name}.{part}"] for name in self._parameters]
-            for part in ("mean", "square", "step")
+            [self.state[f"{name}.{part}"] for name in used] for part in ("mean", "square", "step")
         )
         grads = [parameter.grad for parameter in parameters if parameter.grad is not None]
         with torch.no_grad():
@@ -40,11 +38,18 @@ class Adam:
             parameter.grad = None
 
 
+class TableOptimiser(Protocol):
+    state: dict[str, Tensor]
+
+    def step(self, rows: Tensor, grads: Tensor, step: int) -> None:
+        """Update distinct rows. It may overwrite `grads`."""
+
+
 class LazyAdam:
     """Adam on the touched rows alone, as `torch.optim.SparseAdam`."""
 
-    def __init__(self, table: Tensor, plan: Plan) -> None:
-        self._table, self._lr = table, plan.table_lr
+    def __init__(self, table: Tensor, lr: float) -> None:
+        self._table, self._lr = table, lr
         self.state = {
             "table.mean": torch.zeros_like(table),
             "table.square": torch.zeros_like(table),
@@ -64,10 +69,10 @@ class LazyAdam:
 class RowAdagrad:
     """Adagrad with one accumulator per row, so that its state is a sliver of the table."""
 
-    def __init__(self, table: Tensor, plan: Plan) -> None:
-        self._table, self._lr = table, plan.table_lr
+    def __init__(self, table: Tensor, lr: float, batch_size: int) -> None:
+        self._table, self._lr = table, lr
         # Keeps a row that a batch barely grazes from taking a whole first step.
-        self._floor = 1e-3 / (2 * plan.batch_size) ** 2
+        self._floor = 1e-3 / (2 * batch_size) ** 2
         self.state = {"table.square": table.new_zeros(len(table))}
 
     def step(self, rows: Tensor, grads: Tensor, step: int) -> None:
@@ -77,14 +82,3 @@ class RowAdagrad:
         rates = total.add_(self._floor).rsqrt_()[:, None]
         updated = fetch(self._table, rows).addcmul_(grads, rates, value=-self._lr)
         self._table.index_copy_(0, rows, updated)
-
-
-def mean_over_ranks(ranks: Ranks, rows: Tensor, grads: Tensor) -> tuple[Tensor, Tensor]:
-    """The mean of the ranks' sparse gradients. NCCL cannot reduce them, so they are gathered."""
-    if ranks.world == 1:
-        return rows, grads
-    lengths = ranks.lengths(rows)
-    groups = Groups.of(torch.cat(ranks.gather(rows, lengths)))
-    shares = grads.new_full((len(groups.order),), 1 / ranks.world)
-    summed = Csr(groups.offsets, groups.order, shares) @ torch.cat(ranks.gather(grads, lengths))
-    return groups.distinct, summed

@@ -1,0 +1,131 @@
+"""An encoder and a decoder, run over sampled blocks or over the whole graph."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from biggae.nn.decoders.base import Decoder
+from biggae.nn.encoders.base import Encoder, State
+from biggae.nn.losses import MAX_LOGSTD
+from biggae.ops.features import FeatureStore
+from biggae.ops.propagation import Span, WholeGraph
+from biggae.ops.sparse import fetch
+from biggae.sampling.batches import Batch, Neighbourhood
+from biggae.sampling.blocks import Block
+
+
+class AutoEncoder(nn.Module):
+    def __init__(self, encoder: Encoder, decoder: Decoder) -> None:
+        super().__init__()
+        self.encoder, self.decoder = encoder, decoder
+
+    def weights(self) -> dict[str, Tensor]:
+        """The live tensors, under their stored names."""
+        return self.encoder.state_dict() | self.decoder.state_dict()
+
+    def trainable(self) -> dict[str, nn.Parameter]:
+        named = (*self.encoder.named_parameters(), *self.decoder.named_parameters())
+        return {name: parameter for name, parameter in named if parameter.requires_grad}
+
+    def forward(self, batch: Batch, table_rows: Tensor | None) -> Tensor:
+        """The loss of a batch. `table_rows` come from `read_table`."""
+        with seeded(batch.noise_seed + 1, batch.seen.nodes.device):  # for a user's dropout
+            h = self._through_blocks(batch.seen, table_rows)
+        means = self.encoder.means(h)
+        return self.decoder.loss(means, self.encoder.logstds(h, means), batch)
+
+    def parts(self, seen: Neighbourhood, table_rows: Tensor | None) -> list[Tensor]:
+        """The parts of the nodes' embeddings, before the decoder weighs them."""
+        means = self.encoder.means(self._through_blocks(seen, table_rows))
+        return self.decoder.parts(means, seen.nodes, seen.degrees)
+
+    def read_table(self, seen: Neighbourhood, table: Tensor) -> Tensor:
+        block = self._table_block(seen)
+        if self.encoder.table_layer is None:
+            return fetch(table, block.input_nodes)
+        return block.gather(table)
+
+    def table_gradient(self, seen: Neighbourhood, grad: Tensor) -> tuple[Tensor, Tensor]:
+        """The touched rows and their gradient, from that of `read_table`'s result."""
+        block = self._table_block(seen)
+        return (
+            block.input_nodes,
+            grad if self.encoder.table_layer is None else block.transposed @ grad,
+        )
+
+    def _table_block(self, seen: Neighbourhood) -> Block:
+        return seen.blocks[self.encoder.depth - 1 - (self.encoder.table_layer or 0)]
+
+    def _through_blocks(self, seen: Neighbourhood, table_rows: Tensor | None) -> State:
+        encoder = self.encoder
+        h = encoder.inputs(seen.x, table_rows if encoder.table_layer is None else None)
+        for index, block in enumerate(reversed(seen.blocks[: encoder.depth])):
+            h = encoder.layer(index, block, h, table_rows if index == encoder.table_layer else None)
+        return h
+
+
+class Layerwise:
+    """Exact embeddings. Each layer but the last is computed for all nodes, a span at a time."""
+
+    @torch.no_grad()
+    def __init__(
+        self, model: AutoEncoder, graph: WholeGraph, x: FeatureStore | None, table: Tensor | None
+    ) -> None:
+        self.graph, self._model, self._x, self._table = graph, model.eval(), x, table
+        self._h = self._for_all_nodes(self._inputs, {})
+        for index in range(model.encoder.depth - 1):
+            self._h = self._for_all_nodes(partial(self._layer, index), self._h)
+
+    @torch.no_grad()
+    def embeddings(self, rows: slice) -> Tensor:
+        encoder, decoder = self._model.encoder, self._model.decoder
+        means = encoder.means(self._layer(encoder.depth - 1, rows))
+        degrees = self.graph.indptr[rows.start : rows.stop + 1].diff()
+        return decoder.joined(decoder.parts(means, torch.arange(rows.start, rows.stop), degrees))
+
+    @torch.no_grad()
+    def sigmas(self, rows: slice) -> Tensor:
+        """A variational model's standard deviation of each coordinate."""
+        encoder, decoder = self._model.encoder, self._model.decoder
+        h = self._layer(encoder.depth - 1, rows)
+        logstds = encoder.logstds(h, encoder.means(h))
+        return decoder.joined(decoder.spreads([s.clamp(max=MAX_LOGSTD).exp() for s in logstds]))
+
+    def _inputs(self, rows: slice) -> State:
+        encoder, x, table = self._model.encoder, self._x, self._table
+        if x and encoder.precomputed:
+            assert isinstance(x.matrix, Tensor)
+            return encoder.inputs(Span(self.graph, rows).aggregate(x.matrix), None)
+        own_rows = table[rows] if table is not None and encoder.table_layer is None else None
+        return encoder.inputs(x.span(rows) if x else None, own_rows)
+
+    def _layer(self, index: int, rows: slice) -> State:
+        encoder, span, table = self._model.encoder, Span(self.graph, rows), self._table
+        read = span.aggregate(table) if table is not None and index == encoder.table_layer else None
+        return encoder.layer(index, span, self._h, read)
+
+    def _for_all_nodes(self, compute: Callable[[slice], State], before: State) -> State:
+        h: State = {}
+        for rows in self.graph.spans:
+            for name, part in compute(rows).items():
+                if name in before and part.is_set_to(before[name][rows]):
+                    h[name] = before[name]  # passed on as it is, so it needs no copy
+                    continue
+                if name not in h:
+                    h[name] = self.graph.empty(part.shape[1])
+                h[name][rows] = part
+        return h
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
+    """Seed torch's global generators for a while, and leave the user's own draws undisturbed."""
+    gpus = [device] if device and device.type == "cuda" else []
+    with torch.random.fork_rng(gpus):
+        torch.default_generator.manual_seed(seed)
+        if gpus:
+            torch.cuda.manual_seed(seed)
+        yield

@@ -1,0 +1,1 @@
+"""Decoders, one to a file."""

@@ -1,0 +1,1 @@
+"""Encoders, one to a file."""

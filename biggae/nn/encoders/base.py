@@ -1,0 +1,67 @@
+"""What an encoder is: layers that serve sampled blocks and the whole graph alike."""
+
+from abc import ABC, abstractmethod
+from typing import Protocol
+
+import torch
+from torch import Tensor, nn
+
+from biggae.ops.features import FeatureRows, FeatureStore
+from biggae.ops.propagation import Messages
+
+INITIAL_LOGSTD = -2.0
+
+State = dict[str, Tensor]  # what passes from layer to layer: matrices with a row per node
+
+
+class Hop(Protocol):
+    """The edges from one layer's input nodes to its output nodes: a `Block` or a `Span`."""
+
+    def aggregate(self, h: Tensor) -> Tensor:
+        """The outputs' rows of Âh."""
+
+    def own(self, h: Tensor) -> Tensor:
+        """The outputs' rows of h."""
+
+    def messages(self) -> Messages: ...
+
+
+class Encoder(nn.Module, ABC):
+    """`inputs`, then `depth` layers, then `means`. Only a layer may mix the rows of several nodes.
+
+    The table, with its row per node, stays outside, so that a step costs only the rows it touches.
+    Layer `table_layer` is handed ÂT. If that is None, `inputs` is handed the rows of T themselves.
+    """
+
+    depth: int
+    table_layer: int | None = None
+    precomputed = False  # whether `inputs` takes ÂX in place of X
+
+    def fit(self, x: FeatureStore) -> None:
+        """Look at the features, once, before training."""
+
+    @abstractmethod
+    def inputs(self, x: FeatureRows | None, table: Tensor | None) -> State: ...
+
+    @abstractmethod
+    def layer(self, index: int, hop: Hop, h: State, table: Tensor | None) -> State:
+        """Counted from the innermost. It must leave `h` as it is."""
+
+    @abstractmethod
+    def means(self, h: State) -> list[Tensor]:
+        """μ, in one or more parts that have a loss each."""
+
+    @abstractmethod
+    def logstds(self, h: State, means: list[Tensor]) -> list[Tensor]:
+        """log σ of each part, or none unless it is variational."""
+
+
+class LogStdHeads(nn.ParameterList):
+    """For each part, log σ as an affine map of μ. The last row of a head is its bias."""
+
+    def __init__(self, widths: list[int]) -> None:
+        super().__init__(torch.zeros(width + 1, width) for width in widths)
+
+    def of(self, means: list[Tensor]) -> list[Tensor]:
+        pairs = zip(means, self, strict=False)
+        return [(mu @ head[:-1]).float() + head[-1] + INITIAL_LOGSTD for mu, head in pairs]

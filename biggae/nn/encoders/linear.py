@@ -1,0 +1,80 @@
+"""The default encoder: linear graph convolutions, normalised to unit length. It has two parts:
+
+    features     unit(Σₖ Âᵏ unit(XW)), k from 0 to the number of hops
+    table        unit(ÂT)
+
+Under a joint loss the table, which can memorise the training edges, would leave the features
+nothing to learn.
+"""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from biggae.nn.encoders.base import Encoder, Hop, LogStdHeads, State
+from biggae.ops.features import FeatureRows, FeatureStore
+from biggae.ops.kernels import project, unit
+
+
+class FeatureMap(nn.Module):
+    """x ↦ unit(xW). Dense features are centred and get a bias, so that their size still counts."""
+
+    centre: Tensor
+    spread: Tensor
+
+    def __init__(self, inputs: int, sparse: bool, width: int) -> None:
+        super().__init__()
+        weight = torch.randn(inputs + 1, width) / math.sqrt(width)
+        self.weight = nn.Parameter(weight[1:].clone())
+        self.bias = None if sparse else nn.Parameter(weight[0] / 2)
+        self.register_buffer("centre", torch.zeros(0 if sparse else inputs))
+        self.register_buffer("spread", torch.ones(()))
+
+    def fit(self, x: FeatureStore) -> None:
+        if isinstance(x.matrix, Tensor):
+            sample = x.matrix[:: 1 + x.count // 20_000].double()
+            self.centre.copy_(sample.mean(dim=0))
+            self.spread.fill_(float(sample.var(dim=0, correction=0).sum().sqrt()) or 1)
+
+    def forward(self, x: FeatureRows) -> Tensor:
+        if self.bias is None:
+            return unit(project(x, self.weight))
+        assert isinstance(x, Tensor)
+        return unit(torch.addmm(self.bias, x - self.centre, self.weight / self.spread))
+
+
+class LinearEncoder(Encoder):
+    def __init__(
+        self, features: FeatureMap | None, table_width: int, depth: int, variational: bool
+    ) -> None:
+        super().__init__()
+        self.features, self.depth = features, depth
+        # Beside features the table has one hop: it needs no more, and deep blocks are wide.
+        self.table_layer = depth - 1 if features else 0
+        widths = [features.weight.shape[1] if features else 0, table_width]
+        self.logstd = LogStdHeads([width for width in widths if width and variational])
+
+    def fit(self, x: FeatureStore) -> None:
+        if self.features:
+            self.features.fit(x)
+
+    def inputs(self, x: FeatureRows | None, table: Tensor | None) -> State:
+        return {"mapped": self.features(x)} if self.features else {}
+
+    def layer(self, index: int, hop: Hop, h: State, table: Tensor | None) -> State:
+        out = {}
+        if self.features:  # Horner's rule: h + Â(h + Â(h + …))
+            out["mapped"] = hop.own(h["mapped"])
+            out["features"] = hop.aggregate(h.get("features", h["mapped"])).add_(out["mapped"])
+        if table is not None:
+            out["table"] = table
+        elif "table" in h:
+            out["table"] = hop.aggregate(h["table"])
+        return out
+
+    def means(self, h: State) -> list[Tensor]:
+        return [unit(h[part]) for part in ("features", "table") if part in h]
+
+    def logstds(self, h: State, means: list[Tensor]) -> list[Tensor]:
+        return self.logstd.of(means)

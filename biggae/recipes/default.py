@@ -1,0 +1,75 @@
+"""Normalised linear propagation of features and of a table, and a term for the degree."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from biggae.config import TrainSettings
+from biggae.errors import UserError
+from biggae.nn.decoders.cosine import CosineDecoder
+from biggae.nn.encoders.linear import FeatureMap, LinearEncoder
+from biggae.nn.optimisers import RowAdagrad
+from biggae.recipes.base import Recipe, as_asked, between, fanouts_of
+from biggae.recipes.plan import Plan, Shape
+
+MAX_DEFAULT_TABLE_NODES = 4_000_000  # past this, a graph with features gets no table beside them
+
+
+class DefaultRecipe(Recipe):
+    def check(self, settings: TrainSettings) -> None:
+        if settings.hidden and not (settings.init_from or settings.encoder):
+            raise UserError(
+                "the default encoder has no hidden layer; drop --hidden, or give --preset paper"
+            )
+
+    def plan(self, settings: TrainSettings, shape: Shape) -> Plan:
+        featured, small = shape.feature_width > 0, shape.edges <= 250_000
+        dim = settings.dim or (256 if small and featured else 128 if shape.nodes <= 500_000 else 64)
+        popularity = dim >= 4
+        free = dim - popularity
+        table = not featured or (
+            not settings.no_table and shape.nodes <= MAX_DEFAULT_TABLE_NODES and free >= 2
+        )
+        batch_size = settings.batch_size or between(1, shape.edges // 4, 4096)
+        epoch = math.ceil(shape.edges / batch_size)
+        lr = 0.01 if settings.lr is None else settings.lr
+        hops = (10,) if not featured else (20, 10) if small else (10,) if table else (10, 5)
+        return Plan(
+            **as_asked(settings, shape),
+            dim=dim,
+            hidden=0,
+            table_width=0 if not table else free // 2 if featured else free,
+            fanouts=fanouts_of(settings, hops),
+            batch_size=batch_size,
+            negatives=256,
+            lr=lr,
+            table_lr=40 * lr,
+            step_budget=max(200, min(10 * epoch, max(2000, 2 * epoch)))
+            if table
+            else between(200, epoch, 2000),
+            validate_every=between(4, epoch if table else epoch // 4, 500),
+            patience=between(2, 30 // epoch + 2, 6),
+            hide_targets=True,
+            popularity=popularity,
+            temperature=0.1,
+            smoothing=128 if table else 0,
+        )
+
+    def encoder(self, plan: Plan) -> LinearEncoder:
+        width, features = plan.dim - plan.popularity - plan.table_width, None
+        if plan.feature_width:
+            features = FeatureMap(plan.feature_width, plan.sparse_features, width)
+        return LinearEncoder(features, plan.table_width, len(plan.fanouts), plan.variational)
+
+    def decoder(self, plan: Plan, sizes: Sequence[int], edges: int) -> CosineDecoder:
+        present = plan.feature_width > 0, plan.table_width > 0, plan.popularity
+        return CosineDecoder(sizes, *present, plan.temperature)
+
+    def table_optimiser(self, plan: Plan, table: Tensor) -> RowAdagrad:
+        return RowAdagrad(table, plan.table_lr, plan.batch_size)
+
+    def fill_table(self, table: Tensor, generator: torch.Generator) -> None:
+        bound = math.sqrt(3 / table.shape[1])  # rows of about unit length
+        table.uniform_(-bound, bound, generator=generator)

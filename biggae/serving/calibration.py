@@ -1,0 +1,32 @@
+"""From scores to probabilities."""
+
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from biggae.metrics.heldout import HeldOut
+from biggae.ops.search import Scorer
+
+
+class Calibration(NamedTuple):
+    """Platt scaling, and the share of non-edges that it was fitted on."""
+
+    slope: float
+    intercept: float
+    non_edge_share: float
+
+    @classmethod
+    def fit(cls, scorer: Scorer, held: HeldOut) -> Self:
+        """The scorer must not have seen the held-out pairs."""
+        from sklearn.linear_model import LogisticRegression
+
+        scores = scorer.pairs(*np.hstack([held.edges, held.negatives])).astype(np.float64)
+        is_edge = np.arange(len(scores)) < len(held)
+        centre, spread = scores.mean(), scores.std() or 1
+        fitted = LogisticRegression(C=10).fit((scores[:, None] - centre) / spread, is_edge)
+        slope = float(fitted.coef_.item() / spread)
+        intercept = float(fitted.intercept_.item() - slope * centre)
+        return cls(slope, intercept, 1 - float(is_edge.mean()))
+
+    def probabilities(self, scores: np.ndarray) -> np.ndarray:
+        return np.exp(-np.logaddexp(0, -self.slope * scores.astype(np.float64) - self.intercept))
