@@ -262,8 +262,8 @@ def inference(name: str, graph: str, nodes: str, run: str) -> Row:
             peer.layerwise(batch_size)
             times.append(_now() - started)
         return {"seconds": min(times)}
+    from biggae.runs.embedding import Embeddings
     from biggae.runs.folder import Run
-    from biggae.serving.embedding import Embeddings
 
     started = _now()
     Embeddings(Run.open(run), "train").matrix()

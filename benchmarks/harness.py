@@ -19,9 +19,13 @@ WORK = RESULTS / "work"
 Row = dict[str, Any]
 
 
+def data_folder(name: str) -> Path:
+    return Path(os.environ.get("BIGGAE_DATA", WORK)).resolve() / name
+
+
 def data_files(name: str) -> tuple[Path, Path | None]:
     """A graph's edge list and node table, from BIGGAE_DATA or else through `biggae dataset`."""
-    folder = Path(os.environ.get("BIGGAE_DATA", WORK)) / name
+    folder = data_folder(name)
     if not folder.exists():
         folder = WORK / name
     if not (folder / "edges.parquet").exists():

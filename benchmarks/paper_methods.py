@@ -62,8 +62,8 @@ def full_batch(graph: Graph, seed: int, model: str) -> np.ndarray:
 
 def mini_batch(graph: Graph, seed: int, model: str) -> np.ndarray:
     from biggae.config import TrainSettings
+    from biggae.runs.embedding import Embeddings
     from biggae.runs.folder import Run
-    from biggae.serving.embedding import Embeddings
     from biggae.training.train import train_run
 
     kind, featureless = model.rstrip("*").lower(), model.endswith("*")

@@ -25,8 +25,8 @@ from biggae.config import TrainSettings
 from biggae.evaluation.evaluate import baselines
 from biggae.graph.folder import Graph
 from biggae.ops.search import InnerProduct
+from biggae.runs.embedding import EmbeddingCache
 from biggae.runs.folder import Run
-from biggae.serving.embedding import EmbeddingCache
 from biggae.training.train import train_run
 
 RESULTS = Results("quality")

@@ -15,8 +15,8 @@ from biggae.graph.folder import Graph
 from biggae.metrics.heldout import HeldOut
 from biggae.metrics.protocols import Protocols
 from biggae.ops.search import InnerProduct
+from biggae.runs.embedding import Embeddings
 from biggae.runs.folder import Run
-from biggae.serving.embedding import Embeddings
 
 RESULTS = Results("updates")
 NEW_SHARE = 0.1

@@ -15,6 +15,7 @@ from biggae.api import (
     recommend,
     report,
     score,
+    similar,
     train,
 )
 from biggae.errors import BiggaeError, UserError
@@ -36,6 +37,7 @@ __all__ = [
     "recommend",
     "report",
     "score",
+    "similar",
     "train",
 ]
 _ON_DEMAND = {"GraphAutoEncoder": "biggae.estimator", "TrainedModel": "biggae.serving.model"}

@@ -4,16 +4,18 @@ Imports are inside the functions, so that `import biggae` and `--help` need no t
 """
 
 import shlex
+from copy import deepcopy
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from biggae.config import (
     EmbedSettings,
     EvaluateSettings,
+    ModelSettings,
     PrepareSettings,
-    PropagationSettings,
     RecommendSettings,
     ScoreSettings,
+    SearchSettings,
     Settings,
     TrainSettings,
     read_config,
@@ -72,8 +74,8 @@ def embed(run: PathLike, output: PathLike, *, overwrite: bool = False, **setting
 def evaluate(run: PathLike, **settings: Any) -> Summary:
     """Measure a RUN on its test edges, beside baselines."""
     from biggae.evaluation.evaluate import evaluate_run
+    from biggae.runs.embedding import EmbeddingCache
     from biggae.runs.folder import Run
-    from biggae.serving.embedding import EmbeddingCache
 
     chosen = EvaluateSettings.build(settings)
     return evaluate_run(EmbeddingCache(Run.open(run, chosen.encoder)), chosen.ks, chosen.embeddings)
@@ -88,8 +90,7 @@ def score(
     from biggae.serving.export import open_model
 
     chosen, path = ScoreSettings.build(settings), claim(output, PAIRS, overwrite, [pairs])
-    model = open_model(run, chosen.edges, chosen.encoder, calibrated=True)
-    return write_scores(model, pairs, path, chosen)
+    return write_scores(open_model(run, chosen, calibrated=True), pairs, path, chosen)
 
 
 def recommend(
@@ -97,12 +98,34 @@ def recommend(
 ) -> Summary:
     """Predict new links: each node's best, or the graph's."""
     from biggae.io.outputs import PAIRS, claim
-    from biggae.serving.answers import write_recommendations
+    from biggae.serving.answers import write_links
     from biggae.serving.export import open_model
+    from biggae.serving.queries import Recommendation
 
     chosen = RecommendSettings.build(settings)
-    path = claim(output, PAIRS, overwrite, [chosen.ids])
-    return write_recommendations(open_model(run, chosen.edges, chosen.encoder), path, chosen)
+    path = claim(output, PAIRS, overwrite, chosen.files())
+    detailed = bool(chosen.where or chosen.explain or chosen.history is not None)
+    model = open_model(run, chosen, detailed=detailed)
+    if model.dropped_rows and chosen.exclude is None:
+        say(
+            f"--min-weight or a weight of 0 dropped {model.dropped_rows:,} rows, whose pairs may "
+            "come back as answers; to prevent that, give the edge list to --exclude"
+        )
+    return write_links(Recommendation(model, chosen), path)
+
+
+def similar(
+    run: PathLike, output: PathLike, *, overwrite: bool = False, **settings: Any
+) -> Summary:
+    """Find the nodes most like a node, on its own side."""
+    from biggae.io.outputs import PAIRS, claim
+    from biggae.serving.answers import write_links
+    from biggae.serving.export import open_model
+    from biggae.serving.queries import Likeness
+
+    chosen = SearchSettings.build(settings)
+    path = claim(output, PAIRS, overwrite, chosen.files())
+    return write_links(Likeness(open_model(run, chosen, detailed=bool(chosen.where)), chosen), path)
 
 
 def match(
@@ -114,7 +137,7 @@ def match(
     from biggae.serving.export import open_model
 
     path = claim(output, PAIRS, overwrite)
-    return write_matches(open_model(run, "all", encoder), path)
+    return write_matches(open_model(run, ModelSettings(encoder=encoder)), path)
 
 
 def report(
@@ -139,11 +162,11 @@ def export(
 
 
 def load(run: PathLike, **settings: Any) -> "TrainedModel":
-    """A RUN or a MODEL in memory, to call `recommend`, `score` and `embeddings` on."""
+    """A RUN or a MODEL in memory, to call `recommend`, `similar`, `score` and the rest on."""
     from biggae.serving.export import open_model
 
-    chosen = PropagationSettings.build(settings)
-    return open_model(run, chosen.edges, chosen.encoder, calibrated=True).in_memory()
+    model = open_model(run, ModelSettings.build(settings), calibrated=True, detailed=True)
+    return deepcopy(model)  # with no tie to a mapped file, so that its folder may change or go
 
 
 def dataset(name: str, output: PathLike, **settings: Any) -> Summary:

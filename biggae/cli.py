@@ -19,6 +19,7 @@ from biggae.console import is_speaker, printable
 from biggae.errors import BiggaeError, UserError
 from biggae.evaluation.text import render
 
+_REPEATED = "--id", "--where"
 _METAVARS = {int: "N", float: "X"}
 
 
@@ -34,7 +35,7 @@ def _option(declared: Field) -> click.Option:
         return click.Option([flag], type=click.Choice(details["choices"]), **common)
     kind = str if details["kind"] is object else details["kind"]
     metavar = details["metavar"] or _METAVARS[kind]
-    return click.Option([flag], type=kind, metavar=metavar, multiple=flag == "--id", **common)
+    return click.Option([flag], type=kind, metavar=metavar, multiple=flag in _REPEATED, **common)
 
 
 def _options(*kinds: type[config.Settings], without: Sequence[str] = ()) -> Iterator[click.Option]:
@@ -97,6 +98,7 @@ commands = click.Group(
         _command(api.evaluate, "run", *_options(config.EvaluateSettings)),
         _command(api.score, "run pairs", *_output("FILE"), *_options(config.ScoreSettings)),
         _command(api.recommend, "run", *_output("FILE"), *_options(config.RecommendSettings)),
+        _command(api.similar, "run", *_output("FILE"), *_options(config.SearchSettings)),
         _command(api.match, "run", *_output("FILE"), *_options(config.EncoderSettings)),
         _command(api.report, "run", *_output("FILE"), *_options(config.EncoderSettings)),
         _command(api.export, "run", *_output("MODEL"), *_options(config.EncoderSettings)),

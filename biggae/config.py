@@ -132,6 +132,10 @@ class PrepareSettings(TableSettings):
         "Share of edges for testing. [default: 0.10, at most 20,000]", float, bounds=(0, 1)
     )
     split_seed: int = setting("Seed of the split.", int, 0, bounds=(0, 2**63 - 1))
+    split_by: str | None = setting(
+        "'source' holds out a share of each source's edges. [default: graph]",
+        choices=("graph", "source"),
+    )
     time: str | None = setting("Hold out the newest pairs by this column.", metavar="COL")
     val_edges: Any = setting("Your own validation edges.", object, metavar="FILE")
     test_edges: Any = setting("Your own test edges.", object, metavar="FILE")
@@ -140,6 +144,8 @@ class PrepareSettings(TableSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.split_by == "graph":
+            self.split_by = None  # as graphs from before the flag store it
         if self.min_weight is not None and self.weight is None:
             raise UserError("--min-weight needs --weight to name the column")
         if (self.val or 0) + (self.test or 0) >= 1:
@@ -172,6 +178,11 @@ class TrainSettings(EncoderSettings):
         choices=("default", "paper"),
     )
     model: str = setting("Plain or variational.", default="gae", choices=("gae", "vgae"))
+    decoder: str = setting(
+        "'pair' adds a learned second stage that sees paths. It ranks better, and takes longer.",
+        default="dot",
+        choices=("dot", "pair"),
+    )
     no_features: bool = setting("Ignore the graph's features.", bool, False)
     no_table: bool = setting("Learn from features alone, with no row per node.", bool, False)
     dim: int | None = setting("Width of the embeddings.", int, bounds=(1, MAX_DIM))
@@ -247,27 +258,90 @@ class EvaluateSettings(EncoderSettings):
 
 
 @dataclass(kw_only=True)
-class ScoreSettings(TableSettings, PropagationSettings):
+class ModelSettings(PropagationSettings):
+    """Which embeddings answer."""
+
+    graph: str | None = setting(
+        "Answer on this later GRAPH, with its new nodes and edges.", metavar="OTHER"
+    )
+
+
+@dataclass(kw_only=True)
+class PairSettings(TableSettings):
+    prior: float | None = setting(
+        "Share of true links among the pairs, for the probability. [default: as in validation]",
+        float,
+        metavar="P",
+        bounds=(0, 1),
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.prior in (0, 1):
+            raise UserError(f"--prior must lie between 0 and 1; got {self.prior:g}")
+
+
+@dataclass(kw_only=True)
+class ScoreSettings(PairSettings, ModelSettings):
     pass
 
 
 @dataclass(kw_only=True)
-class RecommendSettings(PropagationSettings):
-    top: int | None = setting("Links per node. [default: 10]", int, metavar="K", bounds=(1, 2**31))
-    overall: int | None = setting("The best distinct pairs of the graph.", int, bounds=(1, 2**31))
+class SearchSettings(ModelSettings):
+    top: int | None = setting(
+        "Answers per node. [default: 10]", int, metavar="K", bounds=(1, 2**31)
+    )
     ids: Any = setting("Only for the ids in this file.", object, metavar="FILE")
     id: Any = setting("Only for this id or name. May be repeated.", object, metavar="ID")
-    side: str | None = setting("The side to recommend for. [default: src]", choices=("src", "dst"))
+    side: str | None = setting("The side to answer for. [default: src]", choices=("src", "dst"))
+    candidates: Any = setting("Answer only with the ids in this file.", object, metavar="FILE")
+    where: Any = setting(
+        "Answer only with nodes that have this value. Repeat it for several columns, which must "
+        "all hold, or for several values of one.",
+        object,
+        metavar="COL=VALUE",
+    )
     exact: bool = setting("Search exactly, however large the graph.", bool, False)
-    encoding: str = setting("Encoding of the --ids file.", default="utf-8", metavar="E")
+    encoding: str = setting("Encoding of the text files given.", default="utf-8", metavar="E")
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.encoding = _checked_encoding(self.encoding)
         if self.ids is not None and self.id is not None:
             raise UserError("give --ids or --id, not both")
-        if self.overall and (self.top or self.ids is not None or self.id is not None):
-            raise UserError("--overall ranks the whole graph; drop --top, --ids and --id")
+
+    def files(self) -> list[Any]:
+        return [
+            given for name, given in self.inputs().items() if name not in ("id", "where", "encoder")
+        ]
+
+
+@dataclass(kw_only=True)
+class RecommendSettings(SearchSettings):
+    overall: int | None = setting("The best distinct pairs of the graph.", int, bounds=(1, 2**31))
+    exclude: Any = setting("Never answer with a pair of this edge list.", object, metavar="PAIRS")
+    history: Any = setting(
+        "Answer for the sources of these edges, new or known.", object, metavar="PAIRS"
+    )
+    popularity: float | None = setting(
+        "Weight of the degree term: 1 is as trained, and 0 leaves it out. [default: 1, and less "
+        "for a short --history]",
+        float,
+        bounds=(0, 1000),
+    )
+    explain: bool = setting(
+        "Add the node's neighbours that count most for each answer.", bool, False
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        chosen = self.ids is not None or self.id is not None
+        if self.overall and (self.top or chosen or self.history is not None):
+            raise UserError(
+                "--overall ranks the whole graph; drop --top, --ids, --id and --history"
+            )
+        if chosen and self.history is not None:
+            raise UserError("--history names the nodes to answer for; drop --ids and --id")
 
 
 @dataclass(kw_only=True)

@@ -3,16 +3,29 @@
 import os
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 from tqdm import tqdm
 
+_QUIET = ContextVar("quiet", default=False)
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def is_speaker() -> bool:
     return os.environ.get("RANK", "0") == "0"
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """For inner work, whose messages would read as the command's own. Bars still show."""
+    token = _QUIET.set(True)
+    try:
+        yield
+    finally:
+        _QUIET.reset(token)
 
 
 def printable(text: str) -> str:
@@ -21,7 +34,7 @@ def printable(text: str) -> str:
 
 
 def say(message: str) -> None:
-    if is_speaker():
+    if is_speaker() and not _QUIET.get():
         tqdm.write(printable(message), file=sys.stderr)
 
 

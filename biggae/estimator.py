@@ -17,8 +17,8 @@ from biggae.errors import UserError
 from biggae.evaluation.evaluate import auc_on_new_edges
 from biggae.files import PathLike, entries, local_path, new_folder
 from biggae.graph.folder import Graph
+from biggae.runs.embedding import Embeddings
 from biggae.runs.folder import FITTED_GRAPH, Run
-from biggae.serving.embedding import Embeddings
 from biggae.serving.model import TrainedModel
 
 _REBUILT = shutil.ignore_patterns("derived")
@@ -53,10 +53,11 @@ class GraphAutoEncoder(BaseEstimator):
         test: float | None = None,
         split_seed: int = 0,
         encoder: Any = None,
+        decoder: str = "dot",
     ) -> None:
         self.preset, self.model, self.dim, self.hidden = preset, model, dim, hidden
         self.fanout, self.batch_size, self.lr, self.steps = fanout, batch_size, lr, steps
-        self.seed, self.device, self.encoder = seed, device, encoder
+        self.seed, self.device, self.encoder, self.decoder = seed, device, encoder, decoder
         self.no_features, self.no_table = no_features, no_table
         self.bipartite, self.weight = bipartite, weight
         self.val, self.test, self.split_seed = val, test, split_seed

@@ -7,22 +7,70 @@ import torch
 from torch import Tensor
 
 from biggae.graph.adjacency import Adjacency
-from biggae.graph.folder import Graph
+from biggae.graph.folder import Graph, Side
+from biggae.io.spill import chunks
 from biggae.ops.common_neighbours import sum_over_common
+from biggae.ops.compiled import in_threads
+from biggae.ops.profiles import LENGTH, most_similar, row_norms
 from biggae.ops.search import InnerProduct, Scorer
+from biggae.ops.walks import END
 
 DENSE_FROM = 0.05  # the share of non-zeros at which a dense product is quicker
 
 
 def heuristics(graph: Graph) -> Iterator[tuple[str, Scorer]]:
-    if not graph.bipartite:  # nodes of two sides share no neighbour
-        yield "adamic_adar", AdamicAdar(graph.adjacency("train"))
-    yield "preferential_attachment", preferential_attachment(graph.adjacency("train"))
+    train = graph.adjacency("train")
+    if graph.bipartite:  # nodes of two sides share no neighbour
+        yield "item_neighbours", ItemNeighbours(train, graph.sides[-1])
+    else:
+        yield "adamic_adar", AdamicAdar(train)
+    yield "preferential_attachment", preferential_attachment(train)
 
 
 def preferential_attachment(train: Adjacency) -> InnerProduct:
-    """The product of the degrees. For one asker, that recommends the most popular."""
-    return InnerProduct(torch.from_numpy(train.degrees.astype(np.float32))[:, None])
+    """The product of the degrees. Any asker, even one without an edge, gets the most popular."""
+    return InnerProduct(torch.from_numpy(train.degrees.astype(np.float32).clip(min=0.5))[:, None])
+
+
+class ItemNeighbours(Scorer):
+    """The summed cosines of those among an item's most similar that the asker has."""
+
+    def __init__(self, train: Adjacency, items: Side) -> None:
+        self._train, self._first = train, items.start
+        norms = row_norms(train, train)
+        self._similar = np.empty((len(items), LENGTH), np.int32)
+        self._cosines = np.empty((len(items), LENGTH), np.float32)
+
+        def fill(at: slice) -> None:
+            span = slice(items.start + at.start, items.start + at.stop)
+            found = most_similar(train, norms, train.span(span), np.arange(span.start, span.stop))
+            self._similar[at], self._cosines[at] = np.where(found[0] == END, 0, found[0]), found[1]
+
+        in_threads(fill, len(items), max(256, len(items) // 64))
+
+    def pairs(self, src: np.ndarray, dst: np.ndarray) -> np.ndarray:
+        scores = np.zeros(len(src), np.float32)
+        order = np.argsort(src)
+        for part in map(order.__getitem__, chunks(len(src), 1 << 15)):
+            askers, places = np.unique(src[part], return_inverse=True)
+            rows = dst[part] - self._first
+            owned = self._train.rows(askers)[places.repeat(LENGTH), self._similar[rows].ravel()]
+            scores[part] = (self._cosines[rows] * owned.reshape(-1, LENGTH)).sum(
+                axis=1, dtype=np.float64
+            )
+        return scores
+
+    def matrix(self, askers: np.ndarray, candidates: np.ndarray) -> Tensor:
+        from scipy.sparse import csr_array
+
+        rows, offsets = candidates - self._first, np.arange(len(candidates) + 1) * LENGTH
+        entries = (
+            self._cosines[rows].ravel().astype(np.float64),
+            self._similar[rows].ravel(),
+            offsets,
+        )
+        votes = csr_array(entries, (len(rows), self._train.num_nodes))
+        return torch.from_numpy((self._train.rows(askers) @ votes.T).astype(np.float32).toarray())
 
 
 class AdamicAdar(Scorer):

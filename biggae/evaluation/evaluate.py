@@ -14,33 +14,41 @@ from biggae.metrics.heldout import HeldOut
 from biggae.metrics.labels import probe_labels
 from biggae.metrics.protocols import Protocols
 from biggae.ops.search import InnerProduct, Scorer
-from biggae.serving.embedding import EmbeddingCache
+from biggae.runs.embedding import EmbeddingCache
 from biggae.serving.model import TrainedModel
+
+COSTLY_RANKED = 2000  # edges that meet the uniform nodes, where each pair takes microseconds
 
 
 def evaluate_run(matrices: EmbeddingCache, ks: list[int], embeddings: Any = None) -> dict[str, Any]:
     run, graph = matrices.run, matrices.run.graph
-    z = matrices("train") if embeddings is None else read_embeddings(embeddings, graph)
+    own = embeddings is None
+    scorer = matrices.scorer("train") if own else InnerProduct(read_embeddings(embeddings, graph))
     result: dict[str, Any] = {"val": None, "test": None, "baselines": {}, "loses_to": {}}
     for split in ("val", "test"):
         held = HeldOut.of(graph, split, run.inherited)
         result[f"{split}_edges_left_out"] = held.left_out
         if not (len(held) or held.cold.edges.size):
             continue
-        protocols = Protocols(graph, held)
+        protocols = Protocols(
+            graph, held, None if isinstance(scorer, InnerProduct) else COSTLY_RANKED
+        )
         if split == "test":
             protocols.add_costly()
         described = {"edges": len(held), "negatives": protocols.describe()}
-        result[split] = protocols.judge(InnerProduct(z), ks) | described
+        result[split] = protocols.judge(scorer, ks) | described
     if model := result["test"]:
-        for name, scorer in baselines(matrices):
-            found = result["baselines"][name] = protocols.judge(scorer, ks)
+        for name, baseline in baselines(matrices):
+            found = result["baselines"][name] = protocols.judge(baseline, ks)
             if lost := _clearly_higher(found, model):
                 result["loses_to"][name] = lost
-    return result | {"labels": probe_labels(graph, z)}
+    decoder = run.plan.decoder if own else None
+    return result | {"labels": probe_labels(graph, scorer.retriever.z), "decoder": decoder}
 
 
 def baselines(matrices: EmbeddingCache) -> Iterator[tuple[str, Scorer]]:
+    if matrices.run.plan.decoder == "pair":
+        yield "inner_product", InnerProduct(matrices("train"))
     for name, weights in matrices.run.controls().items():
         yield name, InnerProduct(matrices("train", weights))
     yield from heuristics(matrices.run.graph)

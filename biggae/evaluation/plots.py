@@ -7,14 +7,18 @@ from typing import Any
 import numpy as np
 from matplotlib import colormaps
 from matplotlib.axes import Axes
+from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 from sklearn.manifold import TSNE
 from sklearn.metrics import precision_recall_curve, roc_curve
+from sklearn.preprocessing import minmax_scale
 
 from biggae.evaluation.text import NAMES
 
 COLOURS = {
     "model": "#1f5fbf",
+    "inner_product": "#54aeff",
+    "item_neighbours": "#d9822b",
     "untrained": "#8a8f98",
     "carried": "#8250df",
     "adamic_adar": "#d9822b",
@@ -40,6 +44,7 @@ def _data_url(figure: Figure) -> str:
 
 def learning_curves(rows: list[dict[str, Any]], kept_step: int) -> str:
     titles = {"loss": "training loss", "val_auc": "validation AUC", "val_mrr": "validation MRR"}
+    titles["val_ndcg"] = "validation NDCG@20"
     keys = [key for key in titles if key == "loss" or any(key in row for row in rows)]
     figure, axes = _figure(*(("step", titles[key]) for key in keys), height=2.7)
     for panel, key in zip(axes, keys, strict=True):
@@ -84,28 +89,16 @@ def by_degree(results: dict[str, dict[str, Any]]) -> str:
     return _data_url(figure)
 
 
-def node_map(z: np.ndarray, classes: np.ndarray, names: list[str]) -> str:
-    """t-SNE of some nodes. The commonest classes get a colour each."""
-    jitter = np.random.default_rng(0).normal(
-        0, 1e-4, (len(z), z.shape[1] + 1)
-    )  # equal rows break it
-    spread = np.pad(z, ((0, 0), (0, 1))) + jitter
-    points = TSNE(perplexity=min(30, (len(z) - 1) / 3), max_iter=500, random_state=0).fit_transform(
-        spread
-    )
-    figure, (panel,) = _figure(("", ""), height=5.5)
-    panel.set_axis_off()
+def node_map(z: np.ndarray, classes: np.ndarray, names: list[str]) -> dict[str, Any]:
+    """t-SNE of some nodes, in a unit square. The commonest classes get a colour each."""
+    jitter = np.random.default_rng(0).normal(0, 1e-4, (len(z), z.shape[1] + 1))
+    spread = np.pad(z, ((0, 0), (0, 1))) + jitter  # equal rows break it
+    tsne = TSNE(perplexity=min(30, (len(z) - 1) / 3), max_iter=500, random_state=0)
     counts = np.bincount(classes)
     shown = np.argsort(-counts, kind="stable")[: min(MAP_CLASSES, np.count_nonzero(counts))]
-    x, y, rare = points[:, 0], points[:, 1], ~np.isin(classes, shown)
-    panel.scatter(x[rare], y[rare], s=8, color="#d0d3d8")
-    dots = [
-        panel.scatter(
-            x[classes == number], y[classes == number], s=10, color=colormaps["tab10"](place)
-        )
-        for place, number in enumerate(shown)
-    ]
-    # A dollar sign would start matplotlib's maths mode.
-    labels = [names[number][:40].replace("$", r"\$") for number in shown]
-    figure.legend(dots, labels, frameon=False, loc="outside right center", markerscale=2)
-    return _data_url(figure)
+    colours = {number: to_hex(colormaps["tab10"](place)) for place, number in enumerate(shown)}
+    return {
+        "places": minmax_scale(tsne.fit_transform(spread)).tolist(),
+        "colours": [colours.get(number, "#d0d3d8") for number in classes],
+        "legend": {colour: names[number][:40] for number, colour in colours.items()},
+    }

@@ -4,9 +4,11 @@ from typing import Any
 
 NAMES = {
     "model": "model",
+    "inner_product": "inner product",
     "untrained": "untrained encoder",
     "carried": "carried weights",
     "adamic_adar": "Adamic-Adar",
+    "item_neighbours": "item neighbours",
     "preferential_attachment": "pref. attachment",
 }
 _METRICS = {
@@ -17,6 +19,11 @@ _METRICS = {
     "recall": "Recall",
     "ndcg": "NDCG",
 }
+_VARIETY = {"coverage": ("coverage", ".3f"), "popularity": ("degree", ",.1f")}
+_COLD = (
+    "non-edges that are cold at the same ends, for edges with a cold end",
+    "all warm nodes but known neighbours, for cold nodes",
+)
 
 Result = dict[str, Any]
 
@@ -44,6 +51,15 @@ def comparison(result: Result) -> tuple[list[str], dict[str, list[list[str]]]]:
     for key in result["test"]["ci95"]:
         rows = groups.setdefault(result["test"]["negatives"][protocol_of(key)], [])
         rows.append([metric_name(key), *(figure(found, key) for found in columns.values())])
+    for key in result["test"]:
+        name, at, k = key.partition("@")
+        if name in _VARIETY:
+            title, form = _VARIETY[name]
+            cells = (format(found[key], form) for found in columns.values())
+            groups[result["test"]["negatives"]["all"]].append([title + at + k, *cells])
+    for key in result["test"]["cold"]["ci95"]:
+        rows = groups.setdefault(_COLD["@" in key], [])
+        rows.append([metric_name(key), *(figure(found["cold"], key) for found in columns.values())])
     return [NAMES[name] for name in columns], groups
 
 
@@ -53,10 +69,24 @@ def verdicts(result: Result) -> list[str]:
     for name, keys in result["loses_to"].items():
         lost = (metric_name(k) + (f" ({protocol_of(k)})" if "_" in k else "") for k in keys)
         lines.append(f"The model loses to the {NAMES[name]} baseline in {', '.join(lost)}.")
-    if (cold := result["test"] and result["test"]["cold"]) and cold["edges"]:
+    if (
+        result["loses_to"].keys() & {"adamic_adar", "item_neighbours", "preferential_attachment"}
+        and result["decoder"] == "dot"
+    ):
+        lines.append("Train again with --decoder pair, which sees paths and degrees as they do.")
+    test = result["test"]
+    if test and test["ci95"].get("auc", [0, 1])[1] < 0.5:
         lines.append(
-            f"{cold['edges']:,} more test edges have an end without a training edge. Against "
-            f"negatives that are cold at the same ends, their AUC is {figure(cold, 'auc')}."
+            "Warning: the AUC is below chance. The test edges may be unlike the training edges, or "
+            "the vectors may not score links by their inner product."
+        )
+    if test and (cold := test["cold"]["edges"]):
+        share = cold / (cold + test["edges"])
+        lines.append(
+            f"{'Warning: ' * (share > 0.5)}{cold:,} more test edges, {share:.0%} of all, have a "
+            "cold end: a node without a training edge. They are judged apart."
+            + " With --split-by source, every source keeps training edges."
+            * (share > 0.5)
         )
     if result["test_edges_left_out"]:
         count = result["test_edges_left_out"]

@@ -25,6 +25,16 @@ class Adjacency:
     strength: np.ndarray  # each node's summed edge weight: its degree, if there are no weights
     weights: np.ndarray | None = None  # per slot, scaled to a mean of 1
 
+    @classmethod
+    def of(
+        cls, count: int, rows: np.ndarray, nodes: np.ndarray, weights: np.ndarray | None = None
+    ) -> Adjacency:
+        """`count` rows in memory, from their entries. Of repeated ones the first counts."""
+        keys, firsts = np.unique(pack(rows, nodes), return_index=True)
+        (rows, nodes), weights = unpack(keys), None if weights is None else weights[firsts]
+        strength = np.bincount(rows, weights, count).astype(np.float32)
+        return cls(rows.searchsorted(np.arange(count + 1)), nodes, strength, weights)
+
     @property
     def num_nodes(self) -> int:
         return len(self.indptr) - 1
@@ -38,10 +48,14 @@ class Adjacency:
 
     def neighbours(self, nodes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Every neighbour of these nodes, after the position of the node that it belongs to."""
+        rows, slots = self.slots(nodes)
+        return rows, self.indices[slots]
+
+    def slots(self, nodes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         counts = self.degrees_of(nodes)
         rows = np.repeat(np.arange(len(nodes)), counts)
         shifts = self.indptr[nodes] - (np.cumsum(counts) - counts)
-        return rows, self.indices[np.arange(len(rows)) + shifts[rows]]
+        return rows, np.arange(len(rows)) + shifts[rows]
 
     def rows(self, nodes: np.ndarray) -> csr_array:
         """The 0/1 rows of these nodes."""
@@ -50,6 +64,17 @@ class Adjacency:
         offsets = np.concatenate([[0], np.cumsum(self.degrees_of(nodes))])
         entries = np.ones(offsets[-1], np.float32), self.neighbours(nodes)[1], offsets
         return csr_array(entries, (len(nodes), self.num_nodes))
+
+    def span(self, nodes: slice) -> Adjacency:
+        """Consecutive rows, which share this one's slots."""
+        indptr = self.indptr[nodes.start : nodes.stop + 1]
+        return Adjacency(indptr, self.indices, self.strength[nodes], self.weights)
+
+    def walk(self, nodes: np.ndarray, hops: int, rng: np.random.Generator) -> np.ndarray:
+        """Where uniform random walks end. Each must start at a node with an edge."""
+        for _ in range(hops):
+            nodes = self.indices[self.indptr[nodes] + rng.integers(self.degrees_of(nodes))]
+        return nodes
 
     def contains(self, src: np.ndarray, dst: np.ndarray) -> np.ndarray:
         """Whether each pair is an edge, by a binary search in all rows at once."""

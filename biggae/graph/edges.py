@@ -12,7 +12,7 @@ import pyarrow as pa
 from biggae.config import PrepareSettings, TableSettings
 from biggae.console import listed, progress, say
 from biggae.graph.ids import IdColumn, IdMap
-from biggae.graph.pairs import locate, pack, pack_unordered
+from biggae.graph.pairs import locate, pack, pack_unordered, unpack
 from biggae.io.columns import end_columns
 from biggae.io.inputs import open_edges
 from biggae.io.source import Batch, Source
@@ -104,7 +104,7 @@ def _weights(batch: Batch, name: str, least: float | None) -> np.ndarray:
 
 
 def distinct_pairs(
-    rows: EdgeRows, maps: list[IdMap], scratch: Path
+    rows: EdgeRows, maps: list[IdMap], scratch: Path, with_sources: bool = False
 ) -> tuple[dict[str, np.ndarray], dict[str, int]]:
     """Sorted pair keys, with their summed weights and first times, and counts of what went."""
     counts = Counter(dict.fromkeys(["light_rows", "self_loops", "duplicates", "reciprocal"], 0))
@@ -132,19 +132,21 @@ def distinct_pairs(
         for name, combine in (("weight", np.add), ("time", np.minimum)):
             if name in columns:
                 merged[name] = combine.reduceat(columns[name], starts)
+        if with_sources:  # of a pair that is listed both ways, the lower node
+            merged["source"] = np.where(directed[starts] & 1, *unpack(merged["key"])[::-1])
         distinct.add(merged)
     counts["ids_in_both_columns"] = int(ends_seen.all(axis=0).sum())
     return distinct.columns(), dict(counts)
 
 
 def weights_before(
-    rows: EdgeRows, maps: list[IdMap], pairs: dict[str, np.ndarray], scratch: Path, cut: float
+    rows: EdgeRows, maps: list[IdMap], pairs: dict[str, np.ndarray], scratch: Path, cuts: np.ndarray
 ) -> np.ndarray:
-    """Each pair's weight without its rows from `cut` on. Those of its first moment always count."""
+    """Each pair's weight without its rows from its cut on. Its first moment always counts."""
     weights = scratch_array(scratch, pairs["key"].shape, np.float64)
     for columns in rows.numbered(maps):
         places = locate(pairs["key"], pack_unordered(columns["src"], columns["dst"]))
         times = columns["time"]
-        past = (places >= 0) & ((times < cut) | (times == pairs["time"][places]))
+        past = (places >= 0) & ((times < cuts[places]) | (times == pairs["time"][places]))
         np.add.at(weights, places[past], columns["weight"][past])
     return weights

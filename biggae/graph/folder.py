@@ -18,6 +18,7 @@ from biggae.files import PathLike, local_path, read_manifest, restore_folder
 from biggae.graph.adjacency import Adjacency, write_adjacency
 from biggae.graph.derived import DerivedArrays
 from biggae.graph.features import FeatureFile, Features, write_features
+from biggae.graph.nodes import NODE_COLUMN
 from biggae.graph.pairs import pack_unordered, unpack
 from biggae.graph.split import sorted_set
 from biggae.graph.transform import Column
@@ -92,6 +93,19 @@ class Graph:
         """`id`, and perhaps `label` and `name`, in node order."""
         return self.table(f"nodes-{side.name}")
 
+    def columns(self, side: Side) -> pa.Table:
+        """The user's node table in node order, but for its vectors."""
+        stored = [self.nodes(side)]
+        if (self.path / f"columns-{side.name}.parquet").exists():
+            stored.append(self.table(f"columns-{side.name}"))
+        features = (self.transform or {"sides": {}})["sides"].get(side.name, [])
+        if names := [column["name"] for column in features if column["kind"] != "vector"]:
+            rows = self.table(f"features-{side.name}", [NODE_COLUMN, *names])
+            places = np.full(len(side), -1)
+            places[rows[NODE_COLUMN].to_numpy()] = np.arange(len(rows))
+            stored.append(rows.select(names).take(pa.array(places, mask=places < 0)))
+        return pa.table({name: table[name] for table in stored for name in table.column_names})
+
     def ids(self, side: Side) -> pa.ChunkedArray:
         return self.table(f"nodes-{side.name}", ["id"])["id"]
 
@@ -109,7 +123,7 @@ class Graph:
 
     def adjacency(self, edges: EdgeSet) -> Adjacency:
         def build(folder: Path, scratch: Path) -> None:
-            write_adjacency(folder, scratch, self.num_nodes, self._edge_chunks(edges))
+            write_adjacency(folder, scratch, self.num_nodes, self.edge_chunks(edges))
 
         edges = self.distinct(edges)
         return Adjacency(**self.derived.get(f"adjacency-{edges}", build))
@@ -150,7 +164,7 @@ class Graph:
                 "--overwrite`"
             ) from None
 
-    def _edge_chunks(self, edges: EdgeSet) -> Iterator[dict[str, np.ndarray]]:
+    def edge_chunks(self, edges: EdgeSet) -> Iterator[dict[str, np.ndarray]]:
         weighted = self.summary["weighted"]
         columns = ["src", "dst", "weight"] if weighted else ["src", "dst"]
         with self._parquet("train") as file:

@@ -23,6 +23,7 @@ from biggae.io.vectors import MAX_FEATURES, is_vector, read_vectors, to_arrow
 
 MAX_CATEGORIES = 1000  # past this a text column is a feature only if --features names it
 NODE_COLUMN = "__node__"
+Columns = dict[str, pa.ChunkedArray]
 _ROW_NUMBERS = re.compile(r"__index_level_\d+__|Unnamed: \d+")
 
 
@@ -133,8 +134,10 @@ class NodeTable:
             )
         return None
 
-    def attributes(self, id_map: IdMap) -> dict[str, pa.ChunkedArray]:
-        """The label and name of every node, in node order."""
+    def attributes(self, id_map: IdMap) -> tuple[Columns, Columns]:
+        """In node order: the label and name, and under their own names the columns that are no
+        features, for `--where`.
+        """
         nodes = id_map.index(self.ids.chunks)
         row_of_node = np.full(len(id_map), -1)
         row_of_node[nodes[::-1]] = np.arange(len(nodes))[::-1]
@@ -144,7 +147,22 @@ class NodeTable:
         attributes = {"label": self._text[self.label].take(rows)} if self.label else {}
         if self.names:
             attributes["name"] = self._text[self.names].cast(pa.string()).take(rows)
-        return attributes
+        head = self.source.head
+        names = [name for name in self.unused if not is_vector(head.column(name).type)]
+        parts = (
+            [[self._optional(batch, name) for name in names] for batch in self.source.read(names)]
+            if names
+            else []
+        )
+        others = {
+            name: pa.chunked_array(chunks) for name, *chunks in zip(names, *parts, strict=True)
+        }
+        others |= {
+            name: self._text[name]
+            for name in (self.label, self.names)
+            if name and name not in attributes
+        }
+        return attributes, {name: column.take(rows) for name, column in others.items()}
 
     def _refuse_row(self, row: int, problem: str) -> None:
         for batch in self.source.read([self.id]):

@@ -38,7 +38,7 @@ from biggae.io.source import MAX_NODES
 
 _OWN_FILES = re.compile(
     r"graph\.json|derived|\.DS_Store"
-    r"|(train|candidates|(val|test)(_negatives)?|(nodes|features)-(node|src|dst))\.parquet"
+    r"|(train|candidates|(val|test)(_negatives)?|(nodes|features|columns)-(node|src|dst))\.parquet"
 )
 _ALWAYS_WRITTEN = {"train.parquet", "test_negatives.parquet", "candidates.parquet"}
 _GIVEN_PAIRS = ("val_edges", "test_edges", "val_negatives", "test_negatives")
@@ -158,7 +158,7 @@ def _build(
     sizes = [len(id_map) for id_map in maps.values()]
     if sum(sizes) > MAX_NODES:
         raise UserError(f"{rows.source.name} has {sum(sizes):,} nodes; the limit is {MAX_NODES:,}")
-    pairs, counts = distinct_pairs(rows, list(maps.values()), scratch)
+    pairs, counts = distinct_pairs(rows, list(maps.values()), scratch, bool(settings.split_by))
     if not len(pairs["key"]):
         raise UserError(
             f"{rows.source.name} has no edges: {len(rows):,} rows, {counts['self_loops']:,} of "
@@ -215,7 +215,10 @@ def _write_nodes(
     for side, id_map in maps.items():
         columns = {"id": id_map.ids}
         if side in tables:
-            columns |= tables[side].attributes(id_map)
+            attributes, others = tables[side].attributes(id_map)
+            columns |= attributes
+            if others:
+                write_table(pa.table(others), folder / f"columns-{side}.parquet")
             counts.append(tables[side].store_features(folder / f"features-{side}.parquet", id_map))
         write_table(pa.table(columns), folder / f"nodes-{side}.parquet")
     width = sum(column.width for table in tables.values() for column in table.features)

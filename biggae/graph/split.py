@@ -40,6 +40,25 @@ def first_to_hold_out(
     return positions[~np.isin(positions, taken)][:count]
 
 
+def first_of_each_source(
+    pairs: dict[str, np.ndarray], node_hashes: np.ndarray, count: int, taken: np.ndarray
+) -> np.ndarray:
+    """As `first_to_hold_out`, but every source gives the same share, and keeps an edge."""
+    positions = np.delete(np.arange(len(pairs["key"])), taken)
+    (src, dst), sources = unpack(pairs["key"][positions]), pairs["source"][positions]
+    newest = [-pairs["time"][positions]] if "time" in pairs else []
+    order = np.lexsort([mix(node_hashes[src] + node_hashes[dst]), *newest, sources])
+    positions, sources = positions[order], sources[order]
+    ranks, sizes = (
+        np.arange(len(sources)) - sources.searchsorted(sources),
+        np.bincount(sources)[sources],
+    )
+    # The offset rounds a source's share up or down at random, so that small ones take part too.
+    shares = (ranks + mix(node_hashes[sources]) / 2**64) / sizes
+    spare = np.flatnonzero(ranks < sizes - 1)
+    return positions[spare[np.argsort(shares[spare], kind="stable")[:count]]]
+
+
 def draw_non_edges(
     count: int, sizes: Sequence[int], excluded: Sequence[np.ndarray], rng: np.random.Generator
 ) -> np.ndarray:

@@ -10,12 +10,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from biggae.config import PrepareSettings
+from biggae.console import warn
 from biggae.errors import UserError
 from biggae.graph.folder import WHOLE_WEIGHT, Graph, digest
 from biggae.graph.pairs import locate, pack_unordered, unpack
 from biggae.graph.split import (
     draw_candidates,
     draw_non_edges,
+    first_of_each_source,
     first_to_hold_out,
     sorted_set,
     split_size,
@@ -37,7 +39,7 @@ def write_splits(
     sizes: list[int],
     node_hashes: np.ndarray,
     settings: PrepareSettings,
-    weights_before: Callable[[float], np.ndarray],
+    weights_before: Callable[[np.ndarray], np.ndarray],
 ) -> dict[str, Any]:
     """Write each split and its negatives. `given` holds the user's own, as 2 × n node numbers."""
     keys = pairs["key"]
@@ -58,10 +60,19 @@ def write_splits(
             f"the split leaves none of the {edges:,} edges for training; hold out fewer, or give "
             "--val 0 --test 0"
         )
-    drawn = first_to_hold_out(pairs, node_hashes, sum(counts.values()), taken)
+    choose = first_of_each_source if settings.split_by else first_to_hold_out
+    drawn = choose(pairs, node_hashes, sum(counts.values()), taken)
+    if len(drawn) < sum(counts.values()):
+        raise UserError(
+            f"--split-by source leaves each source an edge, so it can hold out only {len(drawn):,} "
+            f"of the {edges:,}; lower --val and --test"
+        )
+    sources = pairs.pop("source", None)
+    if "time" in pairs and pairs["time"].min() == pairs["time"].max():
+        warn(f"all times in column {settings.time!r} are equal, so the split is a random one")
     held_out, training = np.sort(np.concatenate([taken, drawn])), pairs
     if "weight" in pairs and "time" in pairs:
-        past = weights_before(pairs["time"][held_out].min(initial=np.inf))
+        past = weights_before(_cuts(pairs["time"], held_out, sources))
         training = pairs | {"weight": past, WHOLE_WEIGHT: pairs["weight"]}
     _write_training_edges(folder / "train.parquet", training, held_out)
 
@@ -86,6 +97,15 @@ def write_splits(
         shared = locate(own["val_edges"], own["test_edges"]) >= 0
         summary["overlap_of_val_and_test"] = int(shared.sum())
     return summary
+
+
+def _cuts(times: np.ndarray, held_out: np.ndarray, sources: np.ndarray | None) -> np.ndarray:
+    """For each pair, when the held-out period begins: the graph's, or its source's."""
+    if sources is None:
+        return np.broadcast_to(times[held_out].min(initial=np.inf), times.shape)
+    cuts = np.full(sources.max() + 1, np.inf)
+    np.minimum.at(cuts, sources[held_out], times[held_out])
+    return cuts[sources]
 
 
 def _attributes(pairs: Columns, positions: np.ndarray) -> Columns:

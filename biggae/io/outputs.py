@@ -137,13 +137,17 @@ def _open_writer(file: object, schema: pa.Schema, as_csv: bool) -> pq.ParquetWri
 
 
 def _spreadsheet_safe(table: pa.Table) -> pa.Table:
-    """A column per coordinate, and an apostrophe before text that would run as a formula."""
+    """A column per coordinate, lists as JSON, and an apostrophe before text that is a formula."""
     for name in [field.name for field in table.schema if pa.types.is_fixed_size_list(field.type)]:
         vectors = table[name].combine_chunks()
         matrix = vectors.flatten().to_numpy().reshape(-1, vectors.type.list_size)
         table = table.drop_columns(name)
         for index, coordinate in enumerate(matrix.T):
             table = table.append_column(f"{name}_{index}", [coordinate])
+    for place, field in enumerate(table.schema):
+        if pa.types.is_list(field.type):
+            lists = (json.dumps(items, ensure_ascii=False) for items in table[place].to_pylist())
+            table = table.set_column(place, field.name, pa.array(lists, pa.string()))
     columns = [
         pc.replace_substring_regex(column, r"^(\s*[=+\-@]|[\t\r])", r"'\1", max_replacements=1)
         if is_text(column.type)

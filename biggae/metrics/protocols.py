@@ -9,7 +9,7 @@ from biggae.io.spill import chunks
 from biggae.metrics import estimates
 from biggae.metrics.estimates import Estimate
 from biggae.metrics.heldout import Contest, HeldOut, KnownCandidates, sample_of
-from biggae.ops.search import Scorer
+from biggae.ops.search import Scorer, Top
 
 HARD_EDGES = 1000
 HARD_WALKS = 1000
@@ -20,14 +20,18 @@ TIE = 1e-6  # a product computed twice, in two ways, agrees only this closely
 
 
 class Protocols:
-    def __init__(self, graph: Graph, held: HeldOut) -> None:
+    def __init__(self, graph: Graph, held: HeldOut, most_ranked: int | None = None) -> None:
         self.graph, self.held = graph, held
+        self._ranked = np.sort(
+            sample_of(len(held), most_ranked or len(held))
+        )  # against uniform nodes
         self._all, self._train = graph.adjacency("all"), graph.adjacency("train")
         self._known = KnownCandidates(self._all, held.candidates)
         self._hard: tuple[np.ndarray, np.ndarray] = np.empty(0, np.int64), np.empty(0, np.int64)
-        self._askers = np.empty(0, np.int64)
-        both_ways = held.edges if graph.bipartite else np.hstack([held.edges, held.edges[::-1]])
-        self._targets = sorted_set(pack(*both_ways))
+        self._askers = self._cold_askers = np.empty(0, np.int64)
+        edges = np.hstack([held.edges, held.cold.edges])
+        edges = edges if graph.bipartite else np.hstack([edges, edges[::-1]])
+        self._targets = sorted_set(pack(*edges[:, self._train.degrees_of(edges[1]) > 0]))
 
     def add_costly(self) -> None:
         """Also draw hard negatives, and the nodes to search the whole graph for."""
@@ -36,7 +40,10 @@ class Protocols:
         self._hard = sample[rows], nodes  # an edge's position, and one of its negatives
         askers = sorted_set(self._targets >> 32)
         count = np.clip(RETRIEVAL_SCORES // len(self.graph.sides[-1]), *RETRIEVAL_ASKERS)
-        self._askers = askers[sample_of(len(askers), int(count))]
+        warm = self._train.degrees_of(askers) > 0
+        self._askers, self._cold_askers = (
+            own[sample_of(len(own), int(count))] for own in (askers[warm], askers[~warm])
+        )
 
     def warm_nodes(self, side: int) -> np.ndarray:
         own = self.graph.sides[side]
@@ -46,9 +53,7 @@ class Protocols:
         """Rows and distinct ends of random walks, to the nearest nodes that could be neighbours."""
         train = self._train
         rows = np.repeat(np.flatnonzero(train.degrees_of(askers)), HARD_WALKS)
-        nodes = askers[rows]
-        for _ in range(3 if self.graph.bipartite else 2):
-            nodes = train.indices[train.indptr[nodes] + rng.integers(train.degrees_of(nodes))]
+        nodes = train.walk(askers[rows], 3 if self.graph.bipartite else 2, rng)
         keys = sorted_set(pack(rows, nodes))
         rows, nodes = keys >> 32, keys & 0xFFFFFFFF
         new = (nodes != askers[rows]) & ~self._all.contains(askers[rows], nodes)
@@ -61,6 +66,8 @@ class Protocols:
             "auc": f"{held.negatives.shape[1]:,} {'given' if held.given else 'uniform'} non-edges",
             "uniform": f"{len(held.candidates):,} fixed uniform nodes, known neighbours left out",
         }
+        if len(self._ranked) < len(held):
+            described["uniform"] += f", for {len(self._ranked):,} edges"
         if held.given:
             shape = held.given.negatives.shape
             each = "per edge" if len(shape) == 3 else "non-edges"
@@ -85,7 +92,7 @@ class Protocols:
         ranks = self._uniform_ranks(scorer, positive)
         found = _separation(positive, negative)
         if len(ranks):
-            uniform = estimates.ranking_metrics(ranks, ks)
+            uniform = estimates.ranking_metrics(ranks[self._ranked], ks)
             found |= {"mrr": uniform.pop("mrr")} | _named(uniform, "uniform")
         if held.given and held.given.edges.size and held.given.negatives.size:
             found |= _named(_against_given(scorer, held.given, ks), "given")
@@ -93,17 +100,22 @@ class Protocols:
             found |= _named(
                 estimates.ranking_metrics(self._hard_ranks(scorer, positive), ks), "hard"
             )
+        cold, lists = _separation(*(scorer.pairs(*pairs) for pairs in held.cold)), {}
         if len(self._askers):
-            found |= _named(self._retrieval(scorer, ks), "all")
-        cold = _separation(*(scorer.pairs(*pairs) for pairs in held.cold))
-        return dict.fromkeys(["auc", "ap", "mrr"]) | reported(found) | {
+            top = self._top(scorer, self._askers, ks)
+            found, lists = found | self._retrieval(self._askers, top, ks), self._variety(top, ks)
+        if len(self._cold_askers):
+            cold |= self._retrieval(self._cold_askers, self._top(scorer, self._cold_askers, ks), ks)
+        return dict.fromkeys(["auc", "ap", "mrr"]) | reported(found) | lists | {
             "by_degree": self._by_degree(positive, negative, ranks),
             "cold": {"edges": held.cold.edges.shape[1], "auc": None, "ap": None} | reported(cold),
         }  # fmt: skip
 
     def _uniform_ranks(self, scorer: Scorer, positive: np.ndarray) -> np.ndarray:
-        ranks, by_asker = np.empty(len(self.held)), np.argsort(self.held.edges[0])
-        for part in chunks(len(ranks), 4096):
+        """NaN for an edge outside the sample."""
+        ranks = np.full(len(self.held), np.nan)
+        by_asker = self._ranked[np.argsort(self.held.edges[0, self._ranked])]
+        for part in chunks(len(by_asker), 4096):
             edges = by_asker[part]
             askers, rows = np.unique(self.held.edges[0, edges], return_inverse=True)
             negative = scorer.matrix(askers, self.held.candidates).numpy()
@@ -127,12 +139,31 @@ class Protocols:
     def are_targets(self, src: np.ndarray, dst: np.ndarray) -> np.ndarray:
         return locate(self._targets, pack(src, dst)) >= 0
 
-    def _retrieval(self, scorer: Scorer, ks: list[int]) -> dict[str, Estimate]:
-        askers = self._askers
-        top = scorer.top(askers, self.warm_nodes(-1), self.known_before, max(ks))
+    def recall(self, scorer: Scorer, k: int) -> float:
+        """`judge`'s Recall@k of warm nodes, with no other work."""
+        top = self._top(scorer, self._askers, [k])
+        return self._retrieval(self._askers, top, [k])[f"recall@{k}_all"].value
+
+    def _top(self, scorer: Scorer, askers: np.ndarray, ks: list[int]) -> Top:
+        return scorer.top(askers, self.warm_nodes(-1), self.known_before, max(ks))
+
+    def _retrieval(self, askers: np.ndarray, top: Top, ks: list[int]) -> dict[str, Estimate]:
         hits = self.are_targets(askers.repeat(top.nodes.shape[1]), top.nodes.ravel())
         first, last = self._targets.searchsorted([askers << 32, (askers + 1) << 32])
-        return estimates.retrieval_metrics(hits.reshape(top.nodes.shape), last - first, ks)
+        return _named(
+            estimates.retrieval_metrics(hits.reshape(top.nodes.shape), last - first, ks), "all"
+        )
+
+    def _variety(self, top: Top, ks: list[int]) -> dict[str, float]:
+        """The share of the catalogue that the lists hold, and their nodes' mean training degree."""
+        found, catalogue = {}, len(self.warm_nodes(-1))
+        for k in ks:
+            nodes = top.nodes[:, :k][top.scores[:, :k] > -np.inf]
+            found[f"coverage@{k}"] = len(sorted_set(nodes)) / catalogue
+            found[f"popularity@{k}"] = float(
+                self._train.degrees_of(nodes).sum() / max(1, len(nodes))
+            )
+        return found
 
     def _by_degree(
         self, positive: np.ndarray, negative: np.ndarray, ranks: np.ndarray
@@ -143,7 +174,8 @@ class Protocols:
         for low, high in zip(DEGREE_BANDS, (*DEGREE_BANDS[1:], np.inf), strict=True):
             if (inside := (low <= lower) & (lower < high)).any():
                 name = {low + 1: f"{low}", np.inf: f"{low}+"}.get(high, f"{low}–{high - 1}")
-                found = {"mrr": estimates.mean(1 / ranks[inside])}
+                ranked = ranks[inside & ~np.isnan(ranks)]
+                found = {"mrr": estimates.mean(1 / ranked)} if len(ranked) else {}
                 if len(negative):
                     found["auc"] = estimates.auc(positive[inside], negative)
                 bands.append({"degree": name, "edges": int(inside.sum())} | reported(found))

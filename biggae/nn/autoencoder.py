@@ -46,7 +46,7 @@ class AutoEncoder(nn.Module):
         block = self._table_block(seen)
         if self.encoder.table_layer is None:
             return fetch(table, block.input_nodes)
-        return block.gather(table)
+        return block.gather(table, 0 if self.training else self.encoder.own_weight)
 
     def table_gradient(self, seen: Neighbourhood, grad: Tensor) -> tuple[Tensor, Tensor]:
         """The touched rows and their gradient, from that of `read_table`'s result."""
@@ -81,10 +81,21 @@ class Layerwise:
 
     @torch.no_grad()
     def embeddings(self, rows: slice) -> Tensor:
-        encoder, decoder = self._model.encoder, self._model.decoder
-        means = encoder.means(self._layer(encoder.depth - 1, rows))
+        decoder, means = self._model.decoder, self.means(rows)
         degrees = self.graph.indptr[rows.start : rows.stop + 1].diff()
         return decoder.joined(decoder.parts(means, torch.arange(rows.start, rows.stop), degrees))
+
+    @torch.no_grad()
+    def means(self, rows: slice) -> list[Tensor]:
+        """The encoder's parts, before the decoder weighs them."""
+        encoder = self._model.encoder
+        return encoder.means(self._layer(encoder.depth - 1, rows))
+
+    @torch.no_grad()
+    def messages(self, rows: slice) -> list[Tensor]:
+        h = {name: matrix[rows] for name, matrix in self._h.items()}
+        table = None if self._table is None else self._table[rows]
+        return self._model.encoder.messages(h, table) or self.means(rows)
 
     @torch.no_grad()
     def sigmas(self, rows: slice) -> Tensor:
@@ -104,7 +115,9 @@ class Layerwise:
 
     def _layer(self, index: int, rows: slice) -> State:
         encoder, span, table = self._model.encoder, Span(self.graph, rows), self._table
-        read = span.aggregate(table) if table is not None and index == encoder.table_layer else None
+        read = None
+        if table is not None and index == encoder.table_layer:
+            read = span.aggregate(table).add_(table[rows], alpha=encoder.own_weight)
         return encoder.layer(index, span, self._h, read)
 
     def _for_all_nodes(self, compute: Callable[[slice], State], before: State) -> State:

@@ -1,4 +1,4 @@
-"""Losses over an edge batch and its pools of uniform nodes."""
+"""Losses over an edge batch and its pools of negatives."""
 
 from collections.abc import Sequence
 
@@ -46,16 +46,16 @@ def reconstruction_loss(
 def softmax_loss(z: Tensor, prior: Tensor, batch: Batch, temperature: float) -> Tensor:
     """Each end of an edge must pick the other out of the pool, by zᵢ·zⱼ/temperature + priorⱼ."""
 
-    def mass(rows: slice, pool: Tensor, own_rows: Tensor | None) -> Tensor:
-        return pool_mass(z[rows], take(z, pool) / temperature, take(prior, pool).exp(), own_rows)
+    def mass(rows: slice, side: int, own_rows: Tensor | None) -> Tensor:
+        pool = batch.pools[side]
+        weights = take(prior, pool).exp() * (batch.pool_weights[side] if batch.pool_weights else 1)
+        return pool_mass(z[rows], take(z, pool) / temperature, weights, own_rows)
 
     pairs, pools, split = batch.pairs, batch.pools, batch.src_rows
     if len(pools) == 1:
-        masses = mass(slice(None), pools[0], pools[0])
+        masses = mass(slice(None), 0, pools[0])
     else:
-        masses = torch.cat(
-            [mass(slice(split), pools[1], None), mass(slice(split, None), pools[0], None)]
-        )
+        masses = torch.cat([mass(slice(split), 1, None), mass(slice(split, None), 0, None)])
     negatives = masses.clamp(min=1e-30).log()
     scores = pair_scores(z, pairs) / temperature
     both_ways = sum(
@@ -78,12 +78,14 @@ def reparametrise(mu: Tensor, logstd: Tensor, generator: torch.Generator) -> Ten
 def kl_loss(mu: Tensor, logstd: Tensor, batch: Batch, sizes: Sequence[int]) -> Tensor:
     """(1/N)·meanᵢ KL(q(zᵢ) ‖ N(0, I)), over the pools, since the ends of edges favour hubs."""
 
-    def divergence(mean: Tensor, log: Tensor) -> Tensor:
+    def divergence(mean: Tensor, log: Tensor, weights: Tensor | None) -> Tensor:
         log = log.clamp(max=MAX_LOGSTD)
-        return 0.5 * (mean.square() + (2 * log).exp() - 1 - 2 * log).sum(dim=1).mean()
+        each = (mean.square() + (2 * log).exp() - 1 - 2 * log).sum(dim=1)
+        return 0.5 * _weighted_mean(each, None if weights is None else weights / weights.mean())
 
     shares = sizes if len(sizes) == len(batch.pools) else [sizes[0] / 2] * 2
-    by_pool = map(divergence, _pools_of(mu, batch), _pools_of(logstd, batch))
+    weights: Sequence[Tensor | None] = batch.pool_weights or [None] * len(shares)
+    by_pool = map(divergence, _pools_of(mu, batch), _pools_of(logstd, batch), weights)
     total = sum(share * value for share, value in zip(shares, by_pool, strict=True))
     return torch.as_tensor(total) / sum(sizes) ** 2
 

@@ -15,7 +15,7 @@ class Adam:
     """torch's Adam without `torch.optim.Optimizer`, whose first use imports the whole compiler."""
 
     def __init__(self, parameters: dict[str, nn.Parameter], lr: float) -> None:
-        self._parameters, self._lr = parameters, lr
+        self._parameters, self.lr = parameters, lr
         self.state: dict[str, Tensor] = {}
         for name, parameter in self._parameters.items():
             self.state[f"{name}.mean"] = torch.zeros_like(parameter)
@@ -32,7 +32,7 @@ class Adam:
         with torch.no_grad():
             adam(
                 parameters, grads, means, squares, [], steps, fused=True, amsgrad=False,
-                beta1=BETA1, beta2=BETA2, lr=self._lr, weight_decay=0, eps=EPSILON, maximize=False,
+                beta1=BETA1, beta2=BETA2, lr=self.lr, weight_decay=0, eps=EPSILON, maximize=False,
             )  # fmt: skip
         for parameter in parameters:
             parameter.grad = None

@@ -3,7 +3,6 @@
 import math
 
 import numpy as np
-from torch import Tensor
 
 from biggae.graph.pairs import pack
 from biggae.io.spill import chunks
@@ -17,11 +16,17 @@ MOST_FETCHED = 512  # an asker with more neighbours to skip than this is searche
 
 class ApproximateSearch:
     def __init__(
-        self, z: Tensor, askers: np.ndarray, candidates: np.ndarray, known: Known, k: int
+        self,
+        product: InnerProduct,
+        askers: np.ndarray,
+        candidates: np.ndarray,
+        known: Known,
+        k: int,
     ) -> None:
         import faiss
 
-        self._z, self._candidates, self._known, self._k = z, candidates, known, k
+        self._product, self._candidates, self._known, self._k = product, candidates, known, k
+        z = product.z
         # The longest vectors, those of hubs, are near the top for askers in every direction, and
         # an index would miss them in its distant lists. They are searched exactly.
         by_length = candidates[np.argsort(-z.norm(dim=1).numpy()[candidates], kind="stable")]
@@ -65,7 +70,7 @@ class ApproximateSearch:
         return found
 
     def _fetch(self, askers: np.ndarray, count: int) -> Top:
-        queries = self._z.numpy()[askers]
+        queries = self._product.queries(askers)
         scores, places = self._index.search(queries, count)
         nodes = self._indexed[places]
         keys = pack(np.broadcast_to(np.arange(len(askers))[:, None], nodes.shape), nodes)
@@ -73,13 +78,13 @@ class ApproximateSearch:
             (places < 0) | (nodes == askers[:, None]) | np.isin(keys, pack(*self._known(askers)))
         )
         scores = np.where(barred, -np.inf, scores + (queries @ self._centre)[:, None])
-        hubs = InnerProduct(self._z).top(askers, self._longest, self._known, self._k)
+        hubs = self._product.top(askers, self._longest, self._known, self._k)
         nodes, scores = np.hstack([nodes, hubs.nodes]), np.hstack([scores, hubs.scores])
         order = np.argsort(-scores, axis=1, kind="stable")[:, : self._k]
         return Top(np.take_along_axis(nodes, order, 1), np.take_along_axis(scores, order, 1))
 
     def _exact(self, askers: np.ndarray) -> Top:
-        return InnerProduct(self._z).top(askers, self._candidates, self._known, self._k)
+        return self._product.top(askers, self._candidates, self._known, self._k)
 
     def _recall(self, askers: np.ndarray, truth: Top) -> float:
         """The share of the exact results that it finds. A node that ties with one counts as it."""

@@ -12,19 +12,32 @@ def sum_over_common(
     """`(A[src] * A[dst]) @ values`, for the 0/1 adjacency A"""
     swap = adjacency.degrees_of(src) < adjacency.degrees_of(dst)
     larger, smaller = np.where(swap, dst, src), np.where(swap, src, dst)
-    return _sums(adjacency.indptr, adjacency.indices, values, larger, smaller, np.argsort(larger))
+    sums, marks = np.zeros(len(src)), np.zeros_like(values)
+    _sum(
+        adjacency.indptr,
+        adjacency.indices,
+        values,
+        larger,
+        smaller,
+        np.argsort(larger),
+        marks,
+        sums,
+    )
+    return sums
 
 
 @compiled
-def _sums(
+def _sum(
     indptr: np.ndarray,
     indices: np.ndarray,
     values: np.ndarray,
     larger: np.ndarray,
     smaller: np.ndarray,
     order: np.ndarray,
-) -> np.ndarray:
-    sums, marks, marked = np.zeros(len(order)), np.zeros(len(values), values.dtype), 0
+    marks: np.ndarray,
+    sums: np.ndarray,
+) -> None:
+    marked = 0
     for place, pair in enumerate(order):
         if place == 0 or larger[pair] != marked:
             for slot in range(indptr[marked], indptr[marked + 1]):
@@ -36,4 +49,3 @@ def _sums(
         for slot in range(indptr[smaller[pair]], indptr[smaller[pair] + 1]):
             total += marks[indices[slot]]
         sums[pair] = total
-    return sums

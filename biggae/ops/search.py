@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from biggae.graph.adjacency import Adjacency
 from biggae.graph.pairs import locate
 from biggae.io.spill import chunks
 from biggae.ops.sparse import take
@@ -56,25 +57,78 @@ class Scorer(ABC):
         return found
 
 
-class InnerProduct(Scorer):
-    def __init__(self, z: Tensor) -> None:
-        self.z = z
+class Visitors(NamedTuple):
+    """Askers that bring their own edges. Their numbers follow those of the graph's nodes."""
+
+    edges: Adjacency  # a row each, into the graph
+    ids: np.ndarray  # the node that each is, or -1 if it is new
+    parts: Tensor  # the encoder's, side by side
+    z: Tensor
+
+
+class Searchable(Scorer):
+    """A scorer whose best links lie among the best of an inner product, or near the asker."""
+
+    retriever: "InnerProduct"
+
+    @abstractmethod
+    def asked(self, popularity: np.ndarray | float, visitors: Visitors | None) -> "Searchable":
+        """With the degree term scaled, by one number or by one per visitor."""
+
+    def shortlist(self, k: int, candidates: int) -> int:
+        """How many the retriever must find for a top k."""
+        return k
+
+    def rerank(
+        self, askers: np.ndarray, found: Top, candidates: np.ndarray, known: Known, k: int
+    ) -> Top:
+        return found
+
+
+class InnerProduct(Searchable):
+    def __init__(self, z: Tensor, visitors: Tensor | None = None, last_scale: float = 1) -> None:
+        """`last_scale` weighs the askers' last coordinate, which is the degree term's."""
+        self.z, self._visitors, self._last_scale = z, visitors, last_scale
+
+    @property
+    def retriever(self) -> "InnerProduct":  # type: ignore[override]
+        return self
+
+    def asked(self, popularity: np.ndarray | float, visitors: Visitors | None) -> "InnerProduct":
+        if visitors is None:
+            return InnerProduct(self.z, last_scale=float(popularity))
+        scaled = visitors.z.clone()
+        scaled.numpy()[:, -1] *= popularity
+        return InnerProduct(self.z, scaled)
+
+    def queries(self, askers: np.ndarray) -> np.ndarray:
+        if self._visitors is not None:
+            return self._visitors.numpy()[askers - len(self.z)]
+        vectors = self.z.numpy()[askers]
+        vectors[:, -1] *= self._last_scale
+        return vectors
+
+    def bounds(self) -> np.ndarray:
+        """A number per node. No score exceeds the product of its two ends'."""
+        squares = torch.linalg.vector_norm(self.z[:, :-1], dim=1).square_()
+        return squares.add_(self.z[:, -1].square(), alpha=self._last_scale).sqrt_().numpy()
 
     def pairs(self, src: np.ndarray, dst: np.ndarray) -> np.ndarray:
         z, scores = self.z.numpy(), np.empty(len(src), np.float32)
         for part in chunks(len(src), 2048):
-            scores[part] = np.einsum("ij,ij->i", z[src[part]], z[dst[part]], dtype=np.float64)
+            ends = self.queries(src[part]), z[dst[part]]
+            scores[part] = np.einsum("ij,ij->i", *ends, dtype=np.float64)
         return scores
 
     def matrix(self, askers: np.ndarray, candidates: np.ndarray) -> Tensor:
-        return take(self.z, torch.from_numpy(askers)) @ take(self.z, torch.from_numpy(candidates)).T
+        return torch.from_numpy(self.queries(askers)) @ take(self.z, torch.from_numpy(candidates)).T
 
     def top(self, askers: np.ndarray, candidates: np.ndarray, known: Known, k: int) -> Top:
         if not 0 < len(askers) <= FEW_ASKERS or candidates[-1] - candidates[0] >= len(candidates):
             return super().top(askers, candidates, known, k)
         # A request to a server: one pass over consecutive rows, which need no copy.
-        z, first, k = self.z.numpy(), candidates[0], min(k, len(candidates))
-        scores = z[askers] @ z[first : first + len(candidates)].T
+        first, k = candidates[0], min(k, len(candidates))
+        scores = self.queries(askers) @ self.z.numpy()[first : first + len(candidates)].T
         rows, neighbours = known(askers)
         rows, columns = np.append(rows, range(len(askers))), np.append(neighbours, askers) - first
         inside = (columns >= 0) & (columns < len(candidates))

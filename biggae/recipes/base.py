@@ -43,6 +43,7 @@ class Recipe(ABC):
             batch_size=plan.batch_size,
             fanouts=plan.sampled_fanouts,
             negatives=plan.negatives,
+            hub_negatives=plan.hub_negatives,
             run_length=plan.run_length,
             hide_targets=plan.hide_targets,
             input_degrees=plan.encoder is not None,
@@ -51,7 +52,9 @@ class Recipe(ABC):
 
 def as_asked(settings: TrainSettings, shape: Shape) -> dict[str, Any]:
     """The fields of a plan that no recipe has a say in."""
-    asked = {name: getattr(settings, name) for name in ("preset", "model", "seed", "bf16")}
+    asked = {
+        name: getattr(settings, name) for name in ("preset", "model", "decoder", "seed", "bf16")
+    }
     return asked | {"feature_width": shape.feature_width, "sparse_features": shape.sparse_features}
 
 

@@ -15,6 +15,7 @@ from biggae.recipes.base import Recipe, as_asked, between, fanouts_of
 from biggae.recipes.plan import Plan, Shape
 
 MAX_DEFAULT_TABLE_NODES = 4_000_000  # past this, a graph with features gets no table beside them
+USUAL_EDGES = 2000 * 4096  # trained on by all ranks together, unless a table needs more
 
 
 class DefaultRecipe(Recipe):
@@ -32,10 +33,17 @@ class DefaultRecipe(Recipe):
         table = not featured or (
             not settings.no_table and shape.nodes <= MAX_DEFAULT_TABLE_NODES and free >= 2
         )
-        batch_size = settings.batch_size or between(1, shape.edges // 4, 4096)
-        epoch = math.ceil(shape.edges / batch_size)
-        lr = 0.01 if settings.lr is None else settings.lr
-        hops = (10,) if not featured else (20, 10) if small else (10,) if table else (10, 5)
+        large_table, lr = (
+            table and shape.edges >= 50_000,
+            0.01 if settings.lr is None else settings.lr,
+        )
+        most = 8192 if table and shape.edges >= 500_000 else 4096
+        batch_size = settings.batch_size or between(1, shape.edges // (4 * shape.ranks), most)
+        epoch = math.ceil(shape.edges / (batch_size * shape.ranks))
+        usual = max(200, USUAL_EDGES // (max(batch_size, 4096) * shape.ranks))
+        hops = (20, 10) if small else (10,) if table else (10, 5)
+        if not featured:
+            hops = (20,) if large_table and shape.nodes <= 500_000 else (10,)
         return Plan(
             **as_asked(settings, shape),
             dim=dim,
@@ -45,27 +53,34 @@ class DefaultRecipe(Recipe):
             batch_size=batch_size,
             negatives=256,
             lr=lr,
-            table_lr=40 * lr,
-            step_budget=max(200, min(10 * epoch, max(2000, 2 * epoch)))
+            table_lr=(70 if large_table else 40) * lr,
+            step_budget=max(200, min(10 * epoch, max(usual, 2 * epoch)))
             if table
-            else between(200, epoch, 2000),
+            else between(200, epoch, usual),
             validate_every=between(4, epoch if table else epoch // 4, 500),
             patience=between(2, 30 // epoch + 2, 6),
             hide_targets=True,
             popularity=popularity,
             temperature=0.1,
             smoothing=128 if table else 0,
+            table_temperature=round(min(0.2, max(0.1, 0.2 * math.sqrt(20_000 / shape.edges))), 2),
+            own_weight=0.2,
+            hub_negatives=256 if large_table else 0,
         )
 
     def encoder(self, plan: Plan) -> LinearEncoder:
         width, features = plan.dim - plan.popularity - plan.table_width, None
         if plan.feature_width:
             features = FeatureMap(plan.feature_width, plan.sparse_features, width)
-        return LinearEncoder(features, plan.table_width, len(plan.fanouts), plan.variational)
+        return LinearEncoder(
+            features, plan.table_width, len(plan.fanouts), plan.variational, plan.own_weight
+        )
 
     def decoder(self, plan: Plan, sizes: Sequence[int], edges: int) -> CosineDecoder:
         present = plan.feature_width > 0, plan.table_width > 0, plan.popularity
-        return CosineDecoder(sizes, *present, plan.temperature)
+        return CosineDecoder(
+            sizes, *present, plan.temperature, plan.table_temperature or plan.temperature
+        )
 
     def table_optimiser(self, plan: Plan, table: Tensor) -> RowAdagrad:
         return RowAdagrad(table, plan.table_lr, plan.batch_size)

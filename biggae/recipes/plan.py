@@ -14,13 +14,14 @@ class Shape:
     edges: int  # for training
     feature_width: int = 0
     sparse_features: bool = False
+    ranks: int = 1  # that share the work
 
     @classmethod
-    def of(cls, graph: Graph, transform: Transform | None) -> Self:
+    def of(cls, graph: Graph, transform: Transform | None, ranks: int = 1) -> Self:
         columns = [c for side in transform["sides"].values() for c in side] if transform else []
         width = sum(column["width"] for column in columns)
         sparse = bool(transform and transform["sparse"])
-        return cls(graph.num_nodes, graph.summary["train_edges"], width, sparse)
+        return cls(graph.num_nodes, graph.summary["train_edges"], width, sparse, ranks)
 
     @property
     def mean_degree(self) -> float:
@@ -55,6 +56,10 @@ class Plan:
     temperature: float = 1.0
     smoothing: int = 0  # most propagations of the noise that a table starts from
     encoder: str | None = None  # the name of the user's own class
+    decoder: str = "dot"
+    table_temperature: float = 0.0  # in the table's loss, if not `temperature`
+    own_weight: float = 0.0  # outside training, the table is read by Â + own_weight·I
+    hub_negatives: int = 0  # further nodes per pool, drawn by degree
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:
@@ -86,6 +91,7 @@ class Plan:
             f"{self.model.upper()}, {self.preset} preset: {' + '.join(inputs)}{hidden} → "
             f"{self.dim} dimensions; fan-out {','.join(map(str, self.fanouts))}"
             f"{' (innermost hop exact, computed once)' if self.precompute else ''}; "
-            f"{self.batch_size:,} edges and pools of {self.negatives} negatives a step; "
-            f"learning rate {self.lr:g}"
+            f"{self.batch_size:,} edges and pools of "
+            f"{self.negatives + self.hub_negatives} negatives a step; "
+            f"learning rate {self.lr:g}{'; pair decoder' * (self.decoder == 'pair')}"
         )

@@ -14,6 +14,7 @@ from biggae.recipes.plan import Plan, Shape
 
 RECIPES: dict[str, Recipe] = {"default": DefaultRecipe(), "paper": PaperRecipe()}
 CUSTOM_FANOUT = 10
+LEAST_EDGES_FOR_PAIR = 100
 
 
 def recipe_of(chosen: TrainSettings | Plan) -> Recipe:
@@ -25,6 +26,11 @@ def resolve(settings: TrainSettings, shape: Shape) -> Plan:
         shape = replace(shape, feature_width=0, sparse_features=False)
     if settings.no_table and not shape.feature_width:
         raise UserError("--no-table needs features, and this graph has none; prepare with --nodes")
+    if settings.decoder == "pair" and shape.edges < LEAST_EDGES_FOR_PAIR:
+        raise UserError(
+            f"--decoder pair needs {LEAST_EDGES_FOR_PAIR} training edges to learn from, and this "
+            f"graph has {shape.edges}; drop the flag"
+        )
     plan = recipe_of(settings).plan(settings, shape)
     kind = find_encoder(settings.encoder)
     return _with_encoder(plan, settings, kind) if kind else plan
@@ -55,7 +61,7 @@ def continued(settings: TrainSettings, shape: Shape, earlier: Plan) -> Plan:
     """The plan of --init-from: the earlier encoder, with short steps that keep its vector space."""
     check_encoder(earlier, find_encoder(settings.encoder))
     plain = TrainSettings()
-    kept = {name: getattr(earlier, name) for name in ("preset", "model", "dim")}
+    kept = {name: getattr(earlier, name) for name in ("preset", "model", "decoder", "dim")}
     kept |= {"hidden": earlier.hidden or None, "no_features": not earlier.feature_width}
     kept |= {"no_table": not earlier.table_width}
     for name, value in kept.items():
@@ -75,6 +81,7 @@ def continued(settings: TrainSettings, shape: Shape, earlier: Plan) -> Plan:
         step_budget=fresh.step_budget // 4,
         patience=min(fresh.patience, 2),
         smoothing=0,
+        own_weight=earlier.own_weight,
     )
 
 

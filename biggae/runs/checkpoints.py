@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import zlib
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
@@ -19,7 +20,8 @@ from biggae.files import entries, new_file
 Tensors = dict[str, Tensor]
 UNTRAINED = "untrained"  # after --init-from, the first run's step 0, carried over
 START = "start"  # a table's start, while it is being computed
-NAMES = UNTRAINED, START
+RANKER = "ranker"  # the pair decoder's network
+NAMES = UNTRAINED, START, RANKER
 
 
 class Damaged(UserError):
@@ -52,6 +54,7 @@ class Checkpoints:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self.folds = folder / "folds"  # the pair decoder's own runs, until it is trained
 
     def steps(self) -> list[int]:
         """Resumable steps, newest first."""
@@ -101,6 +104,7 @@ class Checkpoints:
     def discard(self) -> None:
         for path in [*self._after(-1), *map(self._named, NAMES)]:
             path.unlink(missing_ok=True)
+        shutil.rmtree(self.folds, ignore_errors=True)
 
     def rewind(self, step: int) -> None:
         """Clear away what came after a step. Checkpoints that could not be used are set aside."""

@@ -32,7 +32,15 @@ from biggae.nn.autoencoder import AutoEncoder
 from biggae.nn.encoders.custom import EncoderClass, find_encoder
 from biggae.recipes.plan import Plan
 from biggae.recipes.presets import build_model
-from biggae.runs.checkpoints import UNTRAINED, Checkpoints, Damaged, Progress, Tensors, load_into
+from biggae.runs.checkpoints import (
+    RANKER,
+    UNTRAINED,
+    Checkpoints,
+    Damaged,
+    Progress,
+    Tensors,
+    load_into,
+)
 from biggae.runs.migrations import FORMAT_VERSION, upgraded
 
 MANIFEST = "run.json"
@@ -105,6 +113,12 @@ class Run:
             with new_file(self.path / "inherited.parquet") as partial:
                 pq.write_table(pa.table({"pair_hash": inherited}), partial)
 
+    def add_decoder(self, decoder: str) -> None:
+        """The encoder's training does not depend on it. `point_at` stores the change."""
+        if decoder != "dot":
+            self.manifest["asked"]["decoder"] = self.manifest["plan"]["decoder"] = decoder
+            self.plan = Plan.from_json(self.manifest["plan"])
+
     def point_at(self, graph: Graph) -> None:
         """Follow a GRAPH that has moved, and store the manifest in today's format."""
         self.manifest["graph"]["path"] = _relative(graph.path, self.path)
@@ -149,6 +163,13 @@ class Run:
         if name == UNTRAINED:
             return self.checkpoints.read(name)[0]
         return self.checkpoints.weights(self.progress.kept_step if name is None else int(name))
+
+    def ranker(self) -> Tensors:
+        if not self.checkpoints.has(RANKER):
+            raise UserError(
+                f"the pair decoder of {self.path} is unfinished; run the training command again"
+            )
+        return self.checkpoints.read(RANKER)[0]
 
     def model(self, graph: Graph, weights: Tensors) -> AutoEncoder:
         model = build_model(self.plan, graph, self.encoder)

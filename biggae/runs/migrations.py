@@ -8,5 +8,5 @@ FORMAT_VERSION = 2
 def upgraded(manifest: dict[str, Any]) -> dict[str, Any]:
     """The plan's and the checkpoints' new fields need no help: their defaults are the old ways."""
     if manifest["version"] == 1:
-        manifest["asked"] |= {"encoder": None}
+        manifest["asked"] |= {"encoder": None, "decoder": "dot"}
     return manifest | {"version": FORMAT_VERSION}

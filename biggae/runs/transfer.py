@@ -44,7 +44,8 @@ def transferred_weights(run: Run, graph: Graph, edges: EdgeSet, name: str | None
         ]
     )
     known = old_rows >= 0
-    if name is None:
+    tell = name in (None, str(run.progress.kept_step))
+    if tell:
         say(f"{graph.path}: {known.sum():,} nodes are known to {run.path}, {(~known).sum():,} new")
     if "table" in weights:
         if not known.any() and not run.plan.feature_width:
@@ -54,7 +55,7 @@ def transferred_weights(run: Run, graph: Graph, edges: EdgeSet, name: str | None
         table = large_matrix(graph.num_nodes, run.plan.table_width)
         torch.index_select(weights["table"], 0, torch.from_numpy(old_rows.clip(min=0)), out=table)
         table[torch.from_numpy(~known)] = 0
-        if (stranded := _spread(table, known, graph.adjacency(edges))) and name is None:
+        if (stranded := _spread(table, known, graph.adjacency(edges))) and tell:
             say(f"{stranded:,} new nodes have no path to a known one; their table rows are zero")
         weights["table"] = table
     return weights

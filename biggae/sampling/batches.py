@@ -1,4 +1,4 @@
-"""All that one step needs: edges, pools of uniform nodes, their blocks and features."""
+"""All that one step needs: edges, pools of negatives, their blocks and features."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -13,6 +13,8 @@ from biggae.ops.kernels import Pairs
 from biggae.ops.sparse import Groups, move, take
 from biggae.sampling.blocks import Block, BlockSampler, HiddenEdges
 from biggae.sampling.edges import EdgeOrder
+
+POOL_WORTH = 4096  # how many uniform nodes a weighted pool stands for
 
 
 @dataclass(frozen=True)
@@ -29,9 +31,10 @@ class Neighbourhood:
 class Batch:
     seen: Neighbourhood
     pairs: Pairs
-    pools: list[Tensor]  # rows of distinct uniform nodes; with two sides, a pool from each
+    pools: list[Tensor]  # rows of the negatives; with two sides, a pool from each
     src_rows: int  # how many rows are of the first side
     noise_seed: int
+    pool_weights: list[Tensor] | None = None  # unless the pools are uniform
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,7 @@ class Sampling:
     batch_size: int
     fanouts: tuple[int, ...]  # from the output inwards
     negatives: int  # nodes per pool
+    hub_negatives: int = 0  # further ones, drawn by degree
     run_length: int = 1
     hide_targets: bool = False
     two_pools: bool = False  # even where there is one side
@@ -79,13 +83,17 @@ class BatchSource:
         ]
         drawn = list(map(torch.from_numpy, [np.sort(self._order.slots(step)), *pools]))
         slots, *pool_nodes = move(drawn, sampler.indptr.device)
+        pool_weights = None
+        if sampling.hub_negatives:
+            mixed = [self._with_hubs(*own, rng) for own in zip(pool_nodes, self.sides, strict=True)]
+            pool_nodes, pool_weights = map(list, zip(*mixed, strict=True))
         src = torch.searchsorted(sampler.indptr, slots, right=True) - 1
         dst = take(sampler.indices, slots)
         weights = None if sampler.weights is None else take(sampler.weights, slots)
 
         seeds = Groups.of(torch.cat([src, dst, *pool_nodes]))
         hidden = HiddenEdges.of(src, dst, weights) if sampling.hide_targets else None
-        src, dst, *pool_rows = seeds.labels.split([len(slots), len(slots), *map(len, pools)])
+        src, dst, *pool_rows = seeds.labels.split([len(slots), len(slots), *map(len, pool_nodes)])
         nodes = seeds.distinct
         return Batch(
             self.neighbourhood(nodes, sampling.fanouts, rng, hidden),
@@ -93,7 +101,22 @@ class BatchSource:
             pool_rows,
             len(nodes) if len(self.sides) == 1 else int((nodes < self.sides[0].stop).sum()),
             int(rng.integers(2**63)),
+            pool_weights,
         )
+
+    def _with_hubs(
+        self, pool: Tensor, side: Side, rng: np.random.Generator
+    ) -> tuple[Tensor, Tensor]:
+        """The pool and ends of random edges, each weighted by one over how often it is drawn.
+
+        Hubs make most of a softmax's mass, and a uniform pool seldom holds one.
+        """
+        sampler, count, uniform = self.sampler, self.sampling.hub_negatives, len(pool)
+        slots = len(sampler.indices) // len(self.sides)
+        first = 0 if side == self.sides[-1] else slots  # of the slots that point at this side
+        drawn = move(torch.from_numpy(first + rng.integers(slots, size=count)), pool.device)
+        pool = torch.cat([pool, take(sampler.indices, drawn)])
+        return pool, POOL_WORTH / (uniform + sampler.degrees(pool) * (count * len(side) / slots))
 
     def neighbourhood(
         self,

@@ -13,7 +13,7 @@ from biggae.graph.adjacency import Adjacency
 from biggae.ops.kernels import distinct_rows, sparse_product
 from biggae.ops.memory import as_tensor
 from biggae.ops.propagation import Messages
-from biggae.ops.sparse import Csr, Groups, offsets_of, take
+from biggae.ops.sparse import Csr, Groups, fetch, offsets_of, take
 from biggae.sampling.neighbours import choose_picker
 
 
@@ -46,10 +46,13 @@ class Block:
         """Where each output node is among the inputs. Its self loop comes first in its row."""
         return take(self.matrix.columns, self.matrix.offsets[:-1])
 
-    def gather(self, of_all_nodes: Tensor) -> Tensor:
-        """The product with rows that are read in place from a matrix over the whole graph."""
+    def gather(self, of_all_nodes: Tensor, own_weight: float = 0) -> Tensor:
+        """Rows of (Â + own_weight·I)H, read in place from a matrix over the whole graph."""
         nodes = take(self.input_nodes, self.matrix.columns)
-        return Csr(self.matrix.offsets, nodes, self.matrix.values) @ of_all_nodes
+        rows = Csr(self.matrix.offsets, nodes, self.matrix.values) @ of_all_nodes
+        if own_weight:
+            rows.add_(fetch(of_all_nodes, take(nodes, self.matrix.offsets[:-1])), alpha=own_weight)
+        return rows
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,16 @@
-"""What `score`, `recommend` and `match` write."""
+"""What `score`, `recommend`, `similar` and `match` write."""
 
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from biggae.config import RecommendSettings, ScoreSettings
+from biggae.config import ScoreSettings
 from biggae.console import say, warn
 from biggae.io.outputs import PAIRS, write_tables
 from biggae.io.spill import chunks
 from biggae.serving.model import TrainedModel
+from biggae.serving.queries import Query
 
 
 def write_scores(
@@ -18,10 +19,14 @@ def write_scores(
     nodes = model.directory.pairs(pairs, settings)
     parts = [nodes[:, part] for part in chunks(nodes.shape[1])] or [nodes]
     share = model.calibration and model.calibration.non_edge_share
+    share = share and (share if settings.prior is None else 1 - settings.prior)
     notes = {"non_edge_share": str(share)} if share else {}
-    rows = write_tables(output, PAIRS, (model.score_table(*part) for part in parts), notes)
+    rows = write_tables(
+        output, PAIRS, (model.score_table(src, dst, settings.prior) for src, dst in parts), notes
+    )
     if share:
-        say(f"probability assumes that {share:.0%} of the pairs asked about are non-edges")
+        mend = "; --prior changes that" * (settings.prior is None)
+        say(f"probability assumes that {100 * (1 - share):.2g}% of these pairs are links{mend}")
     else:
         say("no probability: the graph has no validation edges to calibrate on")
     if propagated := sum(int(model.propagated.contains(*part).sum()) for part in parts):
@@ -34,14 +39,11 @@ def write_scores(
     return {"output": str(output), "pairs": rows, "propagated": propagated, "non_edge_share": share}
 
 
-def write_recommendations(
-    model: TrainedModel, output: Path, settings: RecommendSettings
-) -> dict[str, Any]:
-    search = model.search(settings)
-    rows = write_tables(output, PAIRS, model.link_tables(settings, search))
+def write_links(query: Query, output: Path) -> dict[str, Any]:
+    rows = write_tables(output, PAIRS, query.tables())
     say(f"wrote {rows:,} links to {output}")
-    exact = search.recall is None
-    recall = 1.0 if exact else search.recall
+    exact = query.search.recall is None
+    recall = 1.0 if exact else query.search.recall
     return {"output": str(output), "links": rows, "exact": exact, "recall": recall}
 
 

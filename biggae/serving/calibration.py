@@ -28,5 +28,9 @@ class Calibration(NamedTuple):
         intercept = float(fitted.intercept_.item() - slope * centre)
         return cls(slope, intercept, 1 - float(is_edge.mean()))
 
-    def probabilities(self, scores: np.ndarray) -> np.ndarray:
-        return np.exp(-np.logaddexp(0, -self.slope * scores.astype(np.float64) - self.intercept))
+    def probabilities(self, scores: np.ndarray, prior: float | None = None) -> np.ndarray:
+        """`prior` is the share of true links among the pairs asked about."""
+        from scipy.special import expit, logit
+
+        shift = 0 if prior is None else logit(prior) + logit(self.non_edge_share)
+        return expit(self.slope * scores.astype(np.float64) + self.intercept + shift)

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from biggae.config import EdgeSet
+from biggae.config import ModelSettings
 from biggae.console import listed, say
 from biggae.errors import UserError
 from biggae.files import (
@@ -22,31 +22,43 @@ from biggae.files import (
     write_json,
 )
 from biggae.graph.adjacency import Adjacency
-from biggae.graph.derived import LISTING, list_arrays, map_checked
+from biggae.graph.derived import LISTING, Arrays, list_arrays, map_checked
+from biggae.graph.folder import Graph
 from biggae.graph.store import write_table
 from biggae.ops.memory import as_tensor
+from biggae.ops.search import InnerProduct, Searchable
+from biggae.runs.embedding import EmbeddingCache
 from biggae.runs.folder import Run
 from biggae.serving.calibration import Calibration
-from biggae.serving.embedding import EmbeddingCache
 from biggae.serving.model import TrainedModel
 from biggae.serving.naming import Directory
+from biggae.serving.sums import NeighbourSums
 
 FORMAT_VERSION = 1
 MANIFEST = "model.json"
 _OWN_FILES = re.compile(
-    r"(model|arrays)\.json|nodes-(node|src|dst)\.parquet|(embeddings|indptr|indices|strength|weights)\.npy"
+    r"(model|arrays)\.json|(nodes|columns)-(node|src|dst)\.parquet"
+    r"|(embeddings|messages|parts|(edges|paths|ranker)-[a-z0-9.]+)\.npy"
 )
 
 
 def open_model(
-    given: PathLike, edges: EdgeSet, encoder: Any, calibrated: bool = False
+    given: PathLike, settings: ModelSettings, calibrated: bool = False, detailed: bool = False
 ) -> TrainedModel:
     """From a RUN or a MODEL."""
     path = local_path(given)
     if not is_exported(path):
-        return TrainedModel.of(EmbeddingCache(Run.open(given, encoder)), edges, calibrated)
-    if edges != "all":
-        raise UserError(f"{path} holds embeddings over all edges; --edges train needs the RUN")
+        run, other = (
+            Run.open(given, settings.encoder),
+            settings.graph and Graph.open(settings.graph),
+        )
+        return TrainedModel.of(
+            EmbeddingCache(run, other or None), settings.edges, calibrated, detailed
+        )
+    if settings.edges != "all" or settings.graph:
+        raise UserError(
+            f"{path} has one graph's embeddings; --edges train and --graph need the RUN"
+        )
     return _read(path)
 
 
@@ -66,20 +78,41 @@ def export_run(run: Run, output: Path, overwrite: bool) -> dict[str, Any]:
         raise UserError(
             f"{output} holds a model, which may be in use; give --overwrite to replace it"
         )
-    model = TrainedModel.of(EmbeddingCache(run), calibrated=True)
-    sides = {side.name: len(side) for side in model.directory.sides}
+    model = TrainedModel.of(EmbeddingCache(run), calibrated=True, detailed=True)
+    assert model.sums
+    sums = dict(vars(model.sums))
+    arrays = {"embeddings": model.z.numpy(), "messages": sums.pop("messages")}
+    arrays |= _prefixed("edges", vars(model.known))
+    if run.plan.decoder == "pair":
+        arrays |= {"parts": model.parts} | _prefixed("ranker", run.ranker())
+        arrays |= _prefixed("paths", vars(model.scorer)["paths"].arrays)
+    manifest = {
+        "format": "biggae.model",
+        "version": FORMAT_VERSION,
+        "sides": {side.name: len(side) for side in model.directory.sides},
+        "has_degree_term": model.has_degree_term,
+        "dropped_rows": model.dropped_rows,
+        "calibration": model.calibration and model.calibration._asdict(),
+        "sums": sums,
+    }
     with new_folder(output, _is_own) as folder:
-        for side, table in model.directory.tables.items():
-            write_table(table, folder / f"nodes-{side}.parquet")
-        for name, array in ({"embeddings": model.z.numpy()} | vars(model.known)).items():
-            if array is not None:
-                np.save(folder / f"{name}.npy", array)
+        for kind, tables in {"nodes": model.directory.tables, "columns": model.columns}.items():
+            for side, table in tables.items():
+                write_table(table, folder / f"{kind}-{side}.parquet")
+        for name, array in arrays.items():
+            np.save(folder / f"{name}.npy", array)
         list_arrays(folder)
-        manifest = {"format": "biggae.model", "version": FORMAT_VERSION, "sides": sides}
-        calibration = model.calibration and model.calibration._asdict()
-        write_json(folder / MANIFEST, manifest | {"calibration": calibration})
+        write_json(folder / MANIFEST, manifest)
     say(f"wrote a model of {len(model.z):,} nodes to {output}")
     return {"output": str(output), "nodes": len(model.z), "dim": model.z.shape[1]}
+
+
+def _prefixed(group: str, arrays: dict[str, Any]) -> Arrays:
+    return {f"{group}-{name}": np.asarray(a) for name, a in arrays.items() if a is not None}
+
+
+def _group(group: str, arrays: Arrays) -> Arrays:
+    return {name.partition("-")[2]: a for name, a in arrays.items() if name.startswith(f"{group}-")}
 
 
 def _is_own(path: Path) -> bool:
@@ -96,17 +129,30 @@ def _read(path: Path) -> TrainedModel:
     if not (manifest and arrays):
         raise damaged
     try:
-        tables = {
-            side: pq.ParquetFile(
-                path / f"nodes-{side}.parquet", page_checksum_verification=True
-            ).read()
-            for side in manifest["sides"]
-        }
+        nodes, columns = (
+            {side: _table(path / f"{kind}-{side}.parquet") for side in manifest["sides"]}
+            for kind in ("nodes", "columns")
+        )
     except PermissionError:
         raise
     except (OSError, pa.ArrowException):
         raise damaged from None
-    z, calibration = as_tensor(arrays.pop("embeddings")), manifest["calibration"]
-    return TrainedModel(
-        Directory(tables, path), z, Adjacency(**arrays), calibration and Calibration(**calibration)
-    )
+    directory, known = Directory(nodes, path), Adjacency(**_group("edges", arrays))
+    sums, z = NeighbourSums(arrays["messages"], **manifest["sums"]), as_tensor(arrays["embeddings"])
+    scorer: Searchable = InnerProduct(z)
+    if "parts" in arrays:
+        from biggae.nn.decoders.pair import PairDecoder, Ranker  # Numba is slow to import
+        from biggae.ops.paths import Paths
+
+        ranker = Ranker.of({name: as_tensor(a) for name, a in _group("ranker", arrays).items()})
+        paths = Paths(known, _group("paths", arrays))
+        scorer = PairDecoder(
+            z, as_tensor(arrays["parts"]), sums.widths, paths, directory.sides, ranker
+        )
+    calibration = manifest["calibration"] and Calibration(**manifest["calibration"])
+    facts = manifest["has_degree_term"], manifest["dropped_rows"]
+    return TrainedModel(directory, scorer, known, known, *facts, calibration, sums, columns)
+
+
+def _table(path: Path) -> pa.Table:
+    return pq.ParquetFile(path, page_checksum_verification=True).read()

@@ -1,20 +1,20 @@
 """New links: each node's best, and the best of the whole graph."""
 
 from collections.abc import Iterator
+from functools import partial
 from importlib.util import find_spec
 from typing import NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from biggae.console import progress, say, warn
 from biggae.graph.pairs import pack_unordered
 from biggae.io.spill import chunks
 from biggae.ops.approximate import ApproximateSearch
-from biggae.ops.search import FEW_ASKERS, InnerProduct, Known, Top
+from biggae.ops.search import FEW_ASKERS, InnerProduct, Known, Searchable, Top
 
 EXACT_TO_SCORES = 50_000**2
+TIE = 1e-5  # a pair that can at best tie with the last one is not looked for
 RESULTS_AT_ONCE = 1 << 18
 
 
@@ -40,23 +40,26 @@ class Links(NamedTuple):
 class LinkSearch:
     """Exact search, or FAISS where that would take long. `recall` is the lowest it measured."""
 
-    def __init__(self, z: Tensor, known: Known, exact: bool = False) -> None:
-        self.z, self.known, self._exact = z, known, exact
+    def __init__(self, scorer: Searchable, known: Known, exact: bool = False) -> None:
+        self.scorer, self.z, self.known, self._exact = scorer, scorer.retriever.z, known, exact
         self.recall: float | None = None
 
     def top(self, askers: np.ndarray, candidates: np.ndarray, k: int) -> Iterator[Links]:
         """Each asker's k best links, best first."""
-        k = min(k, len(candidates))
+        k, scorer = min(k, len(candidates)), self.scorer
+        fetched = scorer.shortlist(k, len(candidates))
+        retrieve = self._approximate(askers, candidates, fetched) or partial(
+            scorer.retriever.top, candidates=candidates, known=self.known, k=fetched
+        )
 
-        def exactly(asking: np.ndarray) -> Top:
-            return InnerProduct(self.z).top(asking, candidates, self.known, k)
+        def search(asking: np.ndarray) -> Top:
+            return scorer.rerank(asking, retrieve(asking), candidates, self.known, k)
 
-        search = self._approximate(askers, candidates, k) or exactly
         if len(askers) <= FEW_ASKERS:  # a bar would cost more than the search
             yield Links.of(askers, search(askers))
             return
         with progress("search", len(askers), "nodes") as bar:
-            for part in chunks(len(askers), max(1024, RESULTS_AT_ONCE // max(k, 16))):
+            for part in chunks(len(askers), max(1024, RESULTS_AT_ONCE // max(fetched, 16))):
                 yield Links.of(askers[part], search(askers[part]))
                 bar.update(part.stop - part.start)
 
@@ -68,7 +71,7 @@ class LinkSearch:
         if find_spec("faiss") is None:
             warn("searching exactly, which is slow at this size; install biggae's faiss extra")
             return None
-        search = ApproximateSearch(self.z, askers, candidates, self.known, k)
+        search = ApproximateSearch(self.scorer.retriever, askers, candidates, self.known, k)
         say(
             f"FAISS searches {search.share_searched:.1%} of its index: recall {search.recall:.3f} "
             f"against exact search on {search.sampled:,} nodes"
@@ -78,24 +81,26 @@ class LinkSearch:
 
     def overall(self, askers: np.ndarray, candidates: np.ndarray, count: int) -> Links:
         """The `count` best distinct pairs, best first."""
+        if not isinstance(self.scorer, InnerProduct):
+            return self._overall(askers, candidates, count)
         # No score exceeds the product of two norms, so the longest vectors rule most nodes out.
-        norms = torch.linalg.vector_norm(self.z, dim=1).numpy() * np.float32(1.0001)
+        norms = self.scorer.bounds()
         longest = [
             np.sort(nodes[np.argsort(-norms[nodes])[:2000]]) for nodes in (askers, candidates)
         ]
         best = self._overall(longest[0], longest[1], count)
         if len(longest[0]) == len(askers) and len(longest[1]) == len(candidates):
             return best
-        bar = best.scores[-1] if len(best.scores) == count else -np.inf
-        return self._overall(
-            askers[norms[askers] * norms[candidates].max() >= bar],
-            candidates[norms[candidates] * norms[askers].max() >= bar],
-            count,
+        bar = best.scores[-1] + TIE * abs(best.scores[-1]) if len(best.scores) == count else -np.inf
+        askers, candidates = (
+            own[norms[own] * norms[other].max() > bar]
+            for own, other in ((askers, candidates), (candidates, askers))
         )
+        return best_distinct(Links.joined([best, self._overall(askers, candidates, count)]), count)
 
     def _overall(self, askers: np.ndarray, candidates: np.ndarray, count: int) -> Links:
         best, k = Links.joined([]), min(10, count)
-        while len(askers):
+        while len(askers) and len(candidates):
             lowest = np.full(len(self.z), -np.inf, np.float32)
             for links in self.top(askers, candidates, k):
                 full = np.flatnonzero(link_ranks(links) == k)

@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from biggae.ops.search import InnerProduct
 from biggae.serving.links import Links, LinkSearch, best_distinct
 
 OPTIMAL_TO_NODES = 1000  # on one side; the blossom algorithm is cubic
@@ -16,7 +15,7 @@ def match_nodes(search: LinkSearch, src: np.ndarray, dst: np.ndarray) -> tuple[L
     one_side = src[0] == dst[0]
     if len(src) > OPTIMAL_TO_NODES if one_side else len(src) * len(dst) > OPTIMAL_TO_SCORES:
         return _greedy(search, src, dst), "greedy"
-    scores = InnerProduct(search.z).matrix(src, dst).numpy()
+    scores = search.scorer.matrix(src, dst).numpy()
     rows, neighbours = search.known(src)
     scores[rows, neighbours - dst[0]] = 0
     rows, columns = _blossom(scores) if one_side else _assignment(scores)

@@ -1,72 +1,101 @@
 """A trained model in memory: what commands, the estimator, a server and the report all ask."""
 
-from collections.abc import Iterator
-from copy import deepcopy
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
 from torch import Tensor
 
-from biggae.config import EdgeSet, RecommendSettings, TableSettings
+from biggae.config import EdgeSet, ModelSettings, PairSettings, RecommendSettings, SearchSettings
 from biggae.errors import UserError
 from biggae.graph.adjacency import Adjacency
 from biggae.graph.folder import Side, chosen_sides
 from biggae.io.id_lists import read_ids
-from biggae.io.inputs import is_path
 from biggae.metrics.heldout import HeldOut
-from biggae.ops.memory import large_matrix
-from biggae.ops.search import InnerProduct, Scorer
+from biggae.ops.kernels import unit
+from biggae.ops.search import Searchable
+from biggae.runs.embedding import EmbeddingCache
 from biggae.serving.calibration import Calibration
-from biggae.serving.embedding import EmbeddingCache
-from biggae.serving.links import Links, LinkSearch, link_ranks
+from biggae.serving.links import Links, LinkSearch
 from biggae.serving.matching import match_nodes
 from biggae.serving.naming import Directory
+from biggae.serving.queries import Likeness, Recommendation
+from biggae.serving.sums import NeighbourSums
 
 
+@dataclass(repr=False, eq=False)
 class TrainedModel:
     """Its methods return Arrow tables and change nothing, so threads may share it."""
 
-    def __init__(
-        self,
-        directory: Directory,
-        z: Tensor,
-        known: Adjacency,
-        calibration: Calibration | None = None,
-        propagated: Adjacency | None = None,
-    ) -> None:
-        """`known` edges are never recommended. `propagated` ones made z, if they are fewer."""
-        self.directory, self.z, self.known, self.calibration = directory, z, known, calibration
-        self.propagated = propagated or known
-        self.scorer: Scorer = InnerProduct(z)
-        self._nodes = {side: np.arange(side.start, side.stop) for side in directory.sides}
+    directory: Directory
+    scorer: Searchable
+    known: Adjacency  # edges that are never recommended
+    propagated: Adjacency  # those that made the embeddings
+    has_degree_term: bool
+    dropped_rows: int = 0  # of the edge list, for their weight
+    calibration: Calibration | None = None
+    sums: NeighbourSums | None = None
+    columns: dict[str, pa.Table] = field(default_factory=dict)  # each side's node table
 
     @classmethod
-    def of(cls, matrices: EmbeddingCache, edges: EdgeSet = "all", calibrated: bool = False) -> Self:
-        run, graph, calibration = matrices.run, matrices.run.graph, None
-        if (
-            calibrated
-            and len(held := HeldOut.of(graph, "val", run.inherited))
-            and held.negatives.size
-        ):
-            calibration = Calibration.fit(InnerProduct(matrices("train")), held)
-        known, propagated = graph.adjacency("all"), graph.adjacency(edges)
-        return cls(Directory.of(graph), matrices(edges), known, calibration, propagated)
-
-    def in_memory(self) -> Self:
-        """With no tie to a mapped file, so that its folder may change or go."""
-        known = deepcopy(self.known)
-        propagated = (
-            None if self.propagated.indices is self.known.indices else deepcopy(self.propagated)
+    def of(
+        cls,
+        matrices: EmbeddingCache,
+        edges: EdgeSet = "all",
+        calibrated: bool = False,
+        detailed: bool = False,
+    ) -> Self:
+        """`detailed` adds what filters, histories and reasons need."""
+        run, graph = matrices.run, matrices.graph
+        model = cls(
+            Directory.of(graph),
+            matrices.scorer(edges),
+            graph.adjacency("all"),
+            graph.adjacency(edges),
+            run.plan.popularity,
+            graph.summary["light_rows"],
         )
-        z = large_matrix(*self.z.shape).copy_(self.z)
-        return type(self)(self.directory, z, known, self.calibration, propagated)
+        if detailed:
+            layers = matrices.layers(edges)
+            weights = layers.decoder.part_weights(layers.decoder.blend.tolist())[
+                : len(layers.widths)
+            ]
+            model.sums = NeighbourSums(
+                layers.messages().numpy(), layers.widths, weights, layers.decoder.unit_length
+            )
+            model.columns = {side.name: graph.columns(side) for side in graph.sides}
+        if calibrated:
+            held = HeldOut.of(run.graph, "val", run.inherited)
+            if len(held) and held.negatives.size:
+                own = matrices if graph is run.graph else EmbeddingCache(run)
+                model.calibration = Calibration.fit(own.scorer("train"), held)
+        return model
+
+    @property
+    def z(self) -> Tensor:
+        return self.scorer.retriever.z
+
+    @property
+    def parts(self) -> np.ndarray:
+        """The encoder's parts, or where the decoder has no use for them, their multiples in z."""
+        return getattr(self.scorer, "parts", self.z).numpy()
+
+    @cached_property
+    def nodes(self) -> dict[Side, np.ndarray]:
+        return {side: np.arange(side.start, side.stop) for side in self.directory.sides}
+
+    @cached_property
+    def directions(self) -> Tensor:
+        """The embeddings without the degree term, at unit length."""
+        return unit(self.z[:, : -1 if self.has_degree_term else None])
 
     def embeddings(self, ids: Any = None, *, side: str | None = None) -> pa.Table:
         """The vectors of these ids or names, in their order, or of all nodes."""
         directory, z = self.directory, self.z.numpy()
         if ids is None:
-            chosen = {own: self._nodes[own] for own in chosen_sides(directory.sides, side)}
+            chosen = {own: self.nodes[own] for own in chosen_sides(directory.sides, side)}
         else:
             chosen = dict([directory.require(read_ids(_as_list(ids), "utf-8"), side)])
         return pa.concat_tables(
@@ -75,66 +104,42 @@ class TrainedModel:
         )
 
     def score(self, pairs: Any, **settings: Any) -> pa.Table:
-        """Scores of pairs in any form of edge list. `settings` say how to read it."""
-        return self.score_table(*self.directory.pairs(pairs, TableSettings.build(settings)))
+        """Scores of pairs in any form of edge list. `settings` are as the flags."""
+        chosen = PairSettings.build(settings)
+        src, dst = self.directory.pairs(pairs, chosen)
+        return self.score_table(src, dst, chosen.prior)
 
     def recommend(self, ids: Any = None, **settings: Any) -> pa.Table:
         """New links for these ids or names, or for all nodes. `settings` are as the flags."""
-        if fixed := settings.keys() & {"edges", "encoder"}:
-            raise UserError(f"give {fixed.pop()}= to biggae.load, which computes the embeddings")
-        chosen = RecommendSettings.build({"ids": _as_list(ids)} | settings)
-        return pa.concat_tables(self.link_tables(chosen, self.search(chosen)))
+        chosen = RecommendSettings.build(_asking(ids, settings))
+        return pa.concat_tables(Recommendation(self, chosen).tables())
+
+    def similar(self, ids: Any = None, **settings: Any) -> pa.Table:
+        """The nodes most like these, on their own side. `settings` are as the flags."""
+        return pa.concat_tables(
+            Likeness(self, SearchSettings.build(_asking(ids, settings))).tables()
+        )
 
     def match(self) -> pa.Table:
         """Nodes paired off for the highest total score. The metadata names the method."""
-        ends = self.directory.ends
-        links, method = match_nodes(
-            self.search(RecommendSettings()), *(self._nodes[e] for e in ends)
-        )
+        ends, search = self.directory.ends, LinkSearch(self.scorer, self.known.neighbours)
+        links, method = match_nodes(search, self.nodes[ends[0]], self.nodes[ends[1]])
         table = self.directory.link_table(links, ends)
         return table.replace_schema_metadata({"biggae.method": method})
 
-    def score_table(self, src: np.ndarray, dst: np.ndarray) -> pa.Table:
+    def score_table(self, src: np.ndarray, dst: np.ndarray, prior: float | None) -> pa.Table:
         links, more = Links(src, dst, self.scorer.pairs(src, dst)), {}
         if self.calibration:
-            more["probability"] = self.calibration.probabilities(links.scores)
+            more["probability"] = self.calibration.probabilities(links.scores, prior)
+        elif prior:
+            raise UserError("--prior needs a probability, and so a graph with validation edges")
         return self.directory.link_table(links, self.directory.ends, **more)
 
-    def search(self, settings: RecommendSettings) -> LinkSearch:
-        exact = settings.exact or settings.ids is not None or settings.id is not None
-        return LinkSearch(self.z, self.known.neighbours, exact)
 
-    def link_tables(self, settings: RecommendSettings, search: LinkSearch) -> Iterator[pa.Table]:
-        """At least one table of recommendations, in chunks."""
-        directory, (side, askers) = self.directory, self._askers(settings)
-        other = directory.ends[side == directory.ends[0]]
-        if settings.overall:
-            yield self._overall_table(search.overall(askers, self._nodes[other], settings.overall))
-            return
-        found = search.top(askers, self._nodes[other], settings.top or 10)
-        for links in found if len(askers) else [Links.joined([])]:
-            more = {"rank": link_ranks(links)}
-            if directory.bipartite:
-                more["side"] = pa.array([side.name] * len(links.src), pa.string())
-            yield directory.link_table(links, (side, other), **more)
-
-    def _overall_table(self, links: Links) -> pa.Table:
-        from biggae.ops.common_neighbours import sum_over_common  # Numba is slow to import
-
-        shared = sum_over_common(self.known, np.ones(len(self.z), np.float32), *links[:2])
-        more = {"rank": np.arange(len(shared)) + 1, "shared_neighbours": shared.astype(np.int64)}
-        return self.directory.link_table(links, self.directory.ends, **more)
-
-    def _askers(self, settings: RecommendSettings) -> tuple[Side, np.ndarray]:
-        if settings.ids is None and settings.id is None:
-            side = chosen_sides(self.directory.sides, settings.side)[0]
-            return side, self._nodes[side]
-        given = np.array(settings.id, object) if settings.ids is None else settings.ids
-        place = f"{given}: " if is_path(given) else ""
-        side, nodes = self.directory.require(
-            read_ids(given, settings.encoding), settings.side, place
-        )
-        return side, np.array(list(dict.fromkeys(nodes.tolist())), np.int64)
+def _asking(ids: Any, settings: dict[str, Any]) -> dict[str, Any]:
+    if fixed := settings.keys() & ModelSettings.declared():
+        raise UserError(f"give {fixed.pop()}= to biggae.load, which computes the embeddings")
+    return {"ids": _as_list(ids)} | settings
 
 
 def _as_list(ids: Any) -> Any:

@@ -1,9 +1,10 @@
 """Between node numbers and the ids and names that users know."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
@@ -18,6 +19,18 @@ from biggae.io.columns import end_columns
 from biggae.io.inputs import is_path, open_edges
 from biggae.io.vectors import to_arrow
 from biggae.serving.links import Links
+
+
+class Labels(NamedTuple):
+    ids: pa.Array
+    names: pa.Array | None
+
+
+def link_table(src: Labels, dst: Labels, scores: np.ndarray, **more: Any) -> pa.Table:
+    """src, dst, score, the further columns, and names if the graph has them."""
+    names = {"src_name": src.names, "dst_name": dst.names}
+    columns = {"src": src.ids, "dst": dst.ids, "score": scores} | more
+    return pa.table(columns | {key: own for key, own in names.items() if own is not None})
 
 
 class Directory:
@@ -67,19 +80,33 @@ class Directory:
 
     def pairs(self, given: Any, settings: TableSettings, all_known: bool = True) -> np.ndarray:
         """The 2 × n nodes of any form of edge list. Unless `all_known`, -1 marks an unknown id."""
-        parts = [np.empty((2, 0), np.int64)]
-        with TemporaryDirectory() as scratch:
+        return self.edge_list(given, settings, (all_known, all_known))[0]
+
+    def edge_list(
+        self, given: Any, settings: TableSettings, required: tuple[bool, bool]
+    ) -> tuple[np.ndarray, list[list[str]]]:
+        """As `pairs`, and each end's unknown ids in order. A `required` end may have none."""
+        parts, unknown = [np.empty((2, 0), np.int64)], [list[str](), list[str]()]
+        with TemporaryDirectory() if is_path(given) else nullcontext("") as scratch:
             source = open_edges(given, settings, self.bipartite, Path(scratch))
             columns = end_columns(source, settings, [])
             if is_path(given):
                 say(f"{source.name}: {source.layout}; ids in columns {listed(columns)}")
             for batch in filter(len, source.read(list(columns))):
-                ends = zip(columns, self.ends, strict=True)
-                parts.append(np.stack([self.find(batch.ids(name), side) for name, side in ends]))
-                for nodes, name, side in zip(parts[-1], columns, self.ends, strict=True):
-                    if all_known and (nodes < 0).any():
-                        batch.refuse(nodes < 0, name, self._unknown(side))
-        return np.concatenate(parts, axis=1)
+                parts.append(np.empty((2, len(batch)), np.int64))
+                for end, (name, side) in enumerate(zip(columns, self.ends, strict=True)):
+                    ids = batch.ids(name)
+                    parts[-1][end] = self.find(ids, side)
+                    if (missing := parts[-1][end] < 0).any():
+                        if required[end]:
+                            batch.refuse(missing, name, self._unknown(side))
+                        unknown[end] += map(str, ids.filter(missing).to_pylist())
+        return np.concatenate(parts, axis=1), unknown
+
+    def labels(self, nodes: np.ndarray, side: Side) -> Labels:
+        rows = pa.array(nodes - side.start, mask=nodes < 0)
+        names = self._names[side.name].take(rows) if side.name in self._names else None
+        return Labels(self._ids[side.name].take(rows), names)
 
     def _unknown(self, side: Side) -> str:
         kind = f"a {side.name} node" if self.bipartite else "a node"
@@ -87,14 +114,9 @@ class Directory:
         return f"is not {kind} of {self.path}, whose ids look like {example}"
 
     def link_table(self, links: Links, ends: Sequence[Side], **more: Any) -> pa.Table:
-        """src, dst, score, the further columns, and names if the graph has them."""
-        ids, names = {}, {}
-        for column, nodes, side in zip(("src", "dst"), links, ends, strict=False):
-            rows = pa.array(nodes - side.start)
-            ids[column] = self._ids[side.name].take(rows)
-            if side.name in self._names:
-                names[f"{column}_name"] = self._names[side.name].take(rows)
-        return pa.table(ids | {"score": links.scores} | more | names)
+        return link_table(
+            self.labels(links.src, ends[0]), self.labels(links.dst, ends[1]), links.scores, **more
+        )
 
     def vector_table(
         self, side: Side, among: Sequence[Side], nodes: np.ndarray, **vectors: np.ndarray

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 from torch import Tensor
 
-from biggae.config import EmbedSettings
+from biggae.config import EmbedSettings, ModelSettings
 from biggae.console import progress, say
 from biggae.errors import UserError
 from biggae.files import PathLike, entries, local_path, new_folder, restore_folder
@@ -18,8 +18,8 @@ from biggae.graph.folder import Graph, Side, chosen_sides
 from biggae.io.outputs import EMBEDDINGS, claim, kind_of, write_tables
 from biggae.io.spill import chunks
 from biggae.ops.propagation import SPAN_ROWS
+from biggae.runs.embedding import Embeddings
 from biggae.runs.folder import Run
-from biggae.serving.embedding import Embeddings
 from biggae.serving.export import is_exported, open_model
 from biggae.serving.naming import Directory
 from biggae.training.ranks import join_ranks
@@ -92,7 +92,7 @@ def _of_run(given: PathLike, settings: EmbedSettings) -> _Vectors:
 def _of_model(given: PathLike, settings: EmbedSettings) -> _Vectors:
     if settings.graph or settings.sigma:
         raise UserError(f"{given} holds no encoder; --graph and --sigma need the RUN")
-    model = open_model(given, settings.edges, None)
+    model = open_model(given, ModelSettings(edges=settings.edges))
     z, spans = model.z, list(chunks(len(model.z), SPAN_ROWS))
     return _Vectors(model.directory, z.shape[1], spans, {"embedding": z.__getitem__}, z[0].tolist())
 

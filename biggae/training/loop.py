@@ -15,7 +15,7 @@ from biggae.runs.checkpoints import Checkpoints, Progress, Tensors
 from biggae.runs.folder import Run
 from biggae.training.stopping import CheckpointClock, stop_signals
 from biggae.training.trainer import Trainer
-from biggae.training.validation import Validation
+from biggae.training.validation import FIGURES, Validation
 
 CONFER_EVERY = 10  # steps between looks at the loss, the clock and signals
 REAL_GAIN = 0.0005
@@ -110,7 +110,7 @@ class Loop:
             found = trainer.validator(trainer.model, trainer.table, progress.untrained_auc)
             if progress.step == 0:
                 progress.untrained_auc = found.auc
-            row |= {"val_auc": found.auc, "val_mrr": found.mrr}
+            row |= {f"val_{key}": getattr(found, key) for key in FIGURES}
             trainer.model.decoder.blend.copy_(torch.tensor(found.blend))
             count_staleness(progress, found.quality, self.plan.validate_every)
             if self._keeps_best and self._is_best(found, trainer.validator.noise):

@@ -16,7 +16,7 @@ from biggae.graph.lineage import inherit
 from biggae.nn.encoders.custom import find_encoder
 from biggae.recipes.plan import Plan, Shape
 from biggae.recipes.presets import continued, recipe_of, resolve
-from biggae.runs.checkpoints import UNTRAINED, Damaged, Progress, load_into
+from biggae.runs.checkpoints import RANKER, UNTRAINED, Damaged, Progress, load_into
 from biggae.runs.folder import Run, locked
 from biggae.runs.transfer import check_compatible, transferred_weights
 from biggae.training.launch import Launch
@@ -25,6 +25,7 @@ from biggae.training.ranks import Ranks, choose_device, join_ranks, repeatable
 from biggae.training.sizing import Needs, gibibytes, place
 from biggae.training.start import initialise
 from biggae.training.trainer import Trainer
+from biggae.training.validation import FIGURES
 
 _FREE_TO_CHANGE = ("steps", "device", "sampler", "checkpoint_every")
 
@@ -51,7 +52,7 @@ def train_run(
         launch, run, agreed = Launch(ranks), None, None
         if ranks.leads:
             run = None if overwrite and not launch.made(output) else Run.find(output)
-            plan, transform = _plan(graph, settings, run, output)
+            plan, transform = _plan(graph, settings, run, output, ranks.world)
             agreed = [asdict(replace(plan, **changes or {})), transform]
         stored, transform = ranks.exchange(agreed)[0]
         try:
@@ -59,6 +60,7 @@ def train_run(
             if ranks.leads and run is None:
                 run = Run.create(output, graph, trainer.plan, transform, _asked(settings))
             if run:
+                run.add_decoder(settings.decoder)
                 run.point_at(graph)
                 launch.record(output)
             loop = _resumed_or_begun(trainer, run, settings, callback)
@@ -68,7 +70,23 @@ def train_run(
             raise BiggaeError(
                 "the GPU is out of memory; lower --batch-size, --fanout or --dim"
             ) from None
-        return _summary(loop, output)
+        summary, plan = _summary(loop, output), trainer.plan
+        del trainer, loop  # a fold needs their memory
+        if plan.decoder == "pair":
+            _second_stage(graph, plan, output, ranks, settings)
+        return summary
+
+
+def _second_stage(
+    graph: Graph, plan: Plan, output: Path, ranks: Ranks, settings: TrainSettings
+) -> None:
+    from biggae.training.second_stage import train_pair_decoder  # Numba is slow to import
+
+    def train_fold(fold: Graph, folder: Path, changes: dict[str, Any]) -> None:
+        train_run(fold, folder, replace(settings, steps=None, decoder="dot"), changes=changes)
+
+    if settings.init_from is None:  # else the ranker is carried over, like the encoder
+        train_pair_decoder(graph, plan, output, ranks, settings.encoder, train_fold)
 
 
 def check_settings(settings: TrainSettings) -> None:
@@ -80,7 +98,7 @@ def check_settings(settings: TrainSettings) -> None:
 
 def check_trainable(graph: Graph, output: Path, settings: TrainSettings, overwrite: bool) -> Plan:
     """Raise what `train_run` would refuse, and change nothing."""
-    plan, _ = _plan(graph, settings, None if overwrite else Run.find(output), output)
+    plan, _ = _plan(graph, settings, None if overwrite else Run.find(output), output, 1)
     place(Needs.of(plan, graph), choose_device(settings.device), settings.sampler)
     return plan
 
@@ -95,7 +113,7 @@ def _asked(settings: TrainSettings) -> dict[str, Any]:
 
 
 def _plan(
-    graph: Graph, settings: TrainSettings, run: Run | None, output: Path
+    graph: Graph, settings: TrainSettings, run: Run | None, output: Path, ranks: int
 ) -> tuple[Plan, Transform | None]:
     """The run's own plan if it is being continued, else a new one."""
     mend = "choose another output, or give --overwrite to train again"
@@ -105,18 +123,25 @@ def _plan(
     changed = [name for name in asked if run and run.manifest["asked"].get(name) != asked[name]]
     if run and not changed:
         return run.plan, run.transform
+    if run and changed == ["decoder"] and settings.decoder == "pair" and not settings.init_from:
+        resolve(settings, Shape.of(graph, run.transform))  # which may refuse it
+        return replace(run.plan, decoder="pair"), run.transform
 
     if settings.init_from is None:
         transform = graph.transform
-        plan = resolve(settings, Shape.of(graph, transform))
+        plan = resolve(settings, Shape.of(graph, transform, ranks))
     else:
         earlier = Run.open(settings.init_from)
         if earlier.path.resolve() == output.resolve():
             raise UserError("--init-from names the output; write the new run to another folder")
         check_compatible(earlier, graph)
-        _ = earlier.graph, earlier.weights()  # fail before the output is touched
+        _ = (
+            earlier.graph,
+            earlier.weights(),
+            earlier.plan.decoder == "pair" and earlier.ranker(),
+        )  # fail before the output is touched
         transform = earlier.transform
-        plan = continued(settings, Shape.of(graph, transform), earlier.plan)
+        plan = continued(settings, Shape.of(graph, transform, ranks), earlier.plan)
     if run and (plan != run.plan or "init_from" in changed):
         before = run.manifest["asked"]
         differences = (f"{flag(name)} was {before.get(name) or 'not given'}" for name in changed)
@@ -204,6 +229,8 @@ def _begin(trainer: Trainer, run: Run, settings: TrainSettings) -> None:
             run.checkpoints.write(
                 UNTRAINED, transferred_weights(earlier, trainer.graph, "train", untrained)
             )
+        if earlier.plan.decoder == "pair":
+            run.checkpoints.write(RANKER, earlier.ranker())
         load_into(trainer.weights(), transferred_weights(earlier, trainer.graph, "train"))
     run.begin(trainer.graph, trainer.inherited)
 
@@ -214,7 +241,12 @@ def _summary(loop: Loop, output: Path) -> dict[str, Any]:
     if progress.step > progress.kept_step == 0:
         kept += ", which no later step clearly beat"
     if progress.kept:
-        kept += f" (validation AUC {progress.kept['auc']:.3f}, MRR {progress.kept['mrr']:.3f})"
+        figures = (
+            f"{name} {progress.kept[key]:.3f}"
+            for key, name in FIGURES.items()
+            if key in progress.kept
+        )
+        kept += f" (validation {', '.join(figures)})"
         kept += loop.trainer.model.decoder.describe(progress.kept["blend"])
     say(f"{output}: {progress.step:,} steps in {progress.seconds:.1f} s, {kept}")
     if progress.kept and not plan.validates_at(progress.step):

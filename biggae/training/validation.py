@@ -1,16 +1,19 @@
 """Validation during training: a fixed sample of the validation edges, on fixed blocks."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from biggae.graph.folder import Graph
+from biggae.graph.pairs import locate
 from biggae.metrics import estimates
 from biggae.metrics.heldout import HeldOut, KnownCandidates, sample_of
+from biggae.metrics.top import TOP, TopOfRanking
 from biggae.nn.autoencoder import AutoEncoder
+from biggae.ops.search import InnerProduct
 from biggae.ops.sparse import Groups, move, take
 from biggae.sampling.batches import BatchSource
 
@@ -18,22 +21,28 @@ MAX_EDGES = 5000
 MAX_RANKED = 2000
 EXACT_TO_SLOTS = 1 << 21  # in a larger graph the blocks are sampled, generously
 WIDE_FANOUT = 64
-MRR_WEIGHT = 0.25
+SHORTLIST = 50  # blends are compared on each asker's best under the blend so far
+NDCG_WEIGHT = 0.5
 SHORTFALL_WEIGHT = 3
 NOISE_PER_EDGE = 0.1
+FIGURES = {"auc": "AUC", "mrr": "MRR", "ndcg": f"NDCG@{TOP}"}
 
 
 @dataclass(frozen=True)
 class Validation:
     auc: float
-    mrr: float
+    ndcg: float
     blend: list[float]
     quality: float  # what training maximises
+    mrr: float = 0.0
 
 
-def quality(auc: float, mrr: float, untrained_auc: float) -> float:
-    """AUC alone would reward popularity over precision, but little of it may be traded away."""
-    return auc + MRR_WEIGHT * mrr - SHORTFALL_WEIGHT * max(0, untrained_auc - auc)
+def quality(auc: float, ndcg: float, untrained_auc: float) -> float:
+    """The degree alone saturates AUC, so the top of the ranking steers, but AUC may hardly fall.
+
+    The root makes a gain count for more on a graph where hits are rare.
+    """
+    return auc + NDCG_WEIGHT * ndcg**0.5 - SHORTFALL_WEIGHT * max(0, untrained_auc - auc)
 
 
 class Validator:
@@ -43,11 +52,16 @@ class Validator:
         edges = held.edges[:, sample_of(len(held), MAX_EDGES)]
         negatives = held.negatives[:, sample_of(held.negatives.shape[1], MAX_EDGES)]
         self.noise = NOISE_PER_EDGE / edges.shape[1] ** 0.5  # in a difference of two qualities
-        candidates = held.candidates
-        parts = [*edges, *negatives, candidates]
+        self._train, self._top = graph.adjacency("train"), TopOfRanking(graph, held.edges)
+        parts = [*edges, *negatives, held.candidates, self._top.askers, self._top.candidates]
         nodes = Groups.of(torch.from_numpy(np.concatenate(parts)))
-        self._rows = nodes.labels.split(list(map(len, parts)))
-        self._known = KnownCandidates(graph.adjacency("all"), candidates)(edges[0, :MAX_RANKED])
+        *self._pairs, self._uniform, self._askers, self._candidates = nodes.labels.split(
+            list(map(len, parts))
+        )
+        self._nodes = nodes.distinct.numpy()
+        self._known = KnownCandidates(graph.adjacency("all"), held.candidates)(
+            edges[0, :MAX_RANKED]
+        )
 
         first, *inner = source.sampling.fanouts
         fanouts = [-1 if first < 0 else max(first, WIDE_FANOUT), *inner]
@@ -64,35 +78,48 @@ class Validator:
         """The model's quality under the best blend of its parts, found one number at a time."""
         decoder = model.eval().decoder
         read = None if table is None else model.read_table(self._seen, table)
-        parts = model.parts(self._on_device, move(read, self._device))
-        scores = [self._scores(part.float().cpu()) for part in parts]
-        edges, non_edges, others = (torch.stack(kind) for kind in zip(*scores, strict=True))
-        others -= edges[:, : others.shape[1], None]  # a margin is all that a rank needs
+        parts = [p.float().cpu() for p in model.parts(self._on_device, move(read, self._device))]
+        start = [
+            min(options, key=lambda option: abs(option - now))  # float32 has rounded it
+            for options, now in zip(decoder.blend_options, decoder.blend.tolist(), strict=True)
+        ]
+        listed = InnerProduct(decoder.joined(parts, start)).top(
+            self._askers.numpy(), self._candidates.numpy(), self._neighbours, SHORTLIST
+        )
+        ndcg_of = self._top.judge(self._nodes[listed.nodes], np.isfinite(listed.scores))
+        scores = [self._scores(part, torch.from_numpy(listed.nodes)) for part in parts]
+        edges, non_edges, lists = (torch.stack(kind) for kind in zip(*scores, strict=True))
 
         def judge(blend: Sequence[float]) -> Validation:
             weights = torch.tensor(decoder.part_weights(blend))
-            margins = torch.tensordot(weights, others, 1).numpy()
-            margins[self._known] = -np.inf
-            ranks = estimates.ranks(np.zeros(len(margins), np.float32), margins)
             beaten = estimates.share_beaten(
                 (weights @ edges).numpy(), (weights @ non_edges).numpy()
             )
-            auc, mrr = float(beaten.mean()), float((1 / ranks).mean())
-            return Validation(auc, mrr, list(blend), quality(auc, mrr, untrained_auc))
+            auc, ndcg = float(beaten.mean()), ndcg_of(torch.tensordot(weights, lists, 1).numpy())
+            return Validation(auc, ndcg, list(blend), quality(auc, ndcg, untrained_auc))
 
-        best = judge([options[0] for options in decoder.blend_options])
+        best = judge(start)
         for place, options in enumerate(decoder.blend_options):
-            usual = best.blend
-            ordered = sorted(options)
-            at = ordered.index(usual[place])
-            for direction in (ordered[at + 1 :], ordered[:at][::-1]):  # climb while it helps
-                for option in direction:
-                    tried = judge([*usual[:place], option, *usual[place + 1 :]])
-                    if tried.quality <= best.quality:
-                        break
-                    best = tried
-        return best
+            tried = [[*best.blend[:place], option, *best.blend[place + 1 :]] for option in options]
+            best = max([best, *map(judge, tried)], key=lambda found: found.quality)
+        return replace(best, mrr=self._mrr(decoder.joined(parts, best.blend)))
 
-    def _scores(self, part: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        asker, target, first, second, candidates = (take(part, rows) for rows in self._rows)
-        return (asker * target).sum(1), (first * second).sum(1), asker[:MAX_RANKED] @ candidates.T
+    def _neighbours(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """As `Adjacency.neighbours`, among the rows that validation encodes."""
+        places, nodes = self._train.neighbours(self._nodes[rows])
+        found = locate(self._nodes, nodes)
+        return places[found >= 0], found[found >= 0]
+
+    def _scores(self, part: Tensor, listed: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        src, dst, first, second = (take(part, rows) for rows in self._pairs)
+        lists = [
+            (part[rows] @ take(part, askers)[:, :, None])[:, :, 0]
+            for rows, askers in zip(listed.split(64), self._askers.split(64), strict=True)
+        ]
+        return (src * dst).sum(1), (first * second).sum(1), torch.cat(lists)
+
+    def _mrr(self, z: Tensor) -> float:
+        askers, targets = (take(z, rows[:MAX_RANKED]) for rows in self._pairs[:2])
+        others = (askers @ take(z, self._uniform).T).numpy()
+        others[self._known] = -np.inf
+        return float((1 / estimates.ranks((askers * targets).sum(1).numpy(), others)).mean())

@@ -29,10 +29,12 @@ class CosineDecoder(Decoder):
         table: bool,
         popularity: bool,
         temperature: float,
+        table_temperature: float,
     ) -> None:
         shares = TABLE_SHARES if features and table else (float(table),)
         super().__init__([shares, POPULARITY_WEIGHTS if popularity else (0.0,)])
         self.sizes, self.temperature = sizes, temperature
+        self._loss_temperatures = [temperature] * features + [table_temperature] * table
         self.popularity = Popularity(sizes) if popularity else None
         self._present = features, table, popularity
 
@@ -49,7 +51,7 @@ class CosineDecoder(Decoder):
                 mu = z * math.sqrt(z.shape[1])  # as long as a draw from the prior
                 losses.append(kl_loss(mu, logstds[index], batch, self.sizes))
                 z = unit(reparametrise(mu, logstds[index], noise))
-            losses.append(softmax_loss(z, prior, batch, self.temperature))
+            losses.append(softmax_loss(z, prior, batch, self._loss_temperatures[index]))
         return torch.stack(losses).sum()
 
     def parts(self, means: list[Tensor], nodes: Tensor, degrees: Tensor) -> list[Tensor]:

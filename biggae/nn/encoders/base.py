@@ -35,6 +35,7 @@ class Encoder(nn.Module, ABC):
 
     depth: int
     table_layer: int | None = None
+    own_weight = 0.0  # outside training, that layer is handed ÂT + own_weight·T
     precomputed = False  # whether `inputs` takes ÂX in place of X
 
     def fit(self, x: FeatureStore) -> None:
@@ -54,6 +55,13 @@ class Encoder(nn.Module, ABC):
     @abstractmethod
     def logstds(self, h: State, means: list[Tensor]) -> list[Tensor]:
         """log σ of each part, or none unless it is variational."""
+
+    def messages(self, h: State, table: Tensor | None) -> list[Tensor] | None:
+        """What the last layer sums over neighbours, for each part, if it is such a sum.
+
+        `h` is that layer's input. Visitors and reasons use these, or else the neighbours' own μ.
+        """
+        return None
 
 
 class LogStdHeads(nn.ParameterList):

@@ -41,6 +41,9 @@ class GcnEncoder(Encoder):
     def means(self, h: State) -> list[Tensor]:
         return [(h["h"] @ self.mu).float()]
 
+    def messages(self, h: State, table: Tensor | None) -> list[Tensor] | None:
+        return self.means(h) if h else None
+
     def logstds(self, h: State, means: list[Tensor]) -> list[Tensor]:
         return [] if self.logstd is None else [(h["h"] @ self.logstd).float()]
 

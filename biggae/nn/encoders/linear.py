@@ -1,10 +1,10 @@
 """The default encoder: linear graph convolutions, normalised to unit length. It has two parts:
 
     features     unit(Σₖ Âᵏ unit(XW)), k from 0 to the number of hops
-    table        unit(ÂT)
+    table        unit(ÂT), and outside training unit(ÂT + wT)
 
 Under a joint loss the table, which can memorise the training edges, would leave the features
-nothing to learn.
+nothing to learn. A node's own row would give its hidden edges away, so training hardly sees it.
 """
 
 import math
@@ -46,10 +46,15 @@ class FeatureMap(nn.Module):
 
 class LinearEncoder(Encoder):
     def __init__(
-        self, features: FeatureMap | None, table_width: int, depth: int, variational: bool
+        self,
+        features: FeatureMap | None,
+        table_width: int,
+        depth: int,
+        variational: bool,
+        own_weight: float,
     ) -> None:
         super().__init__()
-        self.features, self.depth = features, depth
+        self.features, self.depth, self.own_weight = features, depth, own_weight
         # Beside features the table has one hop: it needs no more, and deep blocks are wide.
         self.table_layer = depth - 1 if features else 0
         widths = [features.weight.shape[1] if features else 0, table_width]
@@ -75,6 +80,10 @@ class LinearEncoder(Encoder):
 
     def means(self, h: State) -> list[Tensor]:
         return [unit(h[part]) for part in ("features", "table") if part in h]
+
+    def messages(self, h: State, table: Tensor | None) -> list[Tensor]:
+        parts = h.get("features", h.get("mapped")), h.get("table", table)
+        return [part for part in parts if part is not None]
 
     def logstds(self, h: State, means: list[Tensor]) -> list[Tensor]:
         return self.logstd.of(means)

@@ -1,0 +1,182 @@
+"""`--decoder pair`: the embeddings and the paths propose links, and a small network ranks them."""
+
+from copy import copy
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from biggae.graph.folder import Side
+from biggae.graph.pairs import locate, pack
+from biggae.io.spill import chunks
+from biggae.ops.compiled import compiled, in_threads
+from biggae.ops.paths import PER_END, WIDTH, Ends, Paths
+from biggae.ops.search import InnerProduct, Known, Searchable, Top, Visitors
+from biggae.ops.walks import END, read_only
+
+HIDDEN = 64
+BY_EMBEDDING, BY_PATHS = 64, 24  # candidates per asker; the second for each kind of path
+ALL_RANKED_TO = 256  # so few candidates need no shortlist
+PAIRS_AT_ONCE = 1 << 16
+
+
+class Ranker(nn.Module):
+    """From a pair's features to its logit against a uniform non-edge."""
+
+    scale: Tensor
+    centre: Tensor
+    spread: Tensor
+
+    def __init__(self, parts: int) -> None:
+        super().__init__()
+        width = WIDTH + parts
+        for name in ("scale", "centre", "spread"):
+            self.register_buffer(name, torch.ones(width))
+        self.linear = nn.Linear(width, 1)
+        hidden = nn.Linear(width, HIDDEN), nn.SiLU(), nn.Linear(HIDDEN, HIDDEN), nn.SiLU()
+        self.layers = nn.Sequential(*hidden, nn.Linear(HIDDEN, 1))
+
+    @classmethod
+    def of(cls, weights: dict[str, Tensor]) -> "Ranker":
+        with torch.random.fork_rng([]):
+            ranker = cls(len(weights["scale"]) - WIDTH)
+        ranker.load_state_dict(weights)
+        return ranker
+
+    def standardised(self, features: Tensor) -> Tensor:
+        """Counts span many orders of magnitude, so a size past `scale` counts by its logarithm."""
+        squeezed = features.abs().div_(self.scale).log1p_().copysign_(features)
+        return squeezed.sub_(self.centre).div_(self.spread)
+
+    def forward(self, standardised: Tensor) -> Tensor:
+        return (self.linear(standardised) + self.layers(standardised)).squeeze(-1)
+
+
+class PairDecoder(Searchable):
+    def __init__(
+        self,
+        z: Tensor,
+        parts: Tensor,
+        widths: list[int],
+        paths: Paths,
+        sides: list[Side],
+        ranker: Ranker,
+    ) -> None:
+        """`parts` are the encoder's, side by side and unweighted."""
+        self.retriever, self.parts, self.widths = InnerProduct(z), parts, widths
+        self.paths, self.ranker, self._sides = paths, ranker, sides
+        self._visitors: tuple[Tensor, Ends] | None = None
+        self._as_trained: InnerProduct | None = None  # if the retriever's degree term is scaled
+
+    def asked(self, popularity: np.ndarray | float, visitors: Visitors | None) -> "PairDecoder":
+        asked = copy(self)
+        asked.retriever = self.retriever.asked(popularity, visitors)
+        if np.any(popularity != 1):
+            asked._as_trained = self.retriever.asked(1, visitors)
+        if visitors:
+            ends = self.paths.visitors(visitors.edges, visitors.ids)
+            asked._visitors = visitors.parts, ends
+        return asked
+
+    def features(self, src: np.ndarray, dst: np.ndarray) -> Tensor:
+        """The same for (a, b) and (b, a): the src side comes first, or else the lower degree."""
+        (parts, ends), rows = self._askers(src)
+        found = np.zeros((len(src), WIDTH + len(self.widths)), np.float32)
+        self.paths.describe(ends, rows, dst, found)
+        if len(self._sides) == 2:
+            swap = dst < self._sides[0].stop
+        else:
+            own, other = found[:, 0], found[:, PER_END]
+            swap = (other < own) | ((other == own) & (dst < ends.ids[rows]))
+        vectors = (
+            read_only(parts.numpy()),
+            read_only(self.parts.numpy()),
+            np.cumsum([0, *self.widths]),
+        )
+        in_threads(
+            lambda at: _finish(*vectors, rows[at], dst[at], swap[at], found[at]), len(src), 8192
+        )
+        return torch.from_numpy(found)
+
+    @torch.no_grad()
+    def pairs(self, src: np.ndarray, dst: np.ndarray) -> np.ndarray:
+        scores = np.empty(len(src), np.float32)
+        for part in chunks(len(src), PAIRS_AT_ONCE):
+            features = self.features(src[part], dst[part]).split(4096)  # which stay in the cache
+            scores[part] = torch.cat([self.ranker(self.ranker.standardised(f)) for f in features])
+        if (
+            self._as_trained
+        ):  # the ranker has no term of its own to scale, so the retriever's stands in
+            scores += self.retriever.pairs(src, dst) - self._as_trained.pairs(src, dst)
+        return scores
+
+    def matrix(self, askers: np.ndarray, candidates: np.ndarray) -> Tensor:
+        scores = self.pairs(askers.repeat(len(candidates)), np.tile(candidates, len(askers)))
+        return torch.from_numpy(scores).view(len(askers), len(candidates))
+
+    def top(self, askers: np.ndarray, candidates: np.ndarray, known: Known, k: int) -> Top:
+        k, parts = min(k, len(candidates)), []
+        for asking in np.array_split(askers, 1 + len(askers) // 4096):
+            found = self.retriever.top(
+                asking, candidates, known, self.shortlist(k, len(candidates))
+            )
+            parts.append(self.rerank(asking, found, candidates, known, k))
+        return Top(*map(np.vstack, zip(*parts, strict=True)))
+
+    def shortlist(self, k: int, candidates: int) -> int:
+        return (
+            candidates if candidates <= ALL_RANKED_TO else min(max(BY_EMBEDDING, 2 * k), candidates)
+        )
+
+    def rerank(
+        self, askers: np.ndarray, found: Top, candidates: np.ndarray, known: Known, k: int
+    ) -> Top:
+        nodes = self.with_proposals(askers, found, candidates, known)
+        rows, columns = (nodes != END).nonzero()
+        scores = np.full(nodes.shape, -np.inf, np.float32)
+        scores[rows, columns] = self.pairs(askers[rows], nodes[rows, columns])
+        best, places = (part.numpy() for part in torch.from_numpy(scores).topk(k))
+        return Top(
+            np.where(best > -np.inf, np.take_along_axis(nodes, places, 1), askers[:, None]), best
+        )
+
+    def with_proposals(
+        self, askers: np.ndarray, found: Top, candidates: np.ndarray, known: Known
+    ) -> np.ndarray:
+        """A row per asker: the retrieved nodes and those that the paths propose, once, or END."""
+        allowed = np.zeros(len(self.parts), bool)
+        allowed[candidates] = True
+        (_, ends), rows = self._askers(askers)
+        proposed = self.paths.proposals(ends, rows, allowed, BY_PATHS)
+        keys = pack(np.arange(len(askers)).repeat(proposed.shape[1]), proposed.ravel())
+        proposed.ravel()[locate(np.sort(pack(*known(askers))), keys) >= 0] = END
+        nodes = np.sort(np.hstack([np.where(found.scores > -np.inf, found.nodes, END), proposed]))
+        nodes[:, 1:][nodes[:, 1:] == nodes[:, :-1]] = END
+        return nodes
+
+    def _askers(self, askers: np.ndarray) -> tuple[tuple[Tensor, Ends], np.ndarray]:
+        if self._visitors:
+            return self._visitors, askers - len(self.parts)
+        return (self.parts, self.paths.nodes), askers
+
+
+@compiled
+def _finish(
+    first: np.ndarray,
+    second: np.ndarray,
+    bounds: np.ndarray,
+    us: np.ndarray,
+    vs: np.ndarray,
+    swap: np.ndarray,
+    into: np.ndarray,
+) -> None:
+    """Put the two ends in order, and add the inner product of each part."""
+    for pair in range(len(us)):
+        for a in range(PER_END * swap[pair]):
+            into[pair, a], into[pair, PER_END + a] = into[pair, PER_END + a], into[pair, a]
+        for part in range(len(bounds) - 1):
+            u, v = first[us[pair], bounds[part] :], second[vs[pair], bounds[part] :]
+            total = np.float32(0)
+            for column in range(bounds[part + 1] - bounds[part]):
+                total += u[column] * v[column]
+            into[pair, WIDTH + part] = total

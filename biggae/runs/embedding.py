@@ -1,0 +1,110 @@
+"""Exact embeddings from a run, layer by layer and in bounded memory."""
+
+import os
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from biggae.config import EdgeSet
+from biggae.errors import BiggaeError
+from biggae.graph.folder import Graph
+from biggae.nn.autoencoder import Layerwise
+from biggae.ops.features import FeatureStore
+from biggae.ops.memory import tune_process
+from biggae.ops.propagation import WholeGraph
+from biggae.ops.search import InnerProduct, Searchable
+from biggae.runs.checkpoints import Tensors
+from biggae.runs.folder import Run
+from biggae.runs.transfer import check_compatible, transferred_weights
+
+if TYPE_CHECKING:
+    from biggae.nn.decoders.pair import PairDecoder
+
+
+class Embeddings:
+    """The kept model's, or with `weights` those of another stored one."""
+
+    def __init__(
+        self, run: Run, edges: EdgeSet, other: Graph | None = None, weights: str | None = None
+    ) -> None:
+        tune_process()
+        graph = other or run.graph
+        if other:
+            check_compatible(run, other)
+        tensors = transferred_weights(run, other, edges) if other else run.weights(weights)
+        x = FeatureStore(graph.features(run.transform)) if run.transform else None
+        scratch: Path | None = run.path if os.access(run.path, os.W_OK) else None
+        self._whole = WholeGraph(graph.adjacency(edges), scratch)
+        model = run.model(graph, tensors)
+        self._layers = Layerwise(model, self._whole, x, tensors.get("table"))
+        self.decoder = model.decoder
+        self.spans, self.sigmas = self._whole.spans, self._layers.sigmas
+
+    @cached_property
+    def widths(self) -> list[int]:
+        """Of the encoder's parts."""
+        return [part.shape[1] for part in self._layers.means(slice(0, 1))]
+
+    def rows(self, span: slice) -> Tensor:
+        z = self._layers.embeddings(span)
+        if not z.sum(dtype=torch.float64).isfinite():
+            raise BiggaeError("the embeddings overflow; rescale the features or lower --lr")
+        return z
+
+    def matrix(self) -> Tensor:
+        return self._whole.fill(self.rows)
+
+    def parts(self) -> Tensor:
+        """The encoder's parts, side by side and unweighted."""
+        return self._whole.fill(lambda rows: torch.cat(self._layers.means(rows), dim=1))
+
+    def messages(self) -> Tensor:
+        """What each node adds to its neighbours' parts."""
+        return self._whole.fill(lambda rows: torch.cat(self._layers.messages(rows), dim=1))
+
+
+class EmbeddingCache:
+    """A run's matrices for one command, each computed once. `other` is a later graph."""
+
+    def __init__(self, run: Run, other: Graph | None = None) -> None:
+        self.run, self.graph, self._other = run, other or run.graph, other
+        self._matrices: dict[tuple[EdgeSet, str], Tensor] = {}
+        self._scorers: dict[EdgeSet, Searchable] = {}
+        self._latest: dict[tuple[EdgeSet, str], Embeddings] = {}  # one, since it holds a table
+
+    def __call__(self, edges: EdgeSet, weights: str | None = None) -> Tensor:
+        if (key := self._key(edges, weights)) not in self._matrices:
+            self._matrices[key] = self.layers(edges, weights).matrix()
+        return self._matrices[key]
+
+    def layers(self, edges: EdgeSet, weights: str | None = None) -> Embeddings:
+        if (key := self._key(edges, weights)) not in self._latest:
+            self._latest.clear()
+            self._latest[key] = Embeddings(self.run, key[0], self._other, key[1])
+        return self._latest[key]
+
+    def scorer(self, edges: EdgeSet) -> Searchable:
+        """The run's decoder."""
+        if (edges := self.graph.distinct(edges)) not in self._scorers:
+            pair = self.run.plan.decoder == "pair"
+            found = (
+                self.pair_decoder(edges, self.run.ranker()) if pair else InnerProduct(self(edges))
+            )
+            self._scorers[edges] = found
+        return self._scorers[edges]
+
+    def pair_decoder(self, edges: EdgeSet, weights: Tensors | None) -> "PairDecoder":
+        """Without `weights`, its ranker is yet to be trained."""
+        from biggae.nn.decoders.pair import PairDecoder, Ranker  # Numba is slow to import
+        from biggae.ops.paths import Paths
+
+        z, layers = self(edges), self.layers(edges)
+        ranker = Ranker.of(weights) if weights else Ranker(len(layers.widths))
+        paths = Paths.of(self.graph, edges)
+        return PairDecoder(z, layers.parts(), layers.widths, paths, self.graph.sides, ranker)
+
+    def _key(self, edges: EdgeSet, weights: str | None) -> tuple[EdgeSet, str]:
+        return self.graph.distinct(edges), weights or str(self.run.progress.kept_step)

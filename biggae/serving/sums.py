@@ -1,0 +1,95 @@
+"""The encoder's last layer, kept beside the embeddings: a sum over a node's neighbours.
+
+Summing over other edges gives a visitor's vector, and the largest terms are an answer's reasons.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from biggae.graph.adjacency import Adjacency
+from biggae.ops.kernels import TINY_NORM
+from biggae.ops.search import Visitors
+
+REASONS = 3
+
+
+@dataclass(frozen=True)
+class NeighbourSums:
+    messages: np.ndarray  # what each node adds to its neighbours' parts
+    widths: list[int]  # of the parts
+    weights: list[float]  # of the parts in a score
+    unit_length: bool  # whether each part is scaled to it
+
+    def visitors(
+        self,
+        graph: Adjacency,
+        added: Adjacency,
+        whole: Adjacency,
+        ids: np.ndarray,
+        z: Tensor,
+        own: np.ndarray,
+    ) -> Visitors:
+        """`added` are their new edges, and `whole` those with the graph's.
+
+        `own` has the parts of the graph's nodes. A known node starts from those, so that without a
+        new edge it keeps its vector.
+        """
+        parts = np.zeros((len(ids), sum(self.widths)), np.float32)
+        for row, node in enumerate(ids):
+            parts[row] = self._terms(graph, added, row)[1].sum(axis=0)
+            if node >= 0:
+                scale = (graph.strength[node] + 1) ** 0.5
+                before = (
+                    self._terms(graph, graph, node)[1].sum(axis=0) + self.messages[node] / scale
+                )
+                start = own[node, : parts.shape[1]]
+                parts[row] += (
+                    self._unit(start) * self._lengths(before) if self.unit_length else start * scale
+                )
+        parts = (
+            self._unit(parts) if self.unit_length else parts / (whole.strength[:, None] + 1) ** 0.5
+        )
+        vectors = parts * self._scales
+        if z.shape[1] > parts.shape[1]:  # the degree term: a new node has that of a usual one
+            last = z.numpy()[:, -1]
+            vectors = np.column_stack(
+                [vectors, np.where(ids < 0, np.median(last[:: 1 + len(last) // 256]), last[ids])]
+            )
+        return Visitors(whole, ids, torch.from_numpy(parts), torch.from_numpy(vectors))
+
+    def reasons(
+        self, graph: Adjacency, edges: Adjacency, row: int, answers: np.ndarray
+    ) -> np.ndarray:
+        """For each answer's vector, the row's neighbours that add most to its score, or -1."""
+        nodes, terms = self._terms(graph, edges, row)
+        scales = (
+            self._scales / self._lengths(terms.sum(axis=0)) if self.unit_length else self._scales
+        )
+        shares = (answers[:, : len(scales)] * scales) @ terms.T
+        best = np.argsort(-shares, axis=1, kind="stable")[:, :REASONS]
+        found = np.full((len(answers), REASONS), -1)
+        found[:, : best.shape[1]] = np.where(
+            np.take_along_axis(shares, best, 1) > 0, nodes[best], -1
+        )
+        return found
+
+    def _terms(self, graph: Adjacency, edges: Adjacency, row: int) -> tuple[np.ndarray, np.ndarray]:
+        """A row's neighbours and their terms of ÂM, but for the row's own factor."""
+        slots = slice(*edges.indptr[row : row + 2])
+        nodes, weights = edges.indices[slots], 1 if edges.weights is None else edges.weights[slots]
+        return nodes, self.messages[nodes] * (weights / (graph.strength[nodes] + 1) ** 0.5)[:, None]
+
+    @property
+    def _scales(self) -> np.ndarray:
+        return np.sqrt(self.weights, dtype=np.float32).repeat(self.widths)
+
+    def _lengths(self, parts: np.ndarray) -> np.ndarray:
+        """For each coordinate, the length of its part."""
+        squares = np.add.reduceat(parts * parts, np.cumsum([0, *self.widths[:-1]]), axis=-1)
+        return np.sqrt(squares).clip(min=TINY_NORM).repeat(self.widths, axis=-1)
+
+    def _unit(self, parts: np.ndarray) -> np.ndarray:
+        return parts / self._lengths(parts)

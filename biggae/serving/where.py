@@ -1,0 +1,65 @@
+"""`--where`: nodes chosen by their values in the node table."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from difflib import get_close_matches
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from biggae.console import listed
+from biggae.errors import UserError
+
+_UNREADABLE = pa.ArrowInvalid, pa.ArrowNotImplementedError
+
+
+def rows_where(table: pa.Table, conditions: Any, owner: str) -> np.ndarray:
+    """Which rows have, in each column named, one of the values given for it."""
+    chosen = np.ones(len(table), bool)
+    for name, values in _by_column(conditions).items():
+        if name not in table.column_names:
+            raise UserError(
+                f"--where names the column {name!r}, and {owner} have "
+                f"{listed(table.column_names, 20)}. If the node table has it, prepare the graph "
+                "again with --overwrite; the run stays valid"
+            )
+        column = table[name].combine_chunks()
+        chosen &= np.any([_rows_with(column, name, value, owner) for value in values], axis=0)
+    return chosen
+
+
+def _by_column(conditions: Any) -> dict[str, list[str]]:
+    """From "COL=VALUE", several of those, or a mapping from columns to a value or several."""
+    if isinstance(conditions, Mapping):
+        return {
+            name: list(map(str, np.ravel(np.array(v, object)))) for name, v in conditions.items()
+        }
+    found = defaultdict(list)
+    for condition in [conditions] if isinstance(conditions, str) else conditions:
+        name, equals, value = str(condition).partition("=")
+        if not equals:
+            raise UserError(f"--where takes COL=VALUE, not {condition!r}")
+        found[name.strip()].append(value.strip())
+    return found
+
+
+def _rows_with(column: pa.Array, name: str, text: str, owner: str) -> np.ndarray:
+    """A list has the value if one of its items is it."""
+    nested = pa.types.is_list(column.type) or pa.types.is_large_list(column.type)
+    values = pc.list_flatten(column) if nested else column
+    try:
+        equal = pc.equal(values, pa.scalar(text).cast(values.type)).fill_null(False)
+    except _UNREADABLE:
+        equal = pa.repeat(False, len(values))
+    rows = np.flatnonzero(equal.to_numpy(zero_copy_only=False))
+    if not len(rows):
+        present = list(map(str, pc.unique(values).drop_null()[:10_000].to_pylist()))
+        near = get_close_matches(text, present, 5, 0.5) or present[:5]
+        raise UserError(
+            f"none of {owner} has {text!r} in column {name!r}, which holds {listed(near)}"
+        )
+    found = np.zeros(len(column), bool)
+    found[pc.list_parent_indices(column).to_numpy()[rows] if nested else rows] = True
+    return found
