@@ -46,7 +46,7 @@ def fitted_als(train: csr_matrix, seed: int) -> Any:
 
     with threadpool_limits(1, "blas"):  # as implicit asks
         model = AlternatingLeastSquares(
-            128, regularization=10, alpha=20, num_threads=torch.get_num_threads(), random_state=seed
+            128, regularization=10, alpha=60, num_threads=torch.get_num_threads(), random_state=seed
         )
         model.fit(train, show_progress=False)
     return model

@@ -21,10 +21,12 @@ from biggae.metrics import estimates
 VGAE = {"preset": "paper", "model": "vgae", "hidden": HIDDEN, "dim": DIM, "fanout": str(FANOUT)}
 CLASSES = {
     "DGL": "benchmarks.peers.stock_dgl:StockDgl",
+    "DGL, ÂX precomputed": "benchmarks.peers.stock_dgl:PrecomputedDgl",
     "PyG": "benchmarks.peers.pyg:Pyg",
     "plain torch": "benchmarks.peers.plain_torch:PlainTorch",
     "dense reference": "benchmarks.contenders:Dense",
     "biggae VGAE": "benchmarks.contenders:BiggaeVgae",
+    "biggae VGAE, single edges": "benchmarks.contenders:BiggaeSingleEdges",
     "biggae table": "benchmarks.contenders:BiggaeTable",
     "biggae default": "benchmarks.contenders:Biggae",
 }
@@ -80,9 +82,15 @@ class BiggaeVgae(Biggae):
     changes = {"run_length": 4}  # noqa: RUF012  (as on the large graph, wherever it is tried)
 
 
+class BiggaeSingleEdges(BiggaeVgae):
+    changes = {"run_length": 1}  # noqa: RUF012  (as the peers draw them)
+
+
 class BiggaeTable(Biggae):
-    settings = {"dim": 65}  # noqa: RUF012  (a table of 64, and the degree)
-    changes = {"smoothing": 0}  # noqa: RUF012
+    """The model of `peers/plain_torch.py`: a table of 64 and the degree, and uniform negatives."""
+
+    settings = {"dim": 65, "fanout": str(FANOUT)}  # noqa: RUF012
+    changes = {"smoothing": 0, "hub_negatives": 0, "own_weight": 0, "table_lr": 0.4}  # noqa: RUF012
 
 
 class Dense:

@@ -6,7 +6,7 @@ import socket
 import subprocess
 import time
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -16,17 +16,19 @@ import psutil
 import biggae
 from benchmarks.commands import LOOPBACK, alone, torchrun
 from benchmarks.harness import ROOT, WORK, Results, Row, markdown_table, run_parts, split_of
+from biggae.runs.checkpoints import Checkpoints
 
 RESULTS = Results("faults")
 HANG_SECONDS = 300
-ENV = os.environ | LOOPBACK | {"OMP_NUM_THREADS": "1"}
-KILLS = {  # (moment, ranks): how many
-    ("prepare", 1): 8,
-    ("step", 1): 10,
-    ("checkpoint", 1): 10,
-    ("embed", 1): 8,
-    ("step", 2): 7,
-    ("checkpoint", 2): 7,
+KILLS = {  # (moment, ranks, threads): how many
+    ("prepare", 1, 1): 5,
+    ("embed", 1, 2): 5,
+    **{(moment, 1, threads): 14 for moment in ("step", "checkpoint") for threads in (1, 2)},
+    **{(moment, 2, threads): 6 for moment in ("step", "checkpoint") for threads in (1, 2)},
+    ("step", 3, 1): 3,
+    ("checkpoint", 3, 1): 3,
+    ("step", 3, 2): 2,
+    ("checkpoint", 3, 2): 2,
 }
 # Each stage's output, and the file that shows that its work has begun.
 OUTPUTS = {"prepare": "graph", "train": "run", "embed": "z.parquet"}
@@ -37,16 +39,23 @@ WRITING = "run/checkpoints/.*.partial"
 class Job:
     """prepare, train and embed on a synthetic graph: once undisturbed, then with a kill."""
 
-    def __init__(self, folder: Path, ranks: int, nodes: int = 20_000, steps: int = 40) -> None:
-        self.folder, self.ranks, self.steps = folder, ranks, steps
+    def __init__(self, folder: Path, ranks: int, threads: int = 1, nodes: int = 4000) -> None:
+        self.folder, self.ranks, self.threads, self.steps = folder, ranks, threads, 24
         biggae.dataset("synthetic", folder, nodes=nodes, features=8)
         self.spans: dict[str, float] = {}
         for stage, output in OUTPUTS.items():
             process = self._start(stage, folder / "whole")
             began = _wait_for(process, folder / "whole", BEGUN[stage])
-            last = f"run/checkpoints/state-{steps:08}.*" if stage == "train" else output
+            last = f"run/checkpoints/state-{self.steps:08}.*" if stage == "train" else output
             self.spans[stage] = _wait_for(process, folder / "whole", last) - began
             _finish(process)
+        # Validation may keep any step, so the last step's own weights are compared too.
+        self.weights, first = (self._weights("whole", step) for step in (self.steps, 0))
+        assert all(self.weights[name] != first[name] for name in ("table", "features.weight"))
+
+    def _weights(self, job: str, step: int) -> dict[str, bytes]:
+        stored = Checkpoints(self.folder / job / "run/checkpoints").weights(step)
+        return {name: tensor.numpy().tobytes() for name, tensor in stored.items()}
 
     def survives(self, moment: str, rng: np.random.Generator) -> bool:
         """Whether a SIGKILL at such a moment still ends in the undisturbed job's bytes."""
@@ -66,7 +75,8 @@ class Job:
             process.communicate()
         for left in stages[stages.index(stage) + (self.ranks > 1) :]:
             _finish(self._start(left, trial))
-        return (trial / "z.parquet").read_bytes() == (self.folder / "whole/z.parquet").read_bytes()
+        outputs = {(job / "z.parquet").read_bytes() for job in (trial, self.folder / "whole")}
+        return len(outputs) == 1 and self._weights("trial", self.steps) == self.weights
 
     def _kill(
         self, process: psutil.Popen, trial: Path, stage: str, moment: str, rng: np.random.Generator
@@ -109,11 +119,14 @@ class Job:
         arguments = [stage, *given[stage], "-o", folder / OUTPUTS[stage]]
         options = f"--standalone --nproc-per-node {self.ranks} --max-restarts 2 -m biggae"
         several = stage == "train" and self.ranks > 1
-        return _launch(torchrun(options, *arguments) if several else alone(*arguments))
+        return _launch(
+            torchrun(options, *arguments) if several else alone(*arguments), self.threads
+        )
 
 
-def _launch(command: list[str]) -> psutil.Popen:
-    return psutil.Popen(command, cwd=ROOT, env=ENV, stderr=subprocess.PIPE, text=True)
+def _launch(command: list[str], threads: int = 1) -> psutil.Popen:
+    env = os.environ | LOOPBACK | {"OMP_NUM_THREADS": str(threads), "OMP_WAIT_POLICY": "passive"}
+    return psutil.Popen(command, cwd=ROOT, env=env, stderr=subprocess.PIPE, text=True)
 
 
 def _wait_for(process: psutil.Popen, folder: Path, pattern: str) -> float:
@@ -140,17 +153,20 @@ def kills() -> str:
     """SIGKILL at seeded random moments."""
     lines = []
     with TemporaryDirectory(dir=WORK) as folder:
-        jobs = {ranks: Job(Path(folder, str(ranks)), ranks) for ranks in (1, 2)}
 
-        def trial(moment: str, ranks: int, seed: list[int]) -> Row:
-            return {"same_bytes": jobs[ranks].survives(moment, np.random.default_rng(seed))}
+        @cache
+        def job(ranks: int, threads: int) -> Job:
+            return Job(Path(folder, f"{ranks}-{threads}"), ranks, threads)
 
-        for kind, ((moment, ranks), count) in enumerate(KILLS.items()):
-            key: Row = {"part": "kills", "moment": moment, "ranks": ranks}
+        def trial(moment: str, ranks: int, threads: int, seed: list[int]) -> Row:
+            return {"same_bytes": job(ranks, threads).survives(moment, np.random.default_rng(seed))}
+
+        for number, (kind, count) in enumerate(KILLS.items()):
+            key: Row = {"part": "kills", "kind": list(kind)}
             for seed in range(count):
-                RESULTS.once(partial(trial, moment, ranks, [kind, seed]), **key, seed=seed)
-            lines.append([moment, ranks, count, sum(RESULTS.values("same_bytes", **key))])
-    return markdown_table(["killed in", "ranks", "kills", "ended with the same bytes"], lines)
+                RESULTS.once(partial(trial, *kind, [number, seed]), **key, seed=seed)
+            lines.append([*kind, count, sum(RESULTS.values("same_bytes", **key))])
+    return markdown_table(["killed in", "ranks", "threads", "kills", "same bytes"], lines)
 
 
 def _one_process(*arguments: Path | str) -> list[list[str]]:
@@ -166,21 +182,25 @@ def _two_machines(*arguments: Path | str) -> list[list[str]]:
 
 
 def machines() -> str:
-    """Test AUC of one process, and of two torchrun agents on loopback."""
+    """Test AUC / Recall@10 of one process, and of two torchrun agents on loopback."""
 
     def measure(dataset: str, commands: Callable[..., list[list[str]]]) -> Row:
         with TemporaryDirectory(dir=WORK) as run:
+            started = time.perf_counter()
             for process in list(map(_launch, commands(split_of(dataset, 0), "-o", run))):
                 errors = process.communicate()[1]
                 assert process.returncode == 0, errors
-            return {"auc": biggae.evaluate(run)["test"]["auc"]}
+            seconds, found = time.perf_counter() - started, biggae.evaluate(run)["test"]
+            return {"auc": found["auc"], "recall": found["recall@10_all"], "seconds": seconds}
 
     ways = {"one process": _one_process, "two agents": _two_machines}
     lines = []
-    for dataset in ("pubmed", "gowalla"):
+    for dataset in ("pubmed", "facebook-pages"):
         key: Row = {"part": "machines", "dataset": dataset}
         rows = [RESULTS.once(partial(measure, dataset, ways[way]), **key, way=way) for way in ways]
-        lines.append([dataset, *(f"{100 * row['auc']:.2f}" for row in rows)])
+        lines.append(
+            [dataset, *("{auc:.3f} / {recall:.3f}, {seconds:.0f} s".format(**row) for row in rows)]
+        )
     return markdown_table(["", *ways], lines)
 
 

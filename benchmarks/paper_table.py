@@ -52,7 +52,7 @@ def main(quick: bool, parity: bool, ways: tuple[str, ...], datasets: tuple[str, 
 
 
 def _is_slow(dataset: str, model: str, way: str) -> bool:
-    return dataset == "pubmed" and way == "full"
+    return dataset == "pubmed" and (way == "full" or model == "DeepWalk")
 
 
 def _gap(results: Results, dataset: str, model: str, metric: str) -> float | None:

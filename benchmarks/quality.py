@@ -13,13 +13,13 @@ from benchmarks.harness import (
     WORK,
     Results,
     Row,
-    data_files,
     markdown_table,
     percent,
     run_parts,
     split_of,
 )
-from benchmarks.pipelines import quality, whole_job
+from benchmarks.pipelines import quality
+from benchmarks.runs import default_run
 from benchmarks.shapes import SHAPES
 from biggae.config import TrainSettings
 from biggae.evaluation.evaluate import baselines
@@ -34,36 +34,38 @@ SPLITS = {
     "cora": 10,
     "citeseer": 10,
     "pubmed": 10,
-    "facebook-pages": 3,
-    "gowalla": 3,
-    "road-usa-ne": 3,
+    "facebook-pages": 1,
+    "gowalla": 1,
+    "road-usa-ne": 1,
 }
-ABLATED = {"cora": 3, "citeseer": 3, "pubmed": 1, "gowalla": 1, "forest": 3, "weak_features": 3}
+ABLATED = {"cora": 3, "citeseer": 3, "seal-pb": 3, "seal-power": 3, "weak_features": 1}
 ABLATIONS: dict[str, dict[str, Any]] = {  # flags, and under "plan" changes that have no flag
     "the default": {},
     "without the degree term": {"plan": {"popularity": False}},
     "without hiding a batch's edges": {"plan": {"hide_targets": False}},
     "the table started from plain noise": {"plan": {"smoothing": 0}},
-    "temperature 0.3": {"plan": {"temperature": 0.3}},
+    "the table's temperature at 0.1": {"plan": {"table_temperature": 0.1}},
+    "without a node's own row": {"plan": {"own_weight": 0}},
     "VGAE": {"model": "vgae"},
     "without the table": {"no_table": True},
-    "features over one hop": {"plan": {"fanouts": (20,)}},
 }
 
 
 def _trained(
     path: Path, split: str, controls: bool, plan: dict[str, Any] | None = None, **flags: Any
 ) -> Row:
-    graph = Graph.open(path)
     with TemporaryDirectory(dir=WORK) as folder:
-        seconds = train_run(graph, Path(folder), TrainSettings(**flags), changes=plan)["seconds"]
-        matrices = EmbeddingCache(Run.open(folder))
-        found = quality(graph, InnerProduct(matrices("train")), split)
-        for name, scorer in baselines(matrices) if controls else ():
-            found |= {
-                f"{name}_{key}": value for key, value in quality(graph, scorer, split).items()
-            }
-    return found | {"seconds": seconds}
+        train_run(Graph.open(path), Path(folder), TrainSettings(**flags), changes=plan)
+        return _judged(Path(folder), split, controls)
+
+
+def _judged(run: Path, split: str, controls: bool) -> Row:
+    matrices = EmbeddingCache(Run.open(run))
+    found = quality(matrices.graph, InnerProduct(matrices("train")), split)
+    for name, scorer in baselines(matrices) if controls else ():
+        figures = quality(matrices.graph, scorer, split)
+        found |= {f"{name}_{key}": value for key, value in figures.items()}
+    return found
 
 
 def _graph(name: str, split: int) -> Path:
@@ -88,21 +90,21 @@ def _both(rows: list[Row], prefix: str = "") -> str:
 
 def real() -> str:
     """Test AUC / MRR on 85/5/10 splits, with default flags."""
+
+    def measure(dataset: str, split: int) -> Row:
+        return _judged(default_run(split_of(dataset, split), split, "dot")[0], "test", True)
+
     lines = []
     for dataset, splits in SPLITS.items():
         for split in range(splits):
-            measure = partial(_trained, split_of(dataset, split), "test", True, seed=split)
-            RESULTS.once(measure, part="real", dataset=dataset, split=split)
+            RESULTS.once(
+                partial(measure, dataset, split), part="real", dataset=dataset, split=split
+            )
         key = {"part": "real", "dataset": dataset}
         prefixes = "", "untrained_", "adamic_adar_", "preferential_attachment_"
-        cleora = "–"
-        if data_files(dataset)[1] is None:
-            rows = [whole_job(dataset, split, "pycleora") for split in range(splits)]
-            cleora = _both(rows)
-        lines.append([dataset, *(_cell(prefix, **key) for prefix in prefixes), cleora])
+        lines.append([dataset, *(_cell(prefix, **key) for prefix in prefixes)])
     return markdown_table(
-        ["graph", "default", "untrained", "Adamic-Adar", "pref. attachment", "pycleora"],
-        lines,
+        ["graph", "default", "untrained", "Adamic-Adar", "pref. attachment"], lines
     )
 
 
@@ -130,7 +132,7 @@ def ablation() -> str:
         for dataset, splits in ABLATED.items():
             for split in range(splits):
                 graph = _graph(dataset, split)
-                if Graph.open(graph).transform or not (flags.get("no_table") or "features" in name):
+                if Graph.open(graph).transform or not flags.get("no_table"):
                     measure = partial(_trained, graph, "val", False, seed=split, **flags)
                     RESULTS.once(
                         measure, part="ablation", change=name, dataset=dataset, split=split
@@ -139,25 +141,5 @@ def ablation() -> str:
     return markdown_table(["", *(name.replace("_", " ") for name in ABLATED)], lines)
 
 
-def two_sides() -> str:
-    """Recall@20 of comics for heroes."""
-
-    def measure(split: int) -> Row:
-        with TemporaryDirectory(dir=WORK) as folder:
-            biggae.train(split_of("marvel-hero-comic", split, bipartite=True), folder, seed=split)
-            found = biggae.evaluate(folder, k=20)
-        scorers = {"default": found["test"], "untrained": found["baselines"]["untrained"]}
-        scorers["most popular"] = found["baselines"]["preferential_attachment"]
-        return {name: result["recall@20_all"] for name, result in scorers.items()}
-
-    rows = [
-        RESULTS.once(partial(measure, split), part="two_sides", split=split) for split in range(3)
-    ]
-    names = "default", "untrained", "most popular"
-    return markdown_table(
-        names, [[f"{statistics.mean(row[name] for row in rows):.3f}" for name in names]]
-    )
-
-
 if __name__ == "__main__":
-    run_parts(__doc__, RESULTS, real, shapes, ablation, two_sides)
+    run_parts(__doc__, RESULTS, real, shapes, ablation)

@@ -1,6 +1,5 @@
 """Time and memory of whole commands on large graphs. It needs about 20 GB of disk."""
 
-import shutil
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -14,14 +13,12 @@ import pyarrow.parquet as pq
 import biggae
 from benchmarks.commands import alone, torchrun, watched
 from benchmarks.harness import WORK, Results, Row, data_files, markdown_table, run_parts
-from biggae.config import TrainSettings
-from biggae.graph.folder import Graph
+from benchmarks.runs import graph_of
 from biggae.io.spill import chunks
 from biggae.runs.folder import Run
-from biggae.training.train import train_run
 
 RESULTS = Results("scale")
-STEPS = 2000
+STEPS = 200
 COST = ["time", "peak GiB", "of it not file-backed"]
 
 
@@ -102,9 +99,7 @@ def road() -> str:
             found["finite_rows"] = (
                 len(vectors) * pc.all(pc.is_finite(pc.list_flatten(vectors))).as_py()
             )
-            shutil.rmtree(run)
-            train_run(Graph.open(graph), run, TrainSettings(steps=0), changes={"smoothing": 0})
-            return found | {"random_table_auc": biggae.evaluate(run)["test"]["auc"]}
+            return found
 
     row = RESULTS.once(measure, part="road")
     trained, judged = row["train"]["result"], row["evaluate"]["result"]
@@ -112,25 +107,45 @@ def road() -> str:
     return markdown_table(["", *COST], lines) + (
         f"\n{row['finite_rows']:,} finite rows. Test AUC {judged['test']['auc']:.3f} at step "
         f"{trained['kept_step']} of {trained['steps']}, "
-        f"{judged['baselines']['untrained']['auc']:.3f} at step 0, "
-        f"{row['random_table_auc']:.3f} on a random table. Checkpoints took "
+        f"{judged['baselines']['untrained']['auc']:.3f} at step 0. Checkpoints took "
         f"{trained['checkpoint_seconds']:.1f} s of {trained['seconds']:.1f} s.\n"
     )
 
 
-def recommend() -> str:
-    """The top 10 for every node of gowalla."""
+def hubs() -> str:
+    """`fit` with and without one node that is linked to all others, and two other hard cases."""
 
     def measure() -> Row:
-        with TemporaryDirectory(dir=WORK) as folder:
-            biggae.prepare(data_files("gowalla")[0], f"{folder}/graph")
-            biggae.train(f"{folder}/graph", f"{folder}/run")
-            return watched(alone("recommend", f"{folder}/run", "-o", f"{folder}/links.parquet"))
+        found = {}
+        with TemporaryDirectory(dir=WORK) as name:
+            folder = Path(name)
+            biggae.dataset("synthetic", folder, nodes=100_000, features=0)
+            plain = pq.read_table(folder / "edges.parquet")
+            star, spokes = (
+                pa.table([np.full(leaves, 10**6), np.arange(leaves)], schema=plain.schema)
+                for leaves in (500_000, 100_000)
+            )
+            graphs = {"100,000 nodes": plain, "with one hub": pa.concat_tables([plain, spokes])}
+            for title, edges in (graphs | {"a star of 500,000": star}).items():
+                pq.write_table(edges, folder / "edges.parquet")
+                fit = (
+                    "fit",
+                    folder / "edges.parquet",
+                    "-o",
+                    folder / "z",
+                    "--steps=50",
+                    "--overwrite",
+                )
+                found[f"`fit --steps 50`, {title}"] = watched(alone(*fit))
+            overall = "recommend", folder / "z.run", "-o", folder / "links", "--overall=100"
+            found["`recommend --overall 100` on the star"] = watched(alone(*overall))
+            biggae.train(graph_of("ogbl-ddi", 0), folder / "ddi", steps=16)
+            found["`evaluate` on ogbl-ddi"] = watched(alone("evaluate", folder / "ddi"))
+        return {"commands": found}
 
-    row = RESULTS.once(measure, part="recommend")
-    cells = [f"{row['result']['links']:,}", f"{row['result']['recall']:.3f}", *_cost(row)]
-    return markdown_table(["links", "recall", *COST], [cells])
+    commands = RESULTS.once(measure, part="hubs")["commands"]
+    return markdown_table(["", *COST], [[title, *_cost(row)] for title, row in commands.items()])
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, RESULTS, sizes, strings, road, recommend)
+    run_parts(__doc__, RESULTS, sizes, strings, road, hubs)

@@ -31,11 +31,11 @@ from benchmarks.harness import (
 )
 from benchmarks.pipelines import PEERS, WIDTH, whole_job
 
-REPEATS = 3
-BATCH_SIZES = (1024, 4096, 16_384)
+REPEATS, WINDOW_SECONDS = 3, 10
+BATCH_SIZE = int(os.environ.get("BIGGAE_BATCH_SIZE", 16_384))
 # Smaller batches give the peers more updates. biggae keeps the one timed for throughput.
 LEARNING_BATCH_SIZES = dict.fromkeys(["DGL", "PyG", "plain torch"], 4096)
-LEARNING_BATCH_SIZES |= dict.fromkeys(["biggae VGAE", "biggae table"], BATCH_SIZES[-1])
+LEARNING_BATCH_SIZES |= dict.fromkeys(["biggae VGAE", "biggae table"], BATCH_SIZE)
 RESULTS = Results("speed")
 PYG_PYTHON = os.environ.get("BIGGAE_PYG_PYTHON", sys.executable)
 
@@ -45,7 +45,8 @@ def _is_installed(name: str) -> bool:
         return not subprocess.run(
             [PYG_PYTHON, "-c", "import pyg_lib, torch_geometric"], capture_output=True
         ).returncode
-    return name not in ("DGL", *PEERS) or find_spec(name.lower()) is not None
+    package = name.partition(",")[0]
+    return package not in ("DGL", *PEERS) or find_spec(package.lower()) is not None
 
 
 def _present(names: list[str]) -> tuple[list[str], str]:
@@ -76,24 +77,22 @@ def _race(
     graph: Path,
     nodes: Path | None,
     entrants: list[tuple[str, bool]],
-    sizes: tuple[int, ...],
+    size: int,
 ) -> str:
-    """Edges a second of each entrant, at the batch size best for it. The first is biggae."""
+    """Edges a second of each entrant, at one batch size. The first is biggae."""
 
-    def run(name: str, allocator: bool, size: int, repeat: int) -> Row:
+    def run(name: str, allocator: bool, repeat: int) -> Row:
         key = {"allocator": allocator, "batch_size": size}
-        measure = partial(_call, "throughput", name, graph=graph, nodes=nodes, seconds=3, **key)
+        measure = partial(
+            _call, "throughput", name, graph=graph, nodes=nodes, seconds=WINDOW_SECONDS, **key
+        )
         return RESULTS.once(measure, part=part, name=name, repeat=repeat, **key)
 
-    best = {
-        entrant: max(sizes, key=lambda size: run(*entrant, size, 0)["with_setup"])
-        for entrant in entrants
-    }
-    for repeat in range(1, REPEATS):
-        for entrant, size in best.items():
-            run(*entrant, size, repeat)
+    for repeat in range(REPEATS):
+        for entrant in entrants:
+            run(*entrant, repeat)
     lines, ours = [], None
-    for (name, allocator), size in best.items():
+    for name, allocator in entrants:
         key = {"part": part, "name": name, "allocator": allocator, "batch_size": size}
         rates = _median("with_setup", **key), _median("steady", **key)
         ours = ours or rates
@@ -112,16 +111,19 @@ def _race(
 
 def throughput() -> str:
     """The same VGAE on 1M nodes."""
-    names, missing = _present(["DGL", "PyG"])
-    peers = [(name, tuned) for name in names for tuned in (False, True) if tuned or name == "DGL"]
-    return _race("throughput", *_million(), [("biggae VGAE", True), *peers], BATCH_SIZES) + missing
+    entrants = [("biggae VGAE, single edges", True), ("biggae VGAE", True)]
+    if os.environ.get("BIGGAE_DEVICE", "cpu") != "cpu":
+        note = "\nThe peers are written for the CPU, so none is raced against a GPU.\n"
+        return _race("throughput", *_million(), entrants, BATCH_SIZE) + note
+    names, missing = _present(["DGL, ÂX precomputed", "DGL", "PyG"])
+    entrants += [(name, True) for name in names] + [("DGL", False)] * ("DGL" in names)
+    return _race("throughput", *_million(), entrants, BATCH_SIZE) + missing
 
 
 def table() -> str:
     """The featureless model on gowalla."""
-    entrants = [("biggae table", True), ("plain torch", False), ("plain torch", True)]
-    graph = split_of("gowalla", 0)
-    return "\n".join(_race("table", graph, None, entrants, (size,)) for size in BATCH_SIZES[1:])
+    entrants = [("biggae table", True), ("plain torch", True)]
+    return _race("table", split_of("gowalla", 0), None, entrants, 4096)
 
 
 def learning() -> str:
@@ -179,26 +181,17 @@ def _curves(dataset: str, seconds: float, names: list[str]) -> dict[str, list[np
 
 
 def pipelines() -> str:
-    """From an edge file to parquet, without features."""
+    """From gowalla's edge file to parquet."""
     peers, missing = _present(list(PEERS))
     tools: dict[str, dict[str, Any]] = {name: {} for name in peers}
-    tools["biggae --steps 0"] = {"dim": WIDTH, "steps": 0}
+    tools["biggae"] = {"dim": WIDTH}
+    tools["biggae --steps 0, which is untrained"] = {"dim": WIDTH, "steps": 0}
     lines = []
-    for dataset in ("gowalla", "road-usa-ne"):
-        rows = [
-            whole_job(dataset, split, tool, **flags)
-            for split in range(REPEATS)
-            for tool, flags in tools.items()
-            if split == 0 or tool != "torchbiggraph"  # it takes many minutes
-        ]
-        for tool in tools:
-            auc, mrr, seconds, peak = (
-                statistics.mean(row[field] for row in rows if row["tool"] == tool)
-                for field in ("auc", "mrr", "seconds", "peak_mib")
-            )
-            cells = f"{100 * auc:.1f}", f"{mrr:.3f}", f"{seconds:.1f} s", f"{peak:,.0f}"
-            lines.append([dataset, tool, *cells])
-    return markdown_table(["graph", "", "test AUC", "MRR", "time", "peak MiB"], lines) + missing
+    for tool, flags in tools.items():
+        row = whole_job("gowalla", 0, tool, **flags)
+        quality = f"{100 * row['auc']:.1f}", f"{row['mrr']:.3f}"
+        lines.append([tool, *quality, f"{row['seconds']:.1f} s", f"{row['peak_mib']:,.0f}"])
+    return markdown_table(["", "test AUC", "MRR", "time", "peak MiB"], lines) + missing
 
 
 def inference() -> str:
@@ -219,7 +212,7 @@ def inference() -> str:
 def ranks() -> str:
     """Ranks of one thread. Two jobs that never talk show what the machine allows."""
     arguments: Row = {"name": "biggae VGAE", "graph": str(_million()[0]), "nodes": None}
-    arguments |= {"allocator": True, "batch_size": BATCH_SIZES[-1], "seconds": 0, "steps": 60}
+    arguments |= {"allocator": True, "batch_size": BATCH_SIZE, "seconds": 0, "steps": 60}
     env = os.environ | LOOPBACK | {"OMP_NUM_THREADS": "1"}
 
     def measure(worlds: list[int]) -> Row:

@@ -55,7 +55,7 @@ def _measure(dataset: str) -> Row:
 def new_nodes() -> str:
     """Test AUC / MRR on the edges of a tenth of the nodes, which the first run's graph lacked."""
     lines = []
-    for dataset in ("pubmed", "gowalla"):
+    for dataset in ("pubmed", "seal-pb"):
         row = RESULTS.once(partial(_measure, dataset), dataset=dataset)
         for way in WAYS:
             auc, mrr, seconds, cosine = row[way]

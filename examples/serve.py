@@ -1,4 +1,7 @@
-"""Recommendations over HTTP: `python examples/serve.py MODEL [PORT]`, then GET /?id=35&top=5.
+"""Recommendations over HTTP: `python examples/serve.py MODEL [PORT]`.
+
+    GET /?id=35&top=5                              a known node
+    GET /?seen=8&seen=16&where=genre=Horror        a new visitor, and a filter
 
 It listens on this machine alone, and has no authentication.
 """
@@ -17,7 +20,10 @@ def server_for(model: biggae.TrainedModel, port: int) -> ThreadingHTTPServer:
             query = parse_qs(urlsplit(self.path).query)
             try:
                 top = min(int(query.get("top", ["10"])[0]), 1000)
-                status, answer = 200, model.recommend(query.get("id", []), top=top).to_pylist()
+                seen = [("visitor", node) for node in query.get("seen", [])]
+                who = {"history": seen} if seen else {"ids": query.get("id", [])}
+                found = model.recommend(**who, top=top, where=query.get("where"), explain=True)
+                status, answer = 200, found.to_pylist()
             except ValueError as error:  # biggae.UserError is one
                 status, answer = 400, {"error": str(error)}
             self.send_response(status)

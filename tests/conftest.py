@@ -1,4 +1,5 @@
 import os
+from unittest.mock import patch
 
 # One thread here and in every child, so that their bytes can be compared.
 os.environ |= {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "DGLBACKEND": "pytorch"}
@@ -33,8 +34,13 @@ def graphs(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def runs(graphs, tmp_path_factory):
-    """A short default run on each graph."""
+    """A short default run on each graph, and on two of them one with the pair decoder."""
     folder = tmp_path_factory.mktemp("runs")
     for kind, graph in graphs.items():
         biggae.train(graph.path, folder / kind, steps=12, dim=17, device="cpu")
-    return {kind: folder / kind for kind in graphs}
+    with patch("biggae.training.folds.WANTED_EDGES", 300):
+        for kind in ("weighted", "two-sided"):
+            biggae.train(
+                graphs[kind].path, folder / f"{kind} pair", steps=12, dim=17, decoder="pair"
+            )
+    return {run.name: run for run in folder.iterdir()}

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import itertools
 import os
 import subprocess
 import sys
@@ -23,6 +24,8 @@ from biggae.config import TrainSettings
 from biggae.graph.folder import Graph
 from biggae.recipes.plan import Shape
 from biggae.recipes.presets import resolve
+from biggae.runs.checkpoints import load_into
+from biggae.runs.folder import Run
 from biggae.training.start import initialise
 from biggae.training.trainer import Trainer
 
@@ -113,6 +116,24 @@ def read_embeddings(path):
 def auc_of(z, edges, negatives):
     src, dst = np.hstack([edges, negatives])
     return roc_auc_score(np.arange(len(src)) < edges.shape[1], (z[src] * z[dst]).sum(1))
+
+
+def assert_learned(run, encoder=None):
+    """The last weights fit the same batches clearly better than the first.
+
+    An AUC would not do: the untrained model passes any floor that these small graphs allow.
+    """
+    run = Run.open(run, encoder)
+    trainer, losses = Trainer(run.graph, run.plan, encoder=run.encoder), []
+    for step in (0, run.progress.step):
+        load_into(trainer.weights(), run.checkpoints.weights(step))
+        batches = itertools.islice(trainer.batches(10**6), 4)
+        losses.append(sum(float(trainer.gradients(*batch)[0]) for batch in batches))
+    assert losses[1] < 0.98 * losses[0], losses
+    first, last = (run.checkpoints.weights(step) for step in (0, run.progress.step))
+    learned = [name for name, p in trainer.model.trainable().items() if p.grad is not None]
+    for name in [*learned, *{"table"} & last.keys()]:
+        assert not last[name].equal(first[name]), name
 
 
 def embedded_bytes(run, **settings):

@@ -15,6 +15,7 @@ from pytest import approx
 import biggae
 from biggae.ops import search
 from biggae.ops.approximate import ApproximateSearch
+from biggae.ops.search import InnerProduct
 from biggae.serving import links, matching
 from examples.introductions import introduce, invent_profiles
 from tests.helpers import all_ids, cli, communities, prepared, read_embeddings, refusal
@@ -147,7 +148,9 @@ def test_hubs_do_not_force_faiss_through_most_of_its_index():
     z = rng.normal(size=(1000, 32))[nodes % 1000] + 0.1 * rng.normal(size=(5000, 32))
     z /= np.linalg.norm(z, axis=1, keepdims=True)
     z = torch.tensor(np.c_[z, np.where(rng.random(5000) < 0.02, 1.6, 1)], dtype=torch.float32)
-    search = ApproximateSearch(z, nodes, nodes, lambda _: (nodes[:0], nodes[:0]), k=10)
+    search = ApproximateSearch(
+        InnerProduct(z), nodes, nodes, lambda _: (nodes[:0], nodes[:0]), k=10
+    )
     assert search.recall >= 0.95 and search.share_searched < 0.1
 
 

@@ -7,7 +7,7 @@ from torch.testing import assert_close
 
 import biggae
 from biggae.training.ranks import Ranks
-from tests.helpers import SAMPLERS, cli, finish, torchrun, trainer_for
+from tests.helpers import SAMPLERS, assert_learned, cli, finish, torchrun, trainer_for
 from tests.rank_worker import gradients_of
 from tests.test_ranks import check_ranks_agree
 
@@ -34,7 +34,7 @@ def test_checkpoints_move_between_devices(graphs, tmp_path, sampler, preset, bf1
     flags = {"preset": preset, "model": "vgae", "dim": 16, "sampler": sampler, "bf16": bf16}
     for steps, device in ((30, "cuda"), (60, "cpu"), (100, "cuda")):
         biggae.train(graphs["dense"].path, tmp_path, steps=steps, device=device, **flags)
-    assert biggae.evaluate(tmp_path)["test"]["auc"] > 0.7
+    assert_learned(tmp_path)
 
 
 def test_only_building_a_batch_waits_for_the_host(graphs):
@@ -52,10 +52,10 @@ def test_only_building_a_batch_waits_for_the_host(graphs):
     assert np.isfinite(loss.item())
 
 
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="NCCL between ranks needs two GPUs")
 def test_nccl_ranks_stay_identical_and_resume_exactly(graphs, tmp_path):
-    world = min(2, torch.cuda.device_count())
-    finish(torchrun(world, "-m", "tests.rank_worker", graphs["dense"].path, tmp_path, "cuda"))
-    check_ranks_agree(tmp_path, world)
+    finish(torchrun(2, "-m", "tests.rank_worker", graphs["dense"].path, tmp_path, "cuda"))
+    check_ranks_agree(tmp_path, 2)
 
 
 def test_out_of_memory_names_the_flags(graphs, tmp_path):

@@ -3,6 +3,7 @@ import sys
 import networkx as nx
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 from hypothesis import given
@@ -11,7 +12,7 @@ from pytest import approx
 from sklearn.metrics import average_precision_score, ndcg_score, roc_auc_score
 
 import biggae
-from biggae.evaluation.baselines import AdamicAdar
+from biggae.evaluation.baselines import AdamicAdar, ItemNeighbours
 from biggae.evaluation.text import render
 from biggae.metrics import estimates, protocols
 from biggae.metrics.heldout import HeldOut
@@ -160,3 +161,34 @@ def test_given_negatives_follow_the_open_graph_benchmark(tmp_path, monkeypatch, 
     else:
         pooled = evaluator("ogbl-collab").eval({"y_pred_pos": positive, "y_pred_neg": negative})
         assert 0 < found["hits@50_given"] == approx(pooled["hits@50"])
+
+
+def test_item_neighbours_coverage_and_popularity_equal_dense_maths(graphs, runs):
+    graph = graphs["two-sided"]
+    train, (users, items) = (
+        graph.adjacency("train"),
+        (np.arange(s.start, s.stop) for s in graph.sides),
+    )
+    a = train.rows(users).toarray()[:, items]
+    products = a.T / a.sum(axis=1).clip(min=1) ** 0.5 @ a
+    lengths = products.diagonal().clip(min=1e-9) ** 0.5
+    cosines = products / np.outer(lengths, lengths) * (1 - np.eye(len(items)))
+    few = np.count_nonzero(cosines, axis=0) <= 32  # for these, no tie decides who is kept
+    scorer, expected = ItemNeighbours(train, graph.sides[1]), (a @ cosines)[:, few]
+    assert few.sum() > 50 and scorer.matrix(users, items[few]).numpy() == approx(expected, abs=1e-5)
+    assert scorer.pairs(users.repeat(few.sum()), np.tile(items[few], len(users))) == approx(
+        expected.ravel(), abs=1e-5
+    )
+
+    found = biggae.evaluate(runs["two-sided"], k=1)
+    popular, degrees = found["baselines"]["preferential_attachment"], np.sort(a.sum(axis=0))
+    assert degrees[-4] <= popular["popularity@1"] <= degrees[-1]
+    assert popular["coverage@1"] <= 4 / len(items) < found["test"]["coverage@1"] / 3
+
+
+def test_an_auc_below_chance_gets_a_warning(runs, tmp_path):
+    biggae.embed(runs["two-sided"], path := tmp_path / "z.parquet", edges="train")
+    table = pq.read_table(path).to_pandas()
+    table["embedding"] *= np.where(table.side == "src", -1, 1)
+    assert "below chance" in render(biggae.evaluate(runs["two-sided"], embeddings=table))
+    assert "below chance" not in render(biggae.evaluate(runs["bare"]))

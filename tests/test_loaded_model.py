@@ -18,16 +18,17 @@ from pytest import approx
 import biggae
 from biggae.graph.ids import find_ids, find_sorted
 from biggae.nn.dense import DenseReference
+from biggae.runs import embedding
 from biggae.runs.folder import Run
-from biggae.serving import embedding
 from examples.serve import server_for
 from tests.helpers import cli, communities, files_in, finish, refusal, start
 
 PAIRS = [(1, 2), (5, 9), (9, 5)]
+FILTERED = {"history": [(999, 4), (5, 6)], "where": "label=3", "explain": True, "popularity": 0.5}
 
 
 @pytest.mark.parametrize("exported", [False, True])
-@pytest.mark.parametrize("kind", ["weighted", "two-sided"])
+@pytest.mark.parametrize("kind", ["weighted", "two-sided", "weighted pair"])
 def test_it_answers_as_the_commands_do(runs, tmp_path, kind, exported):
     run = source = runs[kind]
     if exported:
@@ -37,6 +38,8 @@ def test_it_answers_as_the_commands_do(runs, tmp_path, kind, exported):
         (model.recommend([8, 5], top=3), biggae.recommend, {"ids": [8, 5], "top": 3}),
         (model.recommend(), biggae.recommend, {}),
         (model.recommend(overall=9), biggae.recommend, {"overall": 9}),
+        (model.similar([8], top=3), biggae.similar, {"id": [8], "top": 3}),
+        (model.recommend(**FILTERED), biggae.recommend, FILTERED),
         (model.score(PAIRS), biggae.score, {"pairs": PAIRS}),
         (model.match(), biggae.match, {}),
         (model.embeddings(), biggae.embed, {}),
@@ -93,7 +96,7 @@ def test_mistakes_with_a_model_folder(runs, tmp_path):
     assert "no part of a MODEL" in refusal(
         "export", runs["bare"], "-o", runs["bare"], "--overwrite"
     )
-    assert "needs the RUN" in refusal("recommend", folder, "-o", out, "--edges=train")
+    assert "need the RUN" in refusal("recommend", folder, "-o", out, "--edges=train")
     assert "is a MODEL" in refusal("evaluate", folder)
     with (folder / "embeddings.npy").open("r+b") as file:
         file.seek(500)
@@ -106,7 +109,12 @@ def test_the_example_serves_it_on_loopback(runs):
     with server_for(model, 0) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         url = f"http://127.0.0.1:{server.server_port}/?top=3&id="
-        assert json.load(browser.open(url + "5")) == model.recommend([5], top=3).to_pylist()
+        assert (
+            json.load(browser.open(url + "5"))
+            == model.recommend([5], top=3, explain=True).to_pylist()
+        )
+        visitor = json.load(browser.open(url + "&seen=8&seen=16&where=id=7"))
+        assert [(row["src"], row["dst"]) for row in visitor] == [("visitor", 7)]
         with pytest.raises(HTTPError) as refused:
             browser.open(url + "ghost")
         assert refused.value.code == 400 and "'ghost'" in json.load(refused.value)["error"]

@@ -12,6 +12,7 @@ import biggae
 from biggae.ops import propagation
 from biggae.runs.folder import Run
 from tests.helpers import (
+    assert_learned,
     cli,
     communities,
     embedded_bytes,
@@ -40,10 +41,8 @@ from tests.encoders import Attention, Convolution, Spy  # noqa: E402
 )
 def test_it_learns(graphs, tmp_path, encoder, kind, flags):
     biggae.train(graphs[kind].path, tmp_path, encoder=encoder, dim=16, steps=60, **flags)
-    found = biggae.evaluate(tmp_path, encoder=encoder)
-    losses = [row["loss"] for row in Run.open(tmp_path).metrics()[1:]]
-    assert losses[-1] < 0.9 * losses[0]
-    assert found["val"]["auc"] > 0.7 and found["test"] != found["baselines"]["untrained"]
+    assert_learned(tmp_path, encoder)
+    assert biggae.evaluate(tmp_path, encoder=encoder)["test"]["edges"]
     assert len(biggae.load(tmp_path, encoder=encoder).recommend([3], top=4)) == 4
 
 

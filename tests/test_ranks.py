@@ -12,7 +12,15 @@ from torch.testing import assert_close
 import biggae
 from biggae.runs.folder import Run
 from biggae.training.ranks import Ranks
-from tests.helpers import embedded_bytes, finish, prepared, start, torchrun, trainer_for
+from tests.helpers import (
+    assert_learned,
+    embedded_bytes,
+    finish,
+    prepared,
+    start,
+    torchrun,
+    trainer_for,
+)
 from tests.rank_worker import FLAGS, PRESETS, gradients_of
 
 
@@ -93,7 +101,7 @@ def test_two_agents_train_as_two_machines(graphs, tmp_path):
     flags = graphs["dense"].path, "-o", tmp_path, "--dim=16", "--steps=20", "--device=cpu"
     agents = [start(*launcher.split(), *flags) for _ in range(2)]
     assert "".join(finish(agent).stderr for agent in agents).count("2 rank(s) on cpu") == 1
-    assert biggae.evaluate(tmp_path)["test"]["auc"] > 0.75
+    assert_learned(tmp_path)
 
 
 def test_ranks_that_see_different_graphs_are_refused(graphs, tmp_path):

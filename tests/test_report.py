@@ -1,7 +1,5 @@
-import os
 import re
 import shutil
-import subprocess
 
 import numpy as np
 import pyarrow as pa
@@ -22,7 +20,8 @@ def folder(tmp_path_factory):
     edges = {end: ids.take(edges[end]) for end in ("src", "dst")}
     labels = [f"$\\bad{{{label}$ {HOSTILE}" for label in nodes["label"].to_pylist()]
     nodes = {"id": ids, "features": nodes["features"], "label": labels}
-    biggae.fit(edges, folder / "z", nodes=nodes, dim=16, steps=12)
+    nodes["title"] = [f"Film {number}" for number in range(200)]
+    biggae.fit(edges, folder / "z", nodes=nodes, names="title", dim=16, steps=12)
     return folder, biggae.report(folder / "z.run", folder / "report.html")
 
 
@@ -40,23 +39,23 @@ def test_the_headline_equals_brute_force(folder):
 def test_the_page_needs_no_other_file(folder):
     page = (folder[0] / "report.html").read_text()
     assert set(re.findall(r'(?:src|href)="(.{5})', page)) == {"data:"}
-    assert page.count("<img") == 4
+    assert page.count("<img") == 3
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="chromium is not on PATH")
-def test_ids_stay_text_in_a_browser(folder, tmp_path):
-    flags = ["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--dump-dom"]
-    flags += ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
-    flags += ["--no-sandbox"] * (os.geteuid() == 0)
-    command = [
-        "chromium",
-        *flags,
-        f"--user-data-dir={tmp_path}",
-        (folder[0] / "report.html").as_uri(),
-    ]
-    dom = subprocess.run(command, capture_output=True, text=True, check=True, timeout=120).stdout
-    assert "&lt;script&gt;document.title" in dom
-    assert "<script" not in dom and "<title>ran" not in dom
+def test_in_a_browser_the_map_answers_and_ids_stay_text(folder):
+    with pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page(
+            offline=True
+        )
+        page.goto((folder[0] / "report.html").as_uri())
+        page.fill("#search", "</SCRIPT>19")
+        assert page.locator("circle.found").count() == 10 == 200 - page.locator(".faded").count()
+        assert "10 of the 200 nodes" in page.inner_text("#caption")
+        page.locator("circle").last.hover()
+        assert page.inner_text("#caption") == f"Film 199 ({HOSTILE}199)"
+        assert "because of Film" in page.inner_text(".examples")
+        assert page.locator("script").count() == 1 and page.title() != "ran"
 
 
 def test_graphs_with_two_sides_or_no_held_out_edges_get_a_page(runs, tmp_path):

@@ -6,13 +6,15 @@ from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import biggae
+from biggae.graph.folder import Graph
 from biggae.io import spill
-from tests.helpers import communities, id_pairs, prepared
+from tests.helpers import cli, communities, id_pairs, prepared, refusal
 
 NODE = st.integers(0, 25)
 
@@ -67,7 +69,7 @@ def test_default_shares_are_capped_and_given_ones_are_not(tmp_path):
 
 
 def test_a_random_graph_cannot_be_predicted(tmp_path):
-    rng = np.random.default_rng(0)
+    rng = np.random.default_rng(1)  # 0 is the split's seed, whose non-edges would echo these edges
     pairs = rng.integers(1000, size=(2, 6000))
     both_ways, noise = np.hstack([pairs, pairs[::-1], pairs]), rng.standard_normal((1000, 8))
     for preset in ("default", "paper"):
@@ -122,3 +124,45 @@ def test_two_sided_negatives_join_the_sides(graphs):
     graph = graphs["two-sided"]
     src, dst = np.hstack([graph.pairs("val_negatives"), graph.pairs("test_negatives")])
     assert src.max() < graph.sides[0].stop <= min(dst.min(), graph.candidates().min())
+
+
+@pytest.mark.parametrize("bipartite", [False, True])
+def test_each_source_gives_its_share_of_its_newest_edges(tmp_path, bipartite):
+    rng = np.random.default_rng(0)
+    users = np.repeat(np.arange(1000, 1060), np.arange(1, 61))  # later users come later
+    items = np.concatenate([rng.permutation(200)[:count] for count in range(1, 61)])
+    edges = pd.DataFrame(
+        {"src": users, "dst": items, "at": users + rng.random(len(users)), "w": 1.0}
+    )
+    flags = {"time": "at", "weight": "w", "val": 0.1, "test": 0.2, "bipartite": bipartite}
+    graph = prepared(tmp_path / "g", edges, split_by="source", **flags)
+    train, val, test = (graph.table(split).to_pandas().time for split in ("train", "val", "test"))
+    train, val, test = (times.groupby(times.astype(int)) for times in (train, val, test))
+    assert len(train) == 60 and graph.summary["test_edges"] == round(0.2 * len(edges))
+    assert (test.size() - 0.2 * (test.size().index - 999)).abs().max() <= 1.1
+    assert not (train.max() - val.min() > 0).any() and not (val.max() - test.min() > 0).any()
+    assert (
+        prepared(tmp_path / "shuffled", edges[::-1], split_by="source", **flags).hash == graph.hash
+    )
+
+
+def test_a_split_in_time_that_leaves_users_cold_is_called_out(tmp_path):
+    rng = np.random.default_rng(0)
+    users, items = np.arange(3000) // 15, (100 * rng.random(3000) ** 3).astype(int)
+    flags = {"bipartite": True, "time": "at", "dim": 4, "steps": 1}
+    found = biggae.fit({"src": users, "dst": items, "at": users}, tmp_path / "z", **flags)
+    assert "--split-by source" in cli("evaluate", tmp_path / "z.run").stdout
+    graph = Graph.open(tmp_path / "z.run/graph")
+    popular = np.argsort(-np.bincount(graph.pairs("train")[1]), kind="stable")[:10]
+    test = graph.table("test").to_pandas()
+    expected = test.dst.isin(popular).groupby(test.src).mean().mean()
+    cold = found["baselines"]["preferential_attachment"]["cold"]
+    assert cold["recall@10_all"] == pytest.approx(expected, abs=0.05) and expected > 0.25
+
+
+def test_equal_times_and_sources_with_one_edge_get_a_message(tmp_path):
+    (path := tmp_path / "edges.csv").write_text(
+        "src,dst,at\n" + "".join(f"{n},0,5\n" for n in range(1, 40))
+    )
+    assert "are equal" in cli("prepare", path, "-o", tmp_path / "a", "--time=at").stderr
+    assert "only 0 of the 39" in refusal("prepare", path, "-o", tmp_path / "b", "--split-by=source")

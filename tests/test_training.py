@@ -3,17 +3,22 @@ import os
 
 import numpy as np
 import pytest
+from sklearn.metrics import ndcg_score
 
 import biggae
 from biggae.config import TrainSettings
+from biggae.metrics.heldout import HeldOut
 from biggae.recipes.plan import Shape
 from biggae.recipes.presets import resolve
 from biggae.runs.checkpoints import Progress
+from biggae.runs.embedding import EmbeddingCache
 from biggae.runs.folder import Run
+from biggae.sampling.batches import POOL_WORTH
 from biggae.training.loop import count_staleness
 from biggae.training.trainer import prefetched
 from tests.helpers import (
     SAMPLERS,
+    assert_learned,
     cli,
     communities,
     embedded_bytes,
@@ -22,6 +27,7 @@ from tests.helpers import (
     read_embeddings,
     real,
     start,
+    trainer_for,
 )
 
 
@@ -30,9 +36,7 @@ from tests.helpers import (
 @pytest.mark.parametrize("kind", ["dense", "bare", "weighted", "two-sided"])
 def test_every_model_learns(graphs, tmp_path, preset, model, kind):
     biggae.train(graphs[kind].path, tmp_path, preset=preset, model=model, dim=16, steps=100)
-    losses = [row["loss"] for row in Run.open(tmp_path).metrics()[1:]]
-    assert np.mean(losses[-2:]) < np.mean(losses[:2])
-    assert biggae.evaluate(tmp_path)["test"]["auc"] > 0.7
+    assert_learned(tmp_path)
 
 
 @pytest.mark.parametrize("preset", ["default", "paper"])
@@ -96,6 +100,45 @@ def test_the_last_step_of_the_budget_is_validated(edges):
     assert plan.validates_at(plan.step_budget)
 
 
+@pytest.mark.parametrize("edges", [5000, 900_000, 50_000_000])
+def test_more_ranks_share_the_budget(edges):
+    one, four = (resolve(TrainSettings(), Shape(edges // 5, edges, ranks=n)) for n in (1, 4))
+    assert four.step_budget * four.batch_size <= 0.3 * one.step_budget * one.batch_size
+
+
+@pytest.mark.parametrize("kind", ["bare", "two-sided"])
+def test_weighted_pools_estimate_a_sum_over_all_nodes(graphs, kind):
+    source = trainer_for(graphs[kind], {"negatives": 8, "hub_negatives": 8}, dim=4).source
+    batches, degrees = map(source.batch, range(300)), graphs[kind].adjacency("train").degrees
+    sums = [
+        [
+            weights.numpy() @ degrees[batch.seen.nodes[pool]] ** 2
+            for pool, weights in zip(batch.pools, batch.pool_weights, strict=True)
+        ]
+        for batch in batches
+    ]
+    expected = [POOL_WORTH * np.mean(degrees[s.start : s.stop] ** 2) for s in graphs[kind].sides]
+    assert np.mean(sums, axis=0) == pytest.approx(expected, rel=0.05)
+
+
+@pytest.mark.parametrize("kind", ["dense", "two-sided"])
+def test_validations_ndcg_is_that_of_the_whole_ranking(graphs, tmp_path, monkeypatch, kind):
+    monkeypatch.setattr("biggae.training.validation.SHORTLIST", 200)
+    biggae.train(graphs[kind].path, tmp_path, dim=17, steps=4)
+    graph, run = graphs[kind], Run.open(tmp_path)
+    z, held = EmbeddingCache(run)("train").numpy(), HeldOut.of(graph, "val")
+    relevant, seen = np.zeros((2, len(z), len(z)), bool)
+    relevant[*held.edges] = relevant[*held.edges[::-1]] = True
+    seen[*graph.pairs("train")] = seen[*graph.pairs("train")[::-1]] = True
+    scores = np.where(seen | np.eye(len(z), dtype=bool) | ~seen.any(axis=0), -1e9, z @ z.T)
+    askers, others = (
+        np.flatnonzero(relevant[: graph.sides[0].stop].any(axis=1)),
+        graph.sides[-1].start,
+    )
+    expected = ndcg_score(relevant[askers, others:], scores[askers, others:], k=20)
+    assert run.progress.kept["ndcg"] == pytest.approx(expected, abs=1e-4)
+
+
 def test_it_says_when_the_last_step_was_not_validated(graphs, tmp_path):
     command = "train", graphs["bare"].path, "-o", tmp_path, "--dim=8", "--batch-size=16"
     every = cli(*command, "--steps=1").stderr.split("make --steps a multiple of ")[1].split()[0]
@@ -124,5 +167,5 @@ def test_prefetching_keeps_the_order_and_passes_errors_on():
 def test_cora(tmp_path, preset, floor):
     edges, nodes = real("cora/edges.parquet"), real("cora/nodes.parquet")
     found = biggae.fit(edges, tmp_path / "z.parquet", nodes=nodes, preset=preset)
-    assert found["test"]["auc"] > floor
+    assert found["test"]["auc"] > max(floor, found["baselines"]["untrained"]["auc"] + 0.015)
     assert found["labels"]["probe_accuracy"] > 0.7

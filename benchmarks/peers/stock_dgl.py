@@ -17,7 +17,7 @@ from benchmarks.peers.inputs import DIM, FANOUT, HIDDEN, LR, features, training_
 
 
 class StockDgl:
-    negatives = "1 per edge"
+    negatives, sampled_hops = "1 per edge", 2
 
     def __init__(self, graph: Path, nodes: Path, batch_size: int, seed: int = 0) -> None:
         torch.manual_seed(seed)
@@ -26,8 +26,11 @@ class StockDgl:
         both_ways = dgl.graph((torch.cat([src, dst]), torch.cat([dst, src])), num_nodes=count)
         self.graph = dgl.add_self_loop(both_ways)
         self.graph.ndata["x"] = features(nodes)
+        if self.sampled_hops == 1:
+            propagate = GraphConv(1, 1, weight=False, bias=False)
+            self.graph.ndata["x"] = propagate(self.graph, self.graph.ndata["x"])
         sampler = dataloading.as_edge_prediction_sampler(
-            dataloading.NeighborSampler([FANOUT] * 2, prefetch_node_feats=["x"]),
+            dataloading.NeighborSampler([FANOUT] * self.sampled_hops, prefetch_node_feats=["x"]),
             negative_sampler=dataloading.negative_sampler.Uniform(1),
         )
         self.batch_size = min(batch_size, 2 * len(src))
@@ -76,3 +79,13 @@ class StockDgl:
                 result[outputs[0] : outputs[-1] + 1] = part if layer is head else part.relu()
             h = result
         return h
+
+
+class PrecomputedDgl(StockDgl):
+    """As biggae does with dense features: ÂX is computed once, so one hop is sampled."""
+
+    sampled_hops = 1
+
+    def _encode(self, blocks: list, x: Tensor) -> tuple[Tensor, ...]:
+        first = self.layers[0].get_parameter("weight")
+        return self.layers[1](blocks[-1], (x @ first).relu()).chunk(2, dim=1)

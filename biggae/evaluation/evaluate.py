@@ -42,8 +42,7 @@ def evaluate_run(matrices: EmbeddingCache, ks: list[int], embeddings: Any = None
             found = result["baselines"][name] = protocols.judge(baseline, ks)
             if lost := _clearly_higher(found, model):
                 result["loses_to"][name] = lost
-    decoder = run.plan.decoder if own else None
-    return result | {"labels": probe_labels(graph, scorer.retriever.z), "decoder": decoder}
+    return result | {"labels": probe_labels(graph, scorer.retriever.z), "decoder": run.plan.decoder}
 
 
 def baselines(matrices: EmbeddingCache) -> Iterator[tuple[str, Scorer]]:

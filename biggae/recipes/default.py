@@ -15,6 +15,7 @@ from biggae.recipes.base import Recipe, as_asked, between, fanouts_of
 from biggae.recipes.plan import Plan, Shape
 
 MAX_DEFAULT_TABLE_NODES = 4_000_000  # past this, a graph with features gets no table beside them
+SMALL_EDGES = 250_000
 USUAL_EDGES = 2000 * 4096  # trained on by all ranks together, unless a table needs more
 
 
@@ -26,30 +27,24 @@ class DefaultRecipe(Recipe):
             )
 
     def plan(self, settings: TrainSettings, shape: Shape) -> Plan:
-        featured, small = shape.feature_width > 0, shape.edges <= 250_000
-        dim = settings.dim or (256 if small and featured else 128 if shape.nodes <= 500_000 else 64)
+        featured, dim = shape.feature_width > 0, settings.dim or _width(shape)
         popularity = dim >= 4
         free = dim - popularity
         table = not featured or (
             not settings.no_table and shape.nodes <= MAX_DEFAULT_TABLE_NODES and free >= 2
         )
-        large_table, lr = (
-            table and shape.edges >= 50_000,
-            0.01 if settings.lr is None else settings.lr,
-        )
+        large_table = table and shape.edges >= 50_000
         most = 8192 if table and shape.edges >= 500_000 else 4096
         batch_size = settings.batch_size or between(1, shape.edges // (4 * shape.ranks), most)
         epoch = math.ceil(shape.edges / (batch_size * shape.ranks))
         usual = max(200, USUAL_EDGES // (max(batch_size, 4096) * shape.ranks))
-        hops = (20, 10) if small else (10,) if table else (10, 5)
-        if not featured:
-            hops = (20,) if large_table and shape.nodes <= 500_000 else (10,)
+        lr = 0.01 if settings.lr is None else settings.lr
         return Plan(
             **as_asked(settings, shape),
             dim=dim,
             hidden=0,
             table_width=0 if not table else free // 2 if featured else free,
-            fanouts=fanouts_of(settings, hops),
+            fanouts=fanouts_of(settings, _fanouts(shape, table)),
             batch_size=batch_size,
             negatives=256,
             lr=lr,
@@ -63,7 +58,7 @@ class DefaultRecipe(Recipe):
             popularity=popularity,
             temperature=0.1,
             smoothing=128 if table else 0,
-            table_temperature=round(min(0.2, max(0.1, 0.2 * math.sqrt(20_000 / shape.edges))), 2),
+            table_temperature=_table_temperature(shape),
             own_weight=0.2,
             hub_negatives=256 if large_table else 0,
         )
@@ -88,3 +83,27 @@ class DefaultRecipe(Recipe):
     def fill_table(self, table: Tensor, generator: torch.Generator) -> None:
         bound = math.sqrt(3 / table.shape[1])  # rows of about unit length
         table.uniform_(-bound, bound, generator=generator)
+
+
+def _is_rich(shape: Shape) -> bool:
+    """Whether many nodes have enough edges each to place them finely, in a table that is cheap."""
+    return shape.mean_degree >= 16 and 20_000 <= shape.nodes <= 200_000
+
+
+def _width(shape: Shape) -> int:
+    if _is_rich(shape) or (shape.feature_width and shape.edges <= SMALL_EDGES):
+        return 256
+    return 128 if shape.nodes <= 500_000 else 64
+
+
+def _fanouts(shape: Shape, table: bool) -> tuple[int, ...]:
+    if not shape.feature_width:
+        return (20,) if shape.edges >= 50_000 and shape.nodes <= 500_000 else (10,)
+    return (20, 10) if shape.edges <= SMALL_EDGES else (10,) if table else (10, 5)
+
+
+def _table_temperature(shape: Shape) -> float:
+    """With few edges, a sharp softmax memorises them and spoils the smoothed start."""
+    if _is_rich(shape):
+        return 0.085
+    return round(min(0.2, max(0.1, 0.2 * math.sqrt(20_000 / shape.edges))), 2)

@@ -144,6 +144,7 @@ class Loop:
             self._best_is_saved = False
 
     def _checkpoint(self) -> None:
+        self.progress.finished = is_done(self.progress, self.plan, self._steps)
         with self.clock.saving():
             if self.run:
                 self._save(self.run.checkpoints)
@@ -160,7 +161,6 @@ class Loop:
         if progress.step not in checkpoints.steps():
             checkpoints.save_weights(progress.step, weights)
         progress.seconds, progress.asked_steps = self._seconds(), self._steps
-        progress.finished = is_done(progress, self.plan, self._steps)
         checkpoints.save_state(progress, self.trainer.optimiser_state())
         checkpoints.prune()
         self._best_is_saved = True

@@ -1,0 +1,47 @@
+"""The path that a GPU takes, on a stand-in that notices a tensor in the wrong place."""
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from biggae.config import TrainSettings
+from biggae.runs.folder import Run
+from biggae.training.train import train_run
+from tests.stand_in import DEVICE, standing_in
+
+
+def test_the_stand_in_refuses_what_a_gpu_refuses():
+    with standing_in(0):
+        there = torch.ones(3, device=DEVICE)
+        assert (there + torch.ones(3).to(DEVICE)).cpu().tolist() == [2, 2, 2]
+        with pytest.raises(RuntimeError, match="two devices"):
+            there + torch.ones(3)
+        with pytest.raises((RuntimeError, TypeError)):
+            there.numpy()
+
+
+@pytest.mark.parametrize("free_bytes", [0, 2**40], ids=["graph on the host", "graph on the device"])
+@pytest.mark.parametrize(
+    ("kind", "preset"),
+    [
+        ("weighted", "default"),
+        ("sparse", "default"),
+        ("two-sided", "default"),
+        ("dense", "paper"),
+        ("bare", "paper"),
+    ],
+)
+def test_training_there_equals_training_here(graphs, tmp_path, kind, preset, free_bytes):
+    def train(name, steps):
+        settings = TrainSettings(preset=preset, model="vgae", dim=9, sampler="torch", steps=steps)
+        changes = {"hub_negatives": 8} if preset == "default" else {}
+        train_run(graphs[kind], tmp_path / name, settings, changes=changes)
+
+    train("here", 4)
+    with standing_in(free_bytes):
+        train("there", 2)
+        train("there", 4)
+    here, there = (Run.open(tmp_path / name).checkpoints for name in ("here", "there"))
+    assert_close(there.weights(4), here.weights(4), atol=1e-4, rtol=1e-3)
+    with pytest.raises(AssertionError):
+        assert_close(there.weights(4), there.weights(0), atol=1e-4, rtol=1e-3)

@@ -1,0 +1,260 @@
+"""Filters, similar nodes, visitors and reasons."""
+
+import csv
+import json
+import re
+import shlex
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from pytest import approx
+from sklearn.metrics.pairwise import cosine_similarity
+
+import biggae
+from biggae.serving import links
+from tests.helpers import ROOT, cli, communities, prepared, refusal
+
+KINDS = ["weighted", "two-sided", "weighted pair", "two-sided pair"]
+IDS = st.integers(0, 150)
+
+
+@pytest.fixture(scope="module")
+def models(runs):
+    return {kind: biggae.load(runs[kind]) for kind in KINDS}
+
+
+def pairs_of(table):
+    return list(zip(table["src"].to_pylist(), table["dst"].to_pylist(), strict=True))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@given(
+    asker=st.integers(0, 60),
+    candidates=st.none() | st.sets(IDS, min_size=60),
+    labels=st.sets(st.integers(0, 7)),
+    excluded=st.sets(IDS, max_size=40),
+    top=st.integers(1, 30),
+)
+def test_a_filter_equals_filtering_the_whole_ranking(
+    models, kind, asker, candidates, labels, excluded, top
+):
+    model, exclude = models[kind], [(asker, node) for node in excluded]
+    known = model.directory.labels(
+        model.known.neighbours(model.directory.require(pa.array([asker]), None)[1])[1],
+        model.directory.ends[1],
+    )
+    allowed = [
+        node
+        for node in (range(200) if candidates is None else candidates)
+        if node not in excluded | set(known.ids.to_pylist())
+        and (node % 8 in labels or not labels)
+        and (node != asker or model.directory.bipartite)
+    ]
+    scores = model.score([(asker, node) for node in [0, *allowed]])["score"].to_pylist()[1:]
+    where, listed = [f"label={label}" for label in labels], candidates and list(candidates)
+    found = model.recommend(
+        [asker], top=top, candidates=listed, where=where, exclude=exclude or None
+    )
+    assert set(found["dst"].to_pylist()) <= set(allowed)
+    assert found["score"].to_pylist() == approx(sorted(scores, reverse=True)[:top], abs=1e-4)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_approximate_search_filters_before_the_cut(models, kind, monkeypatch):
+    model = models[kind]
+    flags = {
+        "where": {"label": [1, 2, 3]},
+        "exclude": pairs_of(model.recommend(top=2)),
+        "popularity": 0.5,
+    }
+    exact = model.recommend(**flags)
+    monkeypatch.setattr(links, "EXACT_TO_SCORES", 0)
+    found = model.recommend(**flags)
+    assert len(found) == len(exact) and set(found["dst"].to_numpy() % 8) == {1, 2, 3}
+    assert not set(pairs_of(found)) & set(flags["exclude"])
+    assert len(set(pairs_of(found)) & set(pairs_of(exact))) > 0.9 * len(exact)
+    visitors = [(1000 + n, item) for n in range(50) for item in (n, n + 8)]
+    assert len(model.recommend(history=visitors)) == 500 and len(model.similar(top=2)) > 300
+
+
+def test_the_best_pairs_overall_are_filtered_too(models):
+    model = models["weighted"]
+    everything = model.recommend(where="label=3", top=200).to_pandas()
+    everything = everything[(everything.src % 8 != 3) | (everything.src < everything.dst)]
+    found = model.recommend(where="label=3", overall=30)
+    assert set(found["dst"].to_numpy() % 8) == {3}
+    assert found["score"].to_pylist() == approx(everything.score.nlargest(30).tolist())
+
+
+def test_where_reads_any_column_of_the_node_table(tmp_path):
+    numbers = np.arange(200)
+    nodes = {"id": numbers[::-1], "year": 2000 + numbers[::-1] % 3, "stock": numbers[::-1] < 50}
+    nodes |= {
+        "sku": [f"s{n}" for n in numbers[::-1]],
+        "tags": [["a", f"t{n % 5}"] for n in numbers[::-1]],
+    }
+    biggae.fit(communities()[0], tmp_path / "z", nodes=nodes, features="year", dim=8, steps=1)
+    model = biggae.load(biggae.export(tmp_path / "z.run", tmp_path / "model")["output"])
+    for where, expected in (
+        ("sku=s7", {7}),
+        (["stock=true", "year=2001"], {n for n in range(50) if n % 3 == 1}),
+        ({"tags": "t2", "stock": False}, set(range(52, 200, 5))),
+    ):
+        assert set(model.similar([0], top=200, where=where)["dst"].to_pylist()) == expected
+    command = "recommend", tmp_path / "z.run", "-o", tmp_path / "links", "--where"
+    assert "'colour'" in refusal(*command, "colour=red")
+    assert "'s7x'" in (message := refusal(*command, "sku=s7x")) and "'s7'" in message
+    assert "'soon'" in refusal(*command, "year=soon") and "COL=VALUE" in refusal(*command, "year")
+    assert "no node is left" in refusal(*command, "sku=s70", "--where", "stock=true")
+
+
+def test_unknown_ids_are_named(runs, tmp_path):
+    (ids := tmp_path / "ids.txt").write_text("5\nghost\n")
+    (pairs := tmp_path / "pairs.csv").write_text("src,dst\n5,6\n5,ghost\n")
+    command = "recommend", runs["bare"], "-o", tmp_path / "links"
+    assert "'ghost'" in refusal(*command, "--candidates", ids)
+    assert "'ghost'" in refusal(*command, "--history", pairs)
+    found = cli(*command, "--exclude", pairs)
+    assert found.status == 0 and "'ghost'" in found.stderr
+    assert "an input" in refusal(*command, "--exclude", tmp_path / "links")
+
+
+def test_dropped_rows_are_mentioned_until_they_are_excluded(tmp_path):
+    pq.write_table(communities()[0], edges := tmp_path / "edges.parquet")
+    biggae.fit(edges, tmp_path / "z", weight="strength", min_weight=1, dim=8, steps=1)
+    command, rows = (
+        ("recommend", tmp_path / "z.run", "-o", tmp_path / "links"),
+        set(pairs_of(pq.read_table(edges))),
+    )
+    assert "--exclude" in cli(*command).stderr and rows & set(
+        pairs_of(pq.read_table(tmp_path / "links"))
+    )
+    assert "may come back" not in cli(*command, "--exclude", edges).stderr
+    assert not (rows | {pair[::-1] for pair in rows}) & set(
+        pairs_of(pq.read_table(tmp_path / "links"))
+    )
+
+
+@pytest.mark.parametrize(("kind", "side"), [("weighted", None), ("two-sided pair", "dst")])
+def test_similar_is_the_cosine_without_popularity(models, kind, side):
+    z = np.array(models[kind].embeddings(side=side)["embedding"].to_pylist())
+    cosines = cosine_similarity(z[:, :-1]) - 9 * np.eye(len(z))
+    found = models[kind].similar([4], side=side, top=5)
+    assert found.column_names == ["src", "dst", "score", "rank"]
+    assert found["dst"].to_pylist() == np.argsort(-cosines[4])[:5].tolist()
+    assert found["score"].to_pylist() == approx(np.sort(cosines[4])[:-6:-1], abs=1e-5)
+
+
+@pytest.mark.parametrize("popularity", [0, 0.5, 3])
+def test_popularity_scales_the_last_coordinates_product(models, popularity):
+    z = models["weighted"].z.numpy()
+    for flags in ({"top": 3}, {"overall": 10}, {"ids": [5]}):
+        found = models["weighted"].recommend(popularity=popularity, **flags)
+        products = z[found["src"].to_numpy()] * z[found["dst"].to_numpy()]
+        assert found["score"].to_numpy() == approx(
+            products[:, :-1].sum(1) + popularity * products[:, -1], abs=1e-4
+        )
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("visitor", ["new", 9999])
+def test_a_visitor_gets_what_is_like_its_history(models, kind, visitor):
+    history = [3, 11, 19, 27, 35]
+    found = models[kind].recommend(history=[(visitor, node) for node in history], explain=True)
+    assert found["src"].to_pylist() == [visitor] * 10 and not set(history) & set(
+        found["dst"].to_pylist()
+    )
+    assert np.mean(found["dst"].to_numpy() % 8 == 3) >= 0.7
+    assert {node for nodes in found["because"].to_pylist() for node in nodes} <= set(history)
+    again = models[kind].recommend(
+        history=[(visitor, n) for n in history], exclude=pairs_of(found)[:4]
+    )
+    assert pairs_of(again)[:6] == pairs_of(found)[4:]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_known_node_keeps_its_edges_and_gains_those_of_its_history(models, kind):
+    model, usual = models[kind], models[kind].recommend([5], explain=True)
+    same = model.recommend(history=[(5, usual["because"][0][0].as_py())], popularity=1)
+    assert pairs_of(same) == pairs_of(usual)
+    assert same["score"].to_numpy() == approx(usual["score"].to_numpy(), abs=1e-4)
+    moved = model.recommend(history=[(149, node) for node in range(2, 120, 8)], top=5)
+    assert np.mean(moved["dst"].to_numpy() % 8 == 2) > 0.5
+
+
+def test_the_papers_visitor_is_its_last_layer_over_the_history(graphs, tmp_path):
+    biggae.train(graphs["dense"].path, tmp_path, preset="paper", steps=5)
+    model = biggae.load(tmp_path)
+    own, z = model.known.neighbours(np.array([9]))[1], model.z.numpy()
+    found = model.recommend(history=[("new", node) for node in own])
+    without_loop = z[9] - model.sums.messages[9] / (len(own) + 1)
+    assert found["score"].to_numpy() == approx(z[found["dst"].to_numpy()] @ without_loop, abs=1e-5)
+    assert "has none" in refusal("recommend", tmp_path, "-o", tmp_path / "links", "--popularity=0")
+
+
+@pytest.mark.parametrize("kind", ["two-sided", "two-sided pair"])
+def test_without_its_reasons_an_answers_score_falls(runs, graphs, models, tmp_path, kind):
+    """Beside the fall without as many other edges, since any removal moves a score."""
+    graph, model = graphs["two-sided"], models[kind]
+    users = {"id": graph.ids(graph.sides[0])}
+    ends = np.hstack([graph.pairs(split) for split in ("train", "val", "test")])
+    edges = {
+        (graph.ids(graph.sides[0])[u].as_py(), v - graph.sides[1].start) for u, v in ends.T.tolist()
+    }
+    answers = model.recommend(list(range(25)), top=1, explain=True)
+    reasons = {(row["src"], node) for row in answers.to_pylist() for node in row["because"]}
+    assert len(reasons) > 50 and reasons <= edges
+    others = {e for u in range(25) for e in sorted(e for e in edges - reasons if e[0] == u)[:3]}
+
+    def scores(own):
+        found = (own.recommend([u], candidates=[v], popularity=0) for u, v in pairs_of(answers))
+        return pa.concat_tables(found)["score"].to_numpy()
+
+    falls, tables = [], {"src_nodes": users, "dst_nodes": communities()[1]}
+    for name, removed in {"reasons": reasons, "others": others}.items():
+        other = prepared(tmp_path / name, sorted(edges - removed), bipartite=True, **tables)
+        falls.append(scores(model) - scores(biggae.load(runs[kind], graph=other.path)))
+    assert np.mean(falls[0] > 0) >= 0.75 and falls[0].mean() > 1.3 * max(0, falls[1].mean())
+
+
+def test_a_new_item_with_features_alone_is_recommended(runs, tmp_path):
+    edges, nodes = communities()
+    centre = np.mean(nodes["features"].to_pylist()[3::8], axis=0)
+    nodes = pa.concat_tables([nodes, pa.table({"id": [200], "features": [centre], "label": [8]})])
+    today = prepared(tmp_path / "today", edges, bipartite=True, dst_nodes=nodes)
+    found = biggae.load(runs["two-sided"], graph=today.path).recommend(where="label=8").to_pandas()
+    assert set(found.dst) == {200} and found.groupby(found.src % 8).score.mean().idxmax() == 3
+
+
+def test_the_prior_moves_the_odds(models):
+    usual, rare = (
+        models["weighted"].score([(1, 9)], prior=p)["probability"][0].as_py() for p in (None, 0.01)
+    )
+    assert rare / (1 - rare) == approx(usual / (1 - usual) / 99)
+
+
+def test_the_guides_commands_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    edges, rng = communities(rows=4000)[0], np.random.default_rng(0)
+    ratings = {"userId": edges["src"], "movieId": edges["dst"], "rating": rng.integers(1, 6, 4000)}
+    pa.csv.write_csv(pa.table(ratings | {"timestamp": rng.permutation(4000)}), "ratings.csv")
+    movies = {"movieId": range(200), "title": [f"=Film, {n}" for n in range(200)]}
+    movies |= {"genre": ["Horror", "Drama"] * 100, "in_stock": ["yes", "yes", "no", "yes"] * 50}
+    pa.csv.write_csv(pa.table(movies), "movies.csv")
+    for language, block in re.findall(
+        r"```(\w+)\n(.*?)```", (ROOT / "docs/guide.md").read_text(), re.S
+    ):
+        if language == "python":
+            exec(block, scope := {})
+        for line in block.replace("\\\n", "").splitlines() if language == "sh" else []:
+            found = cli(*shlex.split(line, comments=True)[1:])
+            assert found.status == 0, found.stderr
+    with open("links.csv", encoding="utf-8-sig") as file:  # noqa: PTH123
+        rows = list(csv.DictReader(file))
+    assert rows and all(int(row["dst"]) % 4 != 2 for row in rows)
+    assert json.loads(rows[0]["because_names"])[0].startswith("=Film, ")
+    assert set(scope["answers"]["dst"].to_numpy() % 4) == {0}
