@@ -5,7 +5,7 @@ export BIGGAE_DATA
 .PHONY: demo test lint gpu-check
 
 demo: .venv/.installed
-	$(BIN)/biggae dataset synthetic -o demo --nodes 5000
+	$(BIN)/biggae dataset synthetic -o demo --nodes 5000 --edges 6000 --communities 250 --features 1024
 	$(BIN)/biggae fit demo/edges.parquet --nodes demo/nodes.parquet -o demo/embeddings.parquet
 	@echo "The embeddings are in demo/embeddings.parquet"
 

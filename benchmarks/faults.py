@@ -21,14 +21,14 @@ from biggae.runs.checkpoints import Checkpoints
 RESULTS = Results("faults")
 HANG_SECONDS = 300
 KILLS = {  # (moment, ranks, threads): how many
-    ("prepare", 1, 1): 5,
-    ("embed", 1, 2): 5,
-    **{(moment, 1, threads): 14 for moment in ("step", "checkpoint") for threads in (1, 2)},
-    **{(moment, 2, threads): 6 for moment in ("step", "checkpoint") for threads in (1, 2)},
-    ("step", 3, 1): 3,
-    ("checkpoint", 3, 1): 3,
-    ("step", 3, 2): 2,
-    ("checkpoint", 3, 2): 2,
+    ("prepare", 1, 1): 4,
+    ("embed", 1, 2): 4,
+    **{
+        (moment, ranks, threads): count
+        for ranks, count in {1: 17, 2: 4, 3: 2}.items()
+        for moment in ("step", "checkpoint")
+        for threads in (1, 2)
+    },
 }
 # Each stage's output, and the file that shows that its work has begun.
 OUTPUTS = {"prepare": "graph", "train": "run", "embed": "z.parquet"}
@@ -74,7 +74,10 @@ class Job:
         else:
             process.communicate()
         for left in stages[stages.index(stage) + (self.ranks > 1) :]:
-            _finish(self._start(left, trial))
+            if left == "embed" != stage:
+                biggae.embed(trial / "run", trial / "z.parquet")  # which saves a start-up
+            else:
+                _finish(self._start(left, trial))
         outputs = {(job / "z.parquet").read_bytes() for job in (trial, self.folder / "whole")}
         return len(outputs) == 1 and self._weights("trial", self.steps) == self.weights
 

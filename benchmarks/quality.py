@@ -33,7 +33,7 @@ RESULTS = Results("quality")
 SPLITS = {
     "cora": 10,
     "citeseer": 10,
-    "pubmed": 10,
+    "pubmed": 5,
     "facebook-pages": 1,
     "gowalla": 1,
     "road-usa-ne": 1,

@@ -64,3 +64,14 @@ def test_a_folder_from_a_newer_version_is_refused(stored, kind):
     path.write_text(json.dumps(json.loads(path.read_text()) | {"version": 99}))
     assert "newer biggae" in refusal("evaluate", stored / "run")
     assert "newer biggae" in refusal("train", stored / "graph", "-o", stored / "run", "--overwrite")
+
+
+@pytest.mark.parametrize("folder", ["run", "model"])
+def test_a_stored_pair_decoder_gives_its_stored_answers(tmp_path, folder):
+    stored = shutil.copytree(FIXTURES / "model-1", tmp_path / "stored")
+    model, expected = biggae.load(stored / folder), pq.read_table(stored / "links.parquet")
+    found = model.recommend(top=3, explain=True, where="kind=a")
+    assert found.drop_columns("score").equals(
+        expected.drop_columns("score").cast(found.drop_columns("score").schema)
+    )
+    assert found["score"].to_numpy() == approx(expected["score"].to_numpy(), abs=1e-3)
