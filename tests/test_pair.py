@@ -1,6 +1,7 @@
 """`--decoder pair`, and the paths that it sees."""
 
 import json
+import shutil
 from itertools import combinations
 
 import numpy as np
@@ -8,10 +9,13 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 from pytest import approx
+from sklearn.feature_extraction.text import TfidfTransformer
+from sklearn.preprocessing import normalize
 
 import biggae
 from biggae.graph.adjacency import Adjacency
-from biggae.ops import paths, profiles
+from biggae.graph.folder import Graph
+from biggae.ops import paths, profiles, words
 from biggae.ops.walks import END
 from biggae.runs.embedding import EmbeddingCache
 from biggae.runs.folder import Run
@@ -72,6 +76,28 @@ def test_profiles_and_features_equal_dense_maths(graphs, kind):
     assert shared[:, 1] == approx((near @ near.T)[u, v], abs=1e-5)
     assert shared[:, 4] == approx((linked @ linked)[u, v])
     assert shared[:, 6] == approx((a / strength @ a)[u, v], rel=1e-4)
+
+
+def test_words_give_scikit_learns_tf_idf_cosines(graphs, tmp_path, monkeypatch):
+    monkeypatch.setattr(words, "LENGTH", 150)
+    graph = Graph.open(shutil.copytree(graphs["sparse"].path, tmp_path / "g"))
+    own = TfidfTransformer().fit_transform(graph.features(graph.transform).copy()).toarray()
+    around = normalize((matrix_of(graph.adjacency("train")) + np.eye(200)) @ own)
+    u, v = np.random.default_rng(0).integers(200, size=(2, 500))
+    found, cosines = words.Words.of(graph, graph.transform, "train"), np.zeros((500, 3), "f4")
+    found.compare(found, u, v, cosines)
+    expected = own @ own.T, own @ around.T + around @ own.T, around @ around.T
+    assert approx(np.stack(expected)[:, u, v], abs=1e-5) == cosines.T
+
+
+def test_words_serve_an_exported_model_and_its_visitors(graphs, tmp_path):
+    biggae.train(graphs["sparse"].path, tmp_path / "run", **FLAGS)
+    model = biggae.load(biggae.export(tmp_path / "run", tmp_path / "model")["output"])
+    usual = model.recommend([5], explain=True)
+    assert usual.equals(biggae.load(tmp_path / "run").recommend([5], explain=True))
+    history = [(5, usual["because"][0][0].as_py()), (-3, 9)]
+    visiting = model.recommend(history=history, popularity=1)
+    assert visiting["score"].to_numpy()[:10] == approx(usual["score"].to_numpy(), abs=1e-4)
 
 
 def test_two_hubs_are_compared_on_a_sample_of_their_neighbours():

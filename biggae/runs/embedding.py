@@ -97,14 +97,14 @@ class EmbeddingCache:
         return self._scorers[edges]
 
     def pair_decoder(self, edges: EdgeSet, weights: Tensors | None) -> "PairDecoder":
-        """Without `weights`, its ranker is yet to be trained."""
-        from biggae.nn.decoders.pair import PairDecoder, Ranker  # Numba is slow to import
+        from biggae.nn.decoders.pair import PairDecoder  # Numba is slow to import
         from biggae.ops.paths import Paths
+        from biggae.ops.words import Words
 
-        z, layers = self(edges), self.layers(edges)
-        ranker = Ranker.of(weights) if weights else Ranker(len(layers.widths))
-        paths = Paths.of(self.graph, edges)
-        return PairDecoder(z, layers.parts(), layers.widths, paths, self.graph.sides, ranker)
+        graph, transform = self.graph, self.run.transform
+        z, layers, paths = self(edges), self.layers(edges), Paths.of(graph, edges)
+        words = Words.of(graph, transform, edges) if transform and transform["sparse"] else None
+        return PairDecoder(z, layers.parts(), layers.widths, paths, words, graph.sides, weights)
 
     def _key(self, edges: EdgeSet, weights: str | None) -> tuple[EdgeSet, str]:
         return self.graph.distinct(edges), weights or str(self.run.progress.kept_step)

@@ -38,7 +38,7 @@ FORMAT_VERSION = 1
 MANIFEST = "model.json"
 _OWN_FILES = re.compile(
     r"(model|arrays)\.json|(nodes|columns)-(node|src|dst)\.parquet"
-    r"|(embeddings|messages|parts|(edges|paths|ranker)-[a-z0-9.]+)\.npy"
+    r"|(embeddings|messages|parts|(edges|paths|words|ranker)-[a-z0-9.]+)\.npy"
 )
 
 
@@ -84,8 +84,10 @@ def export_run(run: Run, output: Path, overwrite: bool) -> dict[str, Any]:
     arrays = {"embeddings": model.z.numpy(), "messages": sums.pop("messages")}
     arrays |= _prefixed("edges", vars(model.known))
     if run.plan.decoder == "pair":
+        pair: Any = model.scorer
         arrays |= {"parts": model.parts} | _prefixed("ranker", run.ranker())
-        arrays |= _prefixed("paths", vars(model.scorer)["paths"].arrays)
+        arrays |= _prefixed("paths", pair.paths.arrays)
+        arrays |= _prefixed("words", pair.words._asdict() if pair.words else {})
     manifest = {
         "format": "biggae.model",
         "version": FORMAT_VERSION,
@@ -141,14 +143,14 @@ def _read(path: Path) -> TrainedModel:
     sums, z = NeighbourSums(arrays["messages"], **manifest["sums"]), as_tensor(arrays["embeddings"])
     scorer: Searchable = InnerProduct(z)
     if "parts" in arrays:
-        from biggae.nn.decoders.pair import PairDecoder, Ranker  # Numba is slow to import
+        from biggae.nn.decoders.pair import PairDecoder  # Numba is slow to import
         from biggae.ops.paths import Paths
+        from biggae.ops.words import Words
 
-        ranker = Ranker.of({name: as_tensor(a) for name, a in _group("ranker", arrays).items()})
-        paths = Paths(known, _group("paths", arrays))
-        scorer = PairDecoder(
-            z, as_tensor(arrays["parts"]), sums.widths, paths, directory.sides, ranker
-        )
+        ranker = {name: as_tensor(array) for name, array in _group("ranker", arrays).items()}
+        parts, paths = as_tensor(arrays["parts"]), Paths(known, _group("paths", arrays))
+        words = Words(**_group("words", arrays)) if _group("words", arrays) else None
+        scorer = PairDecoder(z, parts, sums.widths, paths, words, directory.sides, ranker)
     calibration = manifest["calibration"] and Calibration(**manifest["calibration"])
     facts = manifest["has_degree_term"], manifest["dropped_rows"]
     return TrainedModel(directory, scorer, known, known, *facts, calibration, sums, columns)

@@ -1,6 +1,7 @@
 """`--decoder pair`: the embeddings and the paths propose links, and a small network ranks them."""
 
 from copy import copy
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ from biggae.ops.compiled import compiled, in_threads
 from biggae.ops.paths import PER_END, WIDTH, Ends, Paths
 from biggae.ops.search import InnerProduct, Known, Searchable, Top, Visitors
 from biggae.ops.walks import END, read_only
+from biggae.ops.words import COSINES, Words
 
 HIDDEN = 64
 BY_EMBEDDING, BY_PATHS = 64, 24  # candidates per asker; the second for each kind of path
@@ -27,21 +29,13 @@ class Ranker(nn.Module):
     centre: Tensor
     spread: Tensor
 
-    def __init__(self, parts: int) -> None:
+    def __init__(self, width: int) -> None:
         super().__init__()
-        width = WIDTH + parts
         for name in ("scale", "centre", "spread"):
             self.register_buffer(name, torch.ones(width))
         self.linear = nn.Linear(width, 1)
         hidden = nn.Linear(width, HIDDEN), nn.SiLU(), nn.Linear(HIDDEN, HIDDEN), nn.SiLU()
         self.layers = nn.Sequential(*hidden, nn.Linear(HIDDEN, 1))
-
-    @classmethod
-    def of(cls, weights: dict[str, Tensor]) -> "Ranker":
-        with torch.random.fork_rng([]):
-            ranker = cls(len(weights["scale"]) - WIDTH)
-        ranker.load_state_dict(weights)
-        return ranker
 
     def standardised(self, features: Tensor) -> Tensor:
         """Counts span many orders of magnitude, so a size past `scale` counts by its logarithm."""
@@ -52,6 +46,14 @@ class Ranker(nn.Module):
         return (self.linear(standardised) + self.layers(standardised)).squeeze(-1)
 
 
+class Evidence(NamedTuple):
+    """What is known of one end of a pair: a row per node, or per visitor."""
+
+    parts: Tensor  # the encoder's, side by side and unweighted
+    ends: Ends
+    words: Words | None  # if the features are sparse
+
+
 class PairDecoder(Searchable):
     def __init__(
         self,
@@ -59,13 +61,18 @@ class PairDecoder(Searchable):
         parts: Tensor,
         widths: list[int],
         paths: Paths,
+        words: Words | None,
         sides: list[Side],
-        ranker: Ranker,
+        weights: dict[str, Tensor] | None,
     ) -> None:
-        """`parts` are the encoder's, side by side and unweighted."""
+        """Without `weights`, the ranker is yet to be trained."""
         self.retriever, self.parts, self.widths = InnerProduct(z), parts, widths
-        self.paths, self.ranker, self._sides = paths, ranker, sides
-        self._visitors: tuple[Tensor, Ends] | None = None
+        self.paths, self.words, self._sides = paths, words, sides
+        with torch.random.fork_rng([], enabled=weights is not None):
+            self.ranker = Ranker(WIDTH + len(widths) + (COSINES if words else 0))
+        if weights:
+            self.ranker.load_state_dict(weights)
+        self._visitors: Evidence | None = None
         self._as_trained: InnerProduct | None = None  # if the retriever's degree term is scaled
 
     def asked(self, popularity: np.ndarray | float, visitors: Visitors | None) -> "PairDecoder":
@@ -74,28 +81,30 @@ class PairDecoder(Searchable):
         if np.any(popularity != 1):
             asked._as_trained = self.retriever.asked(1, visitors)
         if visitors:
-            ends = self.paths.visitors(visitors.edges, visitors.ids)
-            asked._visitors = visitors.parts, ends
+            given = visitors.edges, visitors.ids
+            words = self.words.visitors(*given) if self.words else None
+            asked._visitors = Evidence(visitors.parts, self.paths.visitors(*given), words)
         return asked
 
     def features(self, src: np.ndarray, dst: np.ndarray) -> Tensor:
         """The same for (a, b) and (b, a): the src side comes first, or else the lower degree."""
-        (parts, ends), rows = self._askers(src)
-        found = np.zeros((len(src), WIDTH + len(self.widths)), np.float32)
+        (parts, ends, words), rows = self._askers(src)
+        found = np.zeros((len(src), len(self.ranker.scale)), np.float32)
         self.paths.describe(ends, rows, dst, found)
+        if words and self.words:
+            words.compare(self.words, rows, dst, found[:, -COSINES:])
         if len(self._sides) == 2:
             swap = dst < self._sides[0].stop
         else:
             own, other = found[:, 0], found[:, PER_END]
             swap = (other < own) | ((other == own) & (dst < ends.ids[rows]))
-        vectors = (
-            read_only(parts.numpy()),
-            read_only(self.parts.numpy()),
-            np.cumsum([0, *self.widths]),
-        )
-        in_threads(
-            lambda at: _finish(*vectors, rows[at], dst[at], swap[at], found[at]), len(src), 8192
-        )
+        vectors = read_only(parts.numpy()), read_only(self.parts.numpy())
+        bounds = np.cumsum([0, *self.widths])
+
+        def finish(at: slice) -> None:
+            _finish(*vectors, bounds, rows[at], dst[at], swap[at], found[at])
+
+        in_threads(finish, len(src), 8192)
         return torch.from_numpy(found)
 
     @torch.no_grad()
@@ -146,18 +155,18 @@ class PairDecoder(Searchable):
         """A row per asker: the retrieved nodes and those that the paths propose, once, or END."""
         allowed = np.zeros(len(self.parts), bool)
         allowed[candidates] = True
-        (_, ends), rows = self._askers(askers)
-        proposed = self.paths.proposals(ends, rows, allowed, BY_PATHS)
+        own, rows = self._askers(askers)
+        proposed = self.paths.proposals(own.ends, rows, allowed, BY_PATHS)
         keys = pack(np.arange(len(askers)).repeat(proposed.shape[1]), proposed.ravel())
         proposed.ravel()[locate(np.sort(pack(*known(askers))), keys) >= 0] = END
         nodes = np.sort(np.hstack([np.where(found.scores > -np.inf, found.nodes, END), proposed]))
         nodes[:, 1:][nodes[:, 1:] == nodes[:, :-1]] = END
         return nodes
 
-    def _askers(self, askers: np.ndarray) -> tuple[tuple[Tensor, Ends], np.ndarray]:
+    def _askers(self, askers: np.ndarray) -> tuple[Evidence, np.ndarray]:
         if self._visitors:
             return self._visitors, askers - len(self.parts)
-        return (self.parts, self.paths.nodes), askers
+        return Evidence(self.parts, self.paths.nodes, self.words), askers
 
 
 @compiled
