@@ -90,7 +90,7 @@ def checkins() -> str:
         model, found = TrainedModel.of(EmbeddingCache(Run.open(run))), {}
         users, places = model.nodes.values()
         scorers: dict[str, Scorer] = {"dot": model.scorer.retriever, "pair": model.scorer}
-        scorers |= {} if seed else {"three-step paths": PathCounts(model.known, 3)}
+        scorers |= {} if seed else {"three-step paths": PathCounts(model.known, "three-step paths")}
         for name, scorer in scorers.items():
             started = time.perf_counter() - seconds.get(name, 0)
             lists = scorer.top(users, places, model.known.neighbours, protocol.K).nodes - places[0]
@@ -204,8 +204,7 @@ def _recall(datasets: tuple[str, ...]) -> str:
         protocols = Protocols(graph, held)
         protocols.add_costly()
         scorers = {"pair": matrices.scorer("train"), **dict(baselines(matrices))}
-        for steps in [3] if graph.bipartite else [2, 3]:
-            scorers[f"{steps}-step paths"] = PathCounts(graph.adjacency("train"), steps)
+        scorers |= {kind: PathCounts(graph.adjacency("train"), kind) for kind in PathCounts.KINDS}
         found = {name: protocols.recall(scorer, 10) for name, scorer in scorers.items()}
         return {"recall": found, "seconds": seconds}
 

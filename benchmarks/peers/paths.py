@@ -10,14 +10,15 @@ from biggae.ops.search import Scorer
 
 
 class PathCounts(Scorer):
-    """Two steps give resource allocation, A D⁻¹ A. Three give (D^-½ A D^-½)³."""
+    """A product of the adjacency A, its mean D⁻¹A and its normalised form N = D^-½ A D^-½."""
 
-    def __init__(self, graph: Adjacency, steps: int) -> None:
+    KINDS = {"resource allocation": "AM", "three-step paths": "ANN", "L3 paths": "ANA"}  # noqa: RUF012
+
+    def __init__(self, graph: Adjacency, kind: str) -> None:
         a, degrees = graph.rows(np.arange(graph.num_nodes)), graph.degrees.clip(min=1)
         inverse, root = (diags_array(degrees.astype(np.float32) ** power) for power in (-1, -0.5))
-        self._factors = (
-            [a, (inverse @ a).tocsr()] if steps == 2 else [(root @ a @ root).tocsr()] * 3
-        )
+        forms = {"A": a, "M": inverse @ a, "N": root @ a @ root}
+        self._factors = [forms[letter].tocsr() for letter in self.KINDS[kind]]
         self._latest = b"", np.empty((0, 0))
 
     def rows(self, askers: np.ndarray) -> np.ndarray:
