@@ -3,8 +3,10 @@
 Imports are inside the functions, so that `import biggae` and `--help` need no torch.
 """
 
+import os
 import shlex
 from copy import deepcopy
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -21,7 +23,7 @@ from biggae.config import (
     read_config,
 )
 from biggae.console import say
-from biggae.files import PathLike, local_path
+from biggae.files import PathLike, local_path, without_credentials
 
 if TYPE_CHECKING:
     from biggae.graph.folder import Graph
@@ -66,9 +68,15 @@ def train(
 
 def embed(run: PathLike, output: PathLike, *, overwrite: bool = False, **settings: Any) -> Summary:
     """Write every node's embedding. The inner product of two is their score."""
-    from biggae.serving.writing import write_embeddings
+    from biggae.io.outputs import EMBEDDINGS, write_output
+    from biggae.serving.writing import WROTE, write_embeddings, write_parts
 
-    return write_embeddings(run, local_path(output), EmbedSettings.build(settings), overwrite)
+    chosen = EmbedSettings.build(settings)
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1 and "RANK" in os.environ:
+        return write_parts(run, local_path(output), chosen)
+    return write_output(
+        output, EMBEDDINGS, overwrite, [], partial(write_embeddings, run, chosen), WROTE
+    )
 
 
 def evaluate(run: PathLike, **settings: Any) -> Summary:
@@ -85,59 +93,46 @@ def score(
     run: PathLike, pairs: Any, output: PathLike, *, overwrite: bool = False, **settings: Any
 ) -> Summary:
     """Score given pairs, with a calibrated probability."""
-    from biggae.io.outputs import PAIRS, claim
+    from biggae.io.outputs import PAIRS, write_output
     from biggae.serving.answers import write_scores
-    from biggae.serving.export import open_model
 
-    chosen, path = ScoreSettings.build(settings), claim(output, PAIRS, overwrite, [pairs])
-    return write_scores(open_model(run, chosen, calibrated=True), pairs, path, chosen)
+    write = partial(write_scores, run, pairs, ScoreSettings.build(settings))
+    return write_output(output, PAIRS, overwrite, [pairs], write, "{pairs:,} scores")
 
 
 def recommend(
     run: PathLike, output: PathLike, *, overwrite: bool = False, **settings: Any
 ) -> Summary:
     """Predict new links: each node's best, or the graph's."""
-    from biggae.io.outputs import PAIRS, claim
-    from biggae.serving.answers import write_links
-    from biggae.serving.export import open_model
-    from biggae.serving.queries import Recommendation
+    from biggae.io.outputs import PAIRS, write_output
+    from biggae.serving.answers import write_recommendations
 
     chosen = RecommendSettings.build(settings)
-    path = claim(output, PAIRS, overwrite, chosen.files())
-    detailed = bool(chosen.where or chosen.explain or chosen.history is not None)
-    model = open_model(run, chosen, detailed=detailed)
-    if model.dropped_rows and chosen.exclude is None:
-        say(
-            f"--min-weight or a weight of 0 dropped {model.dropped_rows:,} rows, whose pairs may "
-            "come back as answers; to prevent that, give the edge list to --exclude"
-        )
-    return write_links(Recommendation(model, chosen), path)
+    write = partial(write_recommendations, run, chosen)
+    return write_output(output, PAIRS, overwrite, chosen.files(), write, "{links:,} links")
 
 
 def similar(
     run: PathLike, output: PathLike, *, overwrite: bool = False, **settings: Any
 ) -> Summary:
     """Find the nodes most like a node, on its own side."""
-    from biggae.io.outputs import PAIRS, claim
-    from biggae.serving.answers import write_links
-    from biggae.serving.export import open_model
-    from biggae.serving.queries import Likeness
+    from biggae.io.outputs import PAIRS, write_output
+    from biggae.serving.answers import write_similar
 
     chosen = SearchSettings.build(settings)
-    path = claim(output, PAIRS, overwrite, chosen.files())
-    return write_links(Likeness(open_model(run, chosen, detailed=bool(chosen.where)), chosen), path)
+    write = partial(write_similar, run, chosen)
+    return write_output(output, PAIRS, overwrite, chosen.files(), write, "{links:,} links")
 
 
 def match(
     run: PathLike, output: PathLike, *, overwrite: bool = False, encoder: Any = None
 ) -> Summary:
     """Pair nodes off, each at most once, for the highest total score."""
-    from biggae.io.outputs import PAIRS, claim
+    from biggae.io.outputs import PAIRS, write_output
     from biggae.serving.answers import write_matches
-    from biggae.serving.export import open_model
 
-    path = claim(output, PAIRS, overwrite)
-    return write_matches(open_model(run, ModelSettings(encoder=encoder)), path)
+    write = partial(write_matches, run, ModelSettings(encoder=encoder))
+    return write_output(output, PAIRS, overwrite, [], write, "{pairs:,} pairs")
 
 
 def report(
@@ -145,10 +140,11 @@ def report(
 ) -> Summary:
     """Write one HTML page on a RUN's quality."""
     from biggae.evaluation.report import write_report
-    from biggae.io.outputs import REPORT, claim
+    from biggae.io.outputs import REPORT, write_output
     from biggae.runs.folder import Run
 
-    return write_report(Run.open(run, encoder), claim(output, REPORT, overwrite))
+    write = partial(write_report, Run.open(run, encoder))
+    return write_output(output, REPORT, overwrite, [], write, "a report")
 
 
 def export(
@@ -201,37 +197,39 @@ def fit(
     EvaluateSettings.build(stages[EvaluateSettings])
     from biggae.graph.folder import chosen_sides
     from biggae.graph.prepare import prepare_graph
-    from biggae.io.outputs import EMBEDDINGS, claim, protect_inputs
+    from biggae.io.outputs import EMBEDDINGS, protect_inputs, write_output
+    from biggae.io.remote import is_remote
     from biggae.runs.folder import FITTED_GRAPH, locked
-    from biggae.serving.writing import check_sigma
+    from biggae.serving.writing import WROTE, check_sigma, write_embeddings
     from biggae.training.train import check_settings, check_trainable, train_run
 
     check_settings(training)
     inputs = [edges, *preparing.inputs().values()]
-    path = claim(output, EMBEDDINGS, overwrite, [*inputs, config])
-    folder = Path(f"{path}.run") if run is None else local_path(run)
-    protect_inputs(folder, inputs)
+    beside = (
+        Path(without_credentials(str(output))).name if is_remote(output) else local_path(output)
+    )
+    folder = Path(f"{beside}.run") if run is None else local_path(run)
 
     def check(graph: "Graph") -> None:
         chosen_sides(graph.sides, embedding.side)
         check_sigma(embedding, check_trainable(graph, folder, training, overwrite).model)
 
-    with locked(folder, overwrite):
-        graph = prepare_graph(edges, folder / FITTED_GRAPH, preparing, overwrite, check)
-    trained = train_run(graph, folder, training, overwrite, callback=callback)
-    written = embed(folder, path, overwrite=overwrite, **stages[EmbedSettings])
+    def write(path: Path) -> Summary:
+        protect_inputs(folder, inputs)
+        with locked(folder, overwrite):
+            graph = prepare_graph(edges, folder / FITTED_GRAPH, preparing, overwrite, check)
+        trained = train_run(graph, folder, training, overwrite, callback=callback)
+        return write_embeddings(folder, embedding, path) | trained | {"prepared": _described(graph)}
+
+    written = write_output(output, EMBEDDINGS, overwrite, [*inputs, config], write, WROTE)
+    prepared = written.pop("prepared")
     measured = evaluate(folder, **stages[EvaluateSettings])
     quoted = shlex.quote(f"./{folder}" if str(folder).startswith("-") else str(folder))
     say(
         f"next, try:\n  biggae recommend {quoted} -o links.parquet --top 10\n"
         f"  biggae report {quoted} -o report.html"
     )
-    return (
-        _described(graph)
-        | trained
-        | measured
-        | {"output": written["output"], "dim": written["dim"]}
-    )
+    return prepared | written | measured | {"rows": prepared["rows"]}  # of the edge list
 
 
 def _over_config(config: PathLike | None, settings: dict[str, Any]) -> dict[str, Any]:

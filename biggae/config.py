@@ -13,6 +13,10 @@ from biggae.errors import UserError
 from biggae.files import PathLike, local_path
 
 MAX_DIM = 8192
+FORMATS = (
+    *("text", "parquet", "arrow", "jsonl", "xlsx", "npy", "mtx", "matrix", "adjlist", "sif"),
+    *("pajek", "dimacs", "metis", "openke", "graphml", "gexf", "gml"),
+)
 
 EdgeSet = Literal["train", "all"]
 
@@ -92,9 +96,14 @@ def _checked_encoding(name: str) -> str:
 class TableSettings(Settings):
     """How to read a table of pairs."""
 
+    format: str | None = setting(
+        "Format of the edge list, where its name and first line do not say.", choices=FORMATS
+    )
     src: str | None = setting("Column of one end: a name, or a position from 1.", metavar="COL")
     dst: str | None = setting("Column of the other end.", metavar="COL")
-    sep: str | None = setting("Field separator: one character, 'tab' or 'space'.", metavar="S")
+    sep: str | None = setting(
+        "Field separator: one character, '::', 'tab' or 'space'.", metavar="S"
+    )
     header: bool | None = setting("Whether the first row of a text file names the columns.", bool)
     encoding: str = setting("Encoding of text files.", default="utf-8", metavar="E")
 
@@ -102,8 +111,10 @@ class TableSettings(Settings):
         super().__post_init__()
         if self.sep is not None:
             self.sep = {"tab": "\t", "\\t": "\t", "space": " "}.get(self.sep, self.sep)
-            if len(self.sep) != 1 or not self.sep.isascii() or self.sep in '"\r\n':
-                raise UserError(f"--sep takes one character, 'tab' or 'space', not {self.sep!r}")
+            if not re.fullmatch(r'::|[^"\r\n\0]', self.sep) or not self.sep.isascii():
+                raise UserError(
+                    f"--sep takes one character, '::', 'tab' or 'space', not {self.sep!r}"
+                )
         self.encoding = _checked_encoding(self.encoding)
 
 
@@ -117,12 +128,19 @@ class PrepareSettings(TableSettings):
         "[default: every usable one]",
         metavar="COLS",
     )
+    tags: str | None = setting(
+        "Columns like Action|Comedy, or of lists: a feature per tag.", metavar="COLS"
+    )
+    text: str | None = setting(
+        "Columns of titles or descriptions: a feature per word.", metavar="COLS"
+    )
     label: str | None = setting("Column of classes. [default: 'label']", metavar="COL")
     names: str | None = setting("Column of display names.", metavar="COL")
     missing: str = setting(
         "What a missing feature row or value gets.", default="error", choices=("error", "zero")
     )
     bipartite: bool = setting("The two columns hold different kinds of node.", bool, False)
+    one_side: bool = setting("They hold one kind, whatever their names suggest.", bool, False)
     src_nodes: Any = setting("Node table of the src side.", object, metavar="NODES")
     dst_nodes: Any = setting("Node table of the dst side.", object, metavar="NODES")
     val: float | None = setting(
@@ -153,12 +171,14 @@ class PrepareSettings(TableSettings):
         for split in ("val", "test"):
             if getattr(self, split) is not None and getattr(self, f"{split}_edges") is not None:
                 raise UserError(f"--{split} and --{split}-edges both set that split; give one")
+        if self.bipartite and self.one_side:
+            raise UserError("--bipartite and --one-side contradict each other; give one")
         sided = self.src_nodes is not None or self.dst_nodes is not None
         if sided and not self.bipartite:
             raise UserError("--src-nodes and --dst-nodes need --bipartite; else use --nodes")
         if self.bipartite and self.nodes is not None:
             raise UserError("with --bipartite, give --src-nodes or --dst-nodes, not --nodes")
-        for name in ("features", "label", "names"):
+        for name in ("features", "tags", "text", "label", "names"):
             if getattr(self, name) is not None and self.nodes is None and not sided:
                 raise UserError(f"{flag(name)} names a column of the node table; give --nodes")
 

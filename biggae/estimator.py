@@ -127,7 +127,11 @@ class GraphAutoEncoder(BaseEstimator):
     def load(cls, path: PathLike, encoder: Any = None) -> Self:
         """Open any RUN folder."""
         run = Run.open(path)
-        stored = run.graph.manifest["request"]["settings"] | run.manifest["asked"]
+        stored = (
+            run.graph.manifest["request"]["settings"]
+            | {"bipartite": run.graph.bipartite}
+            | run.manifest["asked"]
+        )
         stored |= {"steps": run.progress.asked_steps, "encoder": encoder}
         known = cls().get_params().keys() & stored.keys()
         return cls(**{name: stored[name] for name in known})._open(run.path)

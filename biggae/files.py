@@ -3,6 +3,7 @@
 import glob
 import json
 import os
+import re
 import shutil
 import socket
 import tempfile
@@ -21,8 +22,15 @@ PathLike = str | os.PathLike[str]
 
 def local_path(path: PathLike) -> Path:
     if "://" in os.fspath(path):
-        raise UserError(f"{path} is a URL, and biggae takes local paths only; copy or mount it")
+        raise UserError(
+            f"{without_credentials(os.fspath(path))} is a URL, and this needs a file system; only "
+            "tables and reports may be on s3:// or gs://"
+        )
     return Path(path).expanduser()
+
+
+def without_credentials(url: str) -> str:
+    return re.sub(r"(?<=://)[^/:]*:.*@|\?.*", "", url) if "://" in url else url
 
 
 @contextmanager

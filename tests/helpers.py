@@ -167,7 +167,7 @@ def cli(*arguments):
 def refusal(*arguments):
     """The one message of a command that a user's mistake must stop."""
     status, stdout, stderr = cli(*arguments)
-    assert (status, stdout, stderr.count("error: ")) == (2, "", 1), stderr
+    assert (status, stdout, ("\n" + stderr).count("\nerror: ")) == (2, "", 1), stderr
     return stderr.partition("error: ")[2]
 
 

@@ -3,10 +3,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from scipy import sparse
+from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.preprocessing import StandardScaler
 
 import biggae
-from tests.helpers import all_ids, feature_matrix, prepared, real
+from tests.helpers import all_ids, communities, feature_matrix, prepared, real
 
 EDGES = [(0, 1), (1, 2), (2, 3)]
 X = np.array([[1, 0, 2], [0, 0, -1], [3, 1, 0], [0, -2, 0]], np.float32)
@@ -133,3 +134,43 @@ def test_the_linqs_archive(tmp_path):
     graph = prepared(tmp_path / "g", real("wild/cora.tgz"), nodes=real("wild/cora.tgz"))
     assert (graph.num_nodes, graph.summary["features"]) == (2708, 1433)
     assert len(graph.nodes(graph.sides[0])["label"].unique()) == 7
+
+
+@pytest.mark.parametrize(
+    "genres",
+    [
+        ["Action|Comedy", "Comedy", ""],
+        ["Action, Comedy", "Comedy", None],
+        ["['Action', 'Comedy']", "['Comedy']", "[]"],
+        [["Comedy", "Action"], ["Comedy"], None],
+    ],
+)
+def test_tags_become_a_feature_each(tmp_path, genres):
+    nodes = {"id": [2, 1, 3], "genres": genres}
+    graph = prepared(tmp_path / "g", [(1, 2), (2, 3)], nodes=nodes, tags="genres")
+    assert feature_matrix(graph).tolist() == [[0, 1], [1, 1], [0, 0]]
+    later = prepared(
+        tmp_path / "h",
+        [(1, 2)],
+        nodes={"id": [1, 2], "genres": ["Horror|Comedy", "Noir"]},
+        tags="genres",
+    )
+    assert feature_matrix(later, graph.transform).tolist() == [[0, 1], [0, 0]]
+
+
+def test_text_is_scikit_learns_tf_idf_and_new_nodes_get_the_same(tmp_path, capsys):
+    rng = np.random.default_rng(0)
+    titles = [" ".join(f"Wörd{n}" for n in rng.integers(300, size=6)) for _ in range(220)]
+    nodes = pa.table({"id": range(220), "title": titles, "genres": ["a|b", "b"] * 110})
+    flags = {"text": "title", "names": "title"}
+    graph = prepared(tmp_path / "g", communities()[0], nodes=nodes[:200], **flags)
+    assert "--tags genres" in capsys.readouterr().err and graph.transform["sparse"]
+    later = prepared(tmp_path / "h", communities()[0], nodes=nodes, **flags)
+    expected = (
+        TfidfVectorizer(min_df=2, strip_accents="unicode").fit(titles[:200]).transform(titles)
+    )
+    assert feature_matrix(later, graph.transform)[:, 2:] == pytest.approx(
+        expected.toarray(), abs=1e-4
+    )
+    biggae.train(graph.path, tmp_path / "run", dim=8, steps=1)
+    assert len(biggae.load(tmp_path / "run", graph=later.path).similar([219])) == 10

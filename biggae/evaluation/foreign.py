@@ -19,6 +19,7 @@ from biggae.io.columns import id_column
 from biggae.io.inputs import is_path, open_nodes
 from biggae.io.outputs import notes_of
 from biggae.io.parts import list_files
+from biggae.io.remote import is_remote
 from biggae.io.source import Batch
 from biggae.io.vectors import is_vector, read_vectors
 
@@ -65,7 +66,7 @@ def read_embeddings(given: Any, graph: Graph) -> Tensor:
         raise UserError(f"{source.name} {problem}; it needs one row per node")
     if absent := int((rows == 0).sum()):
         warn(f"{source.name} has no vector for {absent:,} nodes; they get zeros")
-    if is_path(given) and graph.summary["test_edges"]:
+    if is_path(given) and not is_remote(given) and graph.summary["test_edges"]:
         _warn_of_leaks(given, "embedding_0" in rest)
     z, start = np.zeros((graph.num_nodes + 1, width), np.float32), 0
     for part in parts:

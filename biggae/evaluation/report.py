@@ -11,7 +11,6 @@ import jinja2
 import numpy as np
 from torch import Tensor
 
-from biggae.console import say
 from biggae.evaluation import plots, text
 from biggae.evaluation.baselines import preferential_attachment
 from biggae.evaluation.evaluate import baselines, evaluate_run
@@ -67,8 +66,7 @@ def write_report(run: Run, output: Path) -> dict[str, Any]:
     templates.filters["n"] = "{:,}".format
     with new_file(output) as partial:
         partial.write_text(templates.get_template("report.html").render(page), encoding="utf-8")
-    say(f"wrote {output}")
-    return {"output": str(output), "top_predictions": page["top"]}
+    return {"top_predictions": page["top"]}
 
 
 def _top_predictions(graph: Graph, held: HeldOut, scorer: Searchable) -> dict[str, int]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from biggae.graph.nodes import NODE_COLUMN
 from biggae.graph.transform import Column, transformed
-from biggae.io.formats import parquet_source
+from biggae.io.readers.tables import parquet_source
 from biggae.io.spill import allocate
 
 if TYPE_CHECKING:

@@ -24,7 +24,7 @@ from biggae.graph.split import sorted_set
 from biggae.graph.transform import Column
 from biggae.io.spill import RUN_LENGTH
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # version 1 lacks some files and fields, and needs no migration
 MANIFEST = "graph.json"
 WHOLE_WEIGHT = "whole_weight"  # of a training pair, with its rows from the held-out period
 

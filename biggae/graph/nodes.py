@@ -4,7 +4,8 @@ import fnmatch
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from shlex import quote
+from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
@@ -15,10 +16,11 @@ from biggae.config import PrepareSettings
 from biggae.console import listed, say
 from biggae.errors import UserError
 from biggae.graph.ids import IdColumn, IdMap
-from biggae.graph.transform import Column, ScaleFitter, stays_sparse
+from biggae.graph.terms import fit_terms, is_list_of_text, looks_tagged, split_tags
+from biggae.graph.transform import Column, ScaleFitter, stays_sparse, terms_of
 from biggae.io.columns import id_column
 from biggae.io.inputs import open_nodes
-from biggae.io.source import NUMBER, Batch, blank_to_null, is_number, is_text
+from biggae.io.source import GROUPED_NUMBER, NUMBER, Batch, blank_to_null, is_number, is_text
 from biggae.io.vectors import MAX_FEATURES, is_vector, read_vectors, to_arrow
 
 MAX_CATEGORIES = 1000  # past this a text column is a feature only if --features names it
@@ -33,7 +35,11 @@ class NodeTable:
     def __init__(
         self, given: Any, settings: PrepareSettings, edge_names: Sequence[str], scratch: Path
     ) -> None:
-        aliases = [*edge_names, settings.label or "label", *(settings.features or "").split(",")]
+        aliases = [
+            *edge_names,
+            settings.label or "label",
+            *_words(settings.features, settings.tags, settings.text),
+        ]
         self.source = source = open_nodes(given, settings.encoding, aliases, scratch)
         self.settings = settings
         self.id = id_column(source, edge_names)
@@ -46,7 +52,19 @@ class NodeTable:
             for name in (self.asked if settings.features else source.columns)
             if name not in reserved and not _ROW_NUMBERS.fullmatch(name)
         }
-        text = [name for name, kind in kinds.items() if kind == "category"]
+        for flag in ("tags", "text"):
+            named = [
+                name for word in _words(getattr(settings, flag)) for name in self.matching(word)
+            ]
+            if leaked := [name for name in named if name in (self.id, self.label)]:
+                raise UserError(
+                    f"--{flag} names {leaked[0]!r} of {source.name}, its ids or its label"
+                )
+            kinds |= dict.fromkeys(named, flag)
+        for name, kind in kinds.items():
+            if kind in ("category", None) and looks_tagged(source.head.column(name)):
+                say(f"hint: column {name!r} looks like tags; give --tags {quote(name)}")
+        text = [name for name, kind in kinds.items() if kind in ("category", "tags", "text")]
         kept = list(dict.fromkeys(name for name in (self.label, self.names, *text) if name))
         ids, parts = [], []
         for batch in source.read(list(dict.fromkeys([self.id, *kept]))):
@@ -57,6 +75,7 @@ class NodeTable:
         if not self.rows:
             raise UserError(f"{source.name} has no rows; leave it out, or give the right file")
         self._text = {name: pa.chunked_array([part[name] for part in parts]) for name in kept}
+        self._terms: Columns = {}
         described = (self._describe(name, kind) for name, kind in kinds.items())
         self.features = [column for column in described if column]
         used = {column.name for column in self.features} | {self.id, self.label, self.names}
@@ -76,7 +95,7 @@ class NodeTable:
 
     def _asked_features(self, reserved: set[str | None]) -> list[str]:
         asked = []
-        for word in filter(None, map(str.strip, (self.settings.features or "").split(","))):
+        for word in _words(self.settings.features):
             if found := self.source.find(word):
                 if found in reserved:
                     raise UserError(
@@ -106,7 +125,10 @@ class NodeTable:
         if not self.source.untyped or not len(values):
             return "category"
         # By majority, so that a typo among numbers is an error and not a new category.
-        for kind, pattern in (("vector", r"^\[[^'\"]*\]$"), ("number", NUMBER + r"|^-?[\d.]+,\d")):
+        for kind, pattern in (
+            ("vector", r"^\[[^'\"]*\]$"),
+            ("number", rf"{NUMBER}|{GROUPED_NUMBER}|^-?[\d.]+,\d"),
+        ):
             if pc.mean(pc.match_substring_regex(values, pattern)).as_py() > 0.5:
                 return kind
         return "category"
@@ -121,6 +143,8 @@ class NodeTable:
             return Column(name, "number")
         if kind == "vector":
             return Column(name, "vector", read_vectors(self.source.head, name).shape[1])
+        if kind in ("tags", "text"):
+            return self._describe_terms(name, "tags" if kind == "tags" else "text")
         if kind == "category":
             values = pc.unique(self._text[name]).drop_null()
             repeats = len(values) <= min(MAX_CATEGORIES, max(self.rows // 2, min(self.rows - 1, 5)))
@@ -133,6 +157,20 @@ class NodeTable:
                 "or text"
             )
         return None
+
+    def _describe_terms(self, name: str, kind: Literal["tags", "text"]) -> Column:
+        values = self._text[name]
+        if not (is_text(values.type) or (kind == "tags" and is_list_of_text(values.type))):
+            raise UserError(
+                f"--{kind} needs text, and {name!r} of {self.source.name} has type {values.type}"
+            )
+        self._terms[name] = split_tags(values) if kind == "tags" else values
+        terms, rarity = fit_terms(kind, self._terms[name])
+        if not terms:
+            raise UserError(
+                f"no two rows of {self.source.name} share a word in {name!r}; drop it from --{kind}"
+            )
+        return Column(name, kind, len(terms), categories=terms, rarity=rarity)
 
     def attributes(self, id_map: IdMap) -> tuple[Columns, Columns]:
         """In node order: the label and name, and under their own names the columns that are no
@@ -181,7 +219,10 @@ class NodeTable:
         roles = {"ids": [self.id], "features": [column.name for column in self.features]}
         roles |= {
             "standardised": standardised,
-            "one-hot": [column.name for column in self.features if column.kind == "category"],
+            **{
+                role: [column.name for column in self.features if column.kind == kind]
+                for role, kind in {"one-hot": "category", "tags": "tags", "words": "text"}.items()
+            },
             "label": [self.label] if self.label else [],
             "names": [self.names] if self.names else [],
             "unused": self.unused,
@@ -211,7 +252,11 @@ class NodeTable:
                     continue
                 stored = {NODE_COLUMN: nodes[start : start + len(batch)]}
                 for column in self.features:
-                    stored[column.name] = self._checked(batch, column, sparse, counts)
+                    if column.name in self._terms:  # an empty one is no missing value
+                        stored[column.name] = self._terms[column.name][start : start + len(batch)]
+                        counts["nonzeros"] += terms_of(stored[column.name], column).nnz
+                    else:
+                        stored[column.name] = self._checked(batch, column, sparse, counts)
                 if fitter:
                     fitter.watch(np.column_stack([stored[name] for name in numbers]))
                 table = pa.table(stored)
@@ -261,13 +306,15 @@ class NodeTable:
         return stored
 
 
+def _words(*lists: str | None) -> list[str]:
+    return [word.strip() for own in lists for word in (own or "").split(",") if word.strip()]
+
+
 def check_requested_columns(tables: Sequence[NodeTable], settings: PrepareSettings) -> None:
     """Each column that a flag names must be in one of the tables: a side may lack it."""
-    for flag, words in (
-        ("--label", [settings.label]),
-        ("--names", [settings.names]),
-        ("--features", (settings.features or "").split(",")),
-    ):
+    asked = {f"--{name}": _words(getattr(settings, name)) for name in ("features", "tags", "text")}
+    asked |= {"--label": [settings.label or ""], "--names": [settings.names or ""]}
+    for flag, words in asked.items():
         for word in filter(None, words):
             if not any(table.matching(word.strip()) for table in tables):
                 tables[0].source.require(word, flag)

@@ -3,7 +3,7 @@
 import hashlib
 import re
 from collections.abc import Callable
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -25,12 +25,14 @@ from biggae.files import (
     write_json,
 )
 from biggae.graph.edges import EdgeRows, distinct_pairs, read_edges, read_pairs, weights_before
-from biggae.graph.folder import FORMAT_VERSION, MANIFEST, Graph, Transform
+from biggae.graph.folder import FORMAT_VERSION, MANIFEST, Graph, Transform, digest
 from biggae.graph.ids import IdMap, hash_ids, mix
 from biggae.graph.nodes import NodeTable, check_requested_columns
+from biggae.graph.sides import check_one_side
 from biggae.graph.store import content_hash, write_splits, write_table
 from biggae.graph.summary import announce, degree_summary, warn_of_doubts
 from biggae.graph.transform import stays_sparse
+from biggae.io import remote
 from biggae.io.inputs import is_path
 from biggae.io.outputs import protect_inputs
 from biggae.io.parts import list_files
@@ -61,13 +63,13 @@ def prepare_graph(
     with exclusive(place.with_name(f".{place.name}.lock"), f"another job is preparing {output}"):
         existing = _existing_manifest(output, overwrite)
         with scratch_folder(place) as scratch, new_folder(output, _is_own) as folder:
-            graph, ends = _build(edges, folder, settings, scratch)
+            graph = _build(edges, folder, settings, scratch)
             # Objects in memory have no fingerprint, so they are compared by what they give.
             if existing and not overwrite and existing["hash"] != graph.hash:
                 raise UserError(f"{output} holds another graph; give --overwrite to replace it")
             write_json(folder / MANIFEST, graph.manifest | {"request": request})
             check(graph)
-            warn_of_doubts(graph, ends)
+            warn_of_doubts(graph)
     return _announced(output)
 
 
@@ -93,6 +95,8 @@ def _request(inputs: dict[str, Any], settings: PrepareSettings) -> dict[str, Any
 def _fingerprint(given: Any) -> str | None:
     if not is_path(given):
         return None
+    if remote.is_remote(given):
+        return digest([[info.path, info.size, info.mtime_ns] for info in remote.listing(given)[1]])
     whole = hashlib.sha256()
     for path in list_files(given):
         with path.open("rb") as file:
@@ -126,7 +130,7 @@ def _reuses(output: Path, now: dict[str, Any]) -> bool:
         "the edge list" if name == "edges" else flag(name)
         for group in ("inputs", "settings")
         for name in before[group] | now[group]
-        if before[group].get(name) != now[group].get(name)
+        if name != "one_side" and before[group].get(name) != now[group].get(name)
     ]
     if changed:
         raise UserError(
@@ -137,14 +141,15 @@ def _reuses(output: Path, now: dict[str, Any]) -> bool:
     return True
 
 
-def _build(
-    edges: Any, folder: Path, settings: PrepareSettings, scratch: Path
-) -> tuple[Graph, tuple[str, str]]:
+def _build(edges: Any, folder: Path, settings: PrepareSettings, scratch: Path) -> Graph:
     rows = read_edges(edges, settings, scratch)
+    if rows.source.two_sided and not (settings.bipartite or settings.one_side):
+        say(f"{rows.source.name} says that it has two sides, so it is read as with --bipartite")
+        settings = replace(settings, bipartite=True)
     given = {
-        name: read_pairs(getattr(settings, name), settings, settings.bipartite, scratch)
+        name: read_pairs(own, _reading(own, edges, settings), settings.bipartite, scratch)
         for name in _GIVEN_PAIRS
-        if getattr(settings, name) is not None
+        if (own := getattr(settings, name)) is not None
     }
     sides = {"src": [0], "dst": [1]} if settings.bipartite else {"node": [0, 1]}
     tables = _open_node_tables(sides, rows, settings, scratch)
@@ -165,6 +170,8 @@ def _build(
             f"them self loops and {counts['light_rows']:,} dropped for their weight"
         )
 
+    if not (settings.bipartite or settings.one_side):
+        check_one_side(rows, counts["ids_in_both_columns"], sum(sizes), len(pairs["key"]))
     transform, feature_summary = _write_nodes(folder, maps, tables)
     id_hashes = np.concatenate(
         [hash_ids(pa.chunked_array([id_map.ids])) for id_map in maps.values()]
@@ -187,7 +194,13 @@ def _build(
     graph = Graph(folder, manifest)
     summary |= degree_summary(graph)
     manifest["hash"] = content_hash(graph, id_hashes)
-    return graph, rows.ends
+    return graph
+
+
+def _reading(pairs: Any, edges: Any, settings: PrepareSettings) -> PrepareSettings:
+    """--format also serves the split's files that are named like the edge list."""
+    alike = is_path(pairs) and is_path(edges) and Path(pairs).suffix == Path(edges).suffix
+    return settings if alike else replace(settings, format=None)
 
 
 def _open_node_tables(

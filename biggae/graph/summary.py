@@ -1,9 +1,10 @@
 """What `prepare` tells the user about a graph."""
 
-import re
 from typing import Any
+from unicodedata import normalize
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
@@ -65,16 +66,12 @@ def _weighs_the_future(graph: Graph) -> bool:
     return {"weight", "time"} <= columns and WHOLE_WEIGHT not in columns
 
 
-def warn_of_doubts(graph: Graph, ends: tuple[str, str]) -> None:
+def warn_of_doubts(graph: Graph) -> None:
     """Point at what is legal, but often a mistake."""
     summary = graph.summary
     for hub in summary["hubs"]:
         if str(hub["id"]).lower() in _PLACEHOLDERS:
             warn(f"the hub {hub['id']!r} looks like a placeholder; if so, drop its rows")
-    disjoint = summary["ids_in_both_columns"] <= 0.01 * graph.num_nodes and summary["edges"] >= 10
-    users = [re.search("user|customer|person|author", name.lower()) is not None for name in ends]
-    if not graph.bipartite and (disjoint or users[0] != users[1]):
-        say(f"hint: columns {listed(ends)} look like two kinds of node; if so, give --bipartite")
     for side in graph.sides:
         ids = graph.ids(side)
         if is_text(ids.type):
@@ -83,3 +80,16 @@ def warn_of_doubts(graph: Graph, ends: tuple[str, str]) -> None:
             if len(twins := decimals.filter(pc.is_in(whole, ids))):
                 twin = twins[0].as_py()
                 warn(f"{twin!r} and {twin.split('.')[0]!r} are two nodes; write one id one way")
+            _warn_of_unicode_twins(ids)
+
+
+def _warn_of_unicode_twins(ids: pa.ChunkedArray) -> None:
+    """macOS writes é as two code points, and most other systems as one."""
+    composed: dict[str, str] = {}
+    for id_ in ids.filter(pc.invert(pc.string_is_ascii(ids))).to_pylist():
+        if (twin := composed.setdefault(normalize("NFC", id_), id_)) != id_:
+            warn(
+                f"{twin!a} and {id_!a} look the same and are two nodes, since they differ in "
+                "Unicode normalisation; convert the ids to NFC"
+            )
+            return

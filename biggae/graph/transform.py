@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from biggae.graph.terms import term_matrix
 from biggae.io.source import Batch
 from biggae.io.vectors import read_vectors
 
@@ -17,11 +18,12 @@ SPARSE_TO_DENSITY = 0.15
 @dataclass
 class Column:
     name: str
-    kind: Literal["number", "vector", "category"]
+    kind: Literal["number", "vector", "category", "tags", "text"]
     width: int = 1
     mean: float = 0.0
     scale: float = 1.0
-    categories: list[str] = field(default_factory=list)
+    categories: list[str] = field(default_factory=list)  # or tags, or words
+    rarity: list[float] = field(default_factory=list)  # of each word
 
 
 def stays_sparse(width: int, density: float) -> bool:
@@ -29,7 +31,7 @@ def stays_sparse(width: int, density: float) -> bool:
 
 
 def transformed(batch: Batch, columns: list[Column], sparse: bool) -> Any:
-    """Stored rows as features: numbers, then vectors and one-hot categories. Missing is 0."""
+    """Stored rows as features: numbers, then the other columns in order. Missing is 0."""
     numbers = [column for column in columns if column.kind == "number"]
     parts = [_standardised(batch, numbers)] if numbers else []
     for column in columns:
@@ -37,6 +39,8 @@ def transformed(batch: Batch, columns: list[Column], sparse: bool) -> Any:
             parts.append(read_vectors(batch, column.name, column.width))
         elif column.kind == "category":
             parts.append(_one_hot(batch, column))
+        elif column.kind != "number":
+            parts.append(terms_of(batch.column(column.name), column))
     if not sparse:
         dense = np.hstack([p if isinstance(p, np.ndarray) else p.toarray() for p in parts])
         return np.nan_to_num(dense, copy=False)
@@ -53,6 +57,10 @@ def _standardised(batch: Batch, columns: list[Column]) -> np.ndarray:
     values = np.column_stack([batch.numbers(column.name) for column in columns])
     means, scales = np.array([(column.mean, column.scale) for column in columns]).T
     return ((values - means) / scales).astype(np.float32)
+
+
+def terms_of(values: Any, column: Column) -> Any:
+    return term_matrix(column.kind, column.categories, column.rarity, values)
 
 
 def _one_hot(batch: Batch, column: Column) -> Any:

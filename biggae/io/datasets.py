@@ -12,7 +12,7 @@ from biggae.config import SyntheticSettings, flag
 from biggae.console import say
 from biggae.errors import UserError
 from biggae.io import planetoid
-from biggae.io.outputs import claim, write_tables
+from biggae.io.outputs import check_replaceable, write_tables
 from biggae.io.synthetic import Communities
 
 
@@ -25,7 +25,9 @@ def write_dataset(name: str, folder: Path, settings: dict[str, Any]) -> dict[str
         raise UserError(f"{flag(given[0])} applies to the synthetic dataset only")
     if folder.is_file():
         raise UserError(f"{folder} is a file, and a folder is needed; choose another output")
-    paths = {part: claim(folder / f"{part}.parquet", "a dataset") for part in ("edges", "nodes")}
+    paths = {part: folder / f"{part}.parquet" for part in ("edges", "nodes")}
+    for path in paths.values():
+        check_replaceable(path, str(path), "a dataset", overwrite=False)
     rows = {
         part: write_tables(path, "a dataset", tables)
         for (part, path), tables in zip(paths.items(), _tables(name, settings), strict=True)

@@ -8,10 +8,12 @@ from dataclasses import dataclass
 
 from biggae.errors import UserError
 from biggae.io.columns import numbered_ends
-from biggae.io.source import NUMBER
+from biggae.io.source import DATE, GROUPED_NUMBER, NUMBER
 
 SEPARATOR_NAMES = {"\t": "tabs", ";": "semicolons", ",": "commas", "|": "bars", " ": "spaces"}
+COLONS = "\x01"  # stands for "::", since parsers take one character
 MARKERS = ("#", "%")
+KONECT = re.compile(r"%\s*(bip|sym|asym)\b")
 SPREADSHEET_ERROR = re.compile(r"#(N/A|[A-Z/0]+[!?])")
 
 Recogniser = Callable[[Sequence[str]], bool]  # whether these fields are known column names
@@ -26,9 +28,10 @@ class Dialect:
     marked_ids: bool  # ids may start with a comment marker, as hashtags do
     integer_ids: bool
     preamble: list[str]
+    declared: str | None  # KONECT's word for the kind of graph
 
     def describe(self) -> str:
-        separator = SEPARATOR_NAMES.get(self.separator, repr(self.separator))
+        separator = SEPARATOR_NAMES.get(self.separator, repr(self.separator.replace(COLONS, "::")))
         return f"text split by {separator}, {'with a' if self.header else 'no'} header"
 
     def is_comment(self, line: str) -> bool | None:
@@ -45,6 +48,17 @@ def split_line(line: str, separator: str) -> list[str]:
         line = line.replace("\t", " ").strip()
     fields = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
     return [field.strip() for field in fields]
+
+
+def is_split_by_colons(lines: list[str]) -> bool:
+    """As MovieLens is. Ids such as `Drug::7` also hold "::", but after a word."""
+    rows = [line for line in lines[:200] if line.strip() and not _is_marked(line)]
+    counts = {line.count("::") for line in rows}
+    if len(counts) != 1 or counts == {0} or any("\t" in line for line in rows):
+        return False
+    return all(re.match(r"\d+::", line) for line in rows[1:]) or not re.search(
+        r"[,;| ]", "".join(rows)
+    )
 
 
 def sniff(
@@ -105,6 +119,7 @@ def sniff(
         marked_ids=marked_ids,
         integer_ids=all(_is_number(row[0]) for row in rest or [first]),
         preamble=[] if names else comments[-1:],
+        declared=next((found[1] for line in comments[:1] if (found := KONECT.match(line))), None),
     )
 
 
@@ -118,7 +133,10 @@ def _could_be_row(line: str, separator: str, width: int) -> bool:
 
 
 def _is_number(field: str) -> bool:
-    return re.match(NUMBER, re.sub(r",(?=\d)", ".", field)) is not None
+    return (
+        re.match(f"{NUMBER}|{GROUPED_NUMBER}", re.sub(r"^([+-]?\d+),(?=\d)", r"\1.", field))
+        is not None
+    )
 
 
 def _usual_width(rows: list[list[str]]) -> tuple[int, float]:
@@ -151,12 +169,14 @@ def _is_header(first: list[str], rest: list[list[str]], known: Recogniser) -> bo
     if known(first):
         return True
     columns = list(zip(*(row for row in rest if len(row) == len(first)), strict=True))
-    if any(_is_number(field) or re.match(r"\d{4}-\d\d-\d\d", field) for field in first):
+    if any(_is_number(field) or re.match(DATE, field) for field in first):
         if first[0]:
             return False
         # pandas leaves its index unnamed, and numbers unnamed columns from 0.
         numbers = list(filter(_is_number, first))
-        return True if numbers == list(map(str, range(len(numbers)))) else None
+        labels = [row[0] for row in rest[:3]]  # a matrix's rows are named like its columns
+        named = numbers == list(map(str, range(len(numbers)))) or first[1:4] == labels[:3] != []
+        return True if named else None
     if any(all(map(_is_number, column)) for column in columns):
         return True
     seen = {field for column in columns[:3] for field in column}

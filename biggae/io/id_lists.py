@@ -1,6 +1,7 @@
 """A user's list of ids."""
 
 import csv
+import re
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -9,7 +10,9 @@ import numpy as np
 import pyarrow as pa
 
 from biggae.files import local_path
+from biggae.io import remote
 from biggae.io.columns import id_column, known_id
+from biggae.io.formats import FORMATS
 from biggae.io.inputs import is_path, open_nodes
 from biggae.io.text import BLOCK, text_blocks
 
@@ -18,8 +21,13 @@ def read_ids(given: Any, encoding: str) -> pa.Array:
     """A table with a column of ids, a text file with one on each line, or a Python sequence."""
     if not is_path(given):
         return pa.array([str(value) for value in np.asarray(given, object).ravel()], pa.string())
+    if remote.is_remote(given):
+        with TemporaryDirectory() as scratch:
+            return read_ids(remote.download(given, Path(scratch)), encoding)
     path = local_path(given)
-    if path.is_file() and path.suffix.lower() not in (".parquet", ".pq"):
+    if path.is_file() and not any(
+        f.names and re.search(f"{f.names}$", path.name.lower()) for f in FORMATS.values()
+    ):
         text = "".join(block for _, block in text_blocks(path, str(given), encoding, BLOCK))
         lines = [line.strip() for line in text.split("\n") if line.strip(" \t,;")]
         lines = [line for line in lines if not line.startswith("# ")]

@@ -1,19 +1,21 @@
-"""Open a user's edge list or node table with the reader that it needs."""
+"""Open a user's edge list or node table, wherever it lies and in however many parts."""
 
 import os
-import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from biggae.config import TableSettings
-from biggae.errors import UserError
-from biggae.io import formats
+from biggae.files import local_path, without_credentials
+from biggae.io import remote
 from biggae.io.columns import known_ends, known_id
+from biggae.io.formats import read_file
 from biggae.io.objects import edge_object_source, node_object_source
-from biggae.io.parts import ARCHIVE, extract_member, join_parts, list_files
+from biggae.io.parts import ARCHIVE, DELTA_LOG, extract_member, join_parts, list_files
+from biggae.io.readers.base import File
+from biggae.io.readers.tables import delta
 from biggae.io.source import Source
-from biggae.io.text import text_source
 
 
 def is_path(given: Any) -> bool:
@@ -29,17 +31,7 @@ def open_edges(given: Any, settings: TableSettings, bipartite: bool, scratch: Pa
     def known(fields: Sequence[str]) -> bool:
         return known_ends(fields) is not None or bool(asked & {f.casefold() for f in fields})
 
-    def open_file(path: Path, name: str) -> Source:
-        suffix = _suffix(path)
-        if suffix == ".mtx":
-            return formats.matrix_market_source(path, name, bipartite)
-        if suffix == ".sif":
-            return formats.sif_source(path, name, settings.encoding)
-        if suffix in (".npy", ".npz"):
-            return edge_object_source(formats.load_array(path, name), name, bipartite)
-        return text_source(path, name, settings.sep, settings.header, settings.encoding, known)
-
-    return _open_path(given, "edges", scratch, open_file)
+    return _open(File(*_located(given, scratch), scratch, settings, known, "edges", bipartite))
 
 
 def open_nodes(given: Any, encoding: str, aliases: Sequence[str], scratch: Path) -> Source:
@@ -51,35 +43,31 @@ def open_nodes(given: Any, encoding: str, aliases: Sequence[str], scratch: Path)
         named = any(alias in fields for alias in aliases if not alias.isdecimal())
         return named or known_id(fields) is not None
 
-    def open_file(path: Path, name: str) -> Source:
-        if _suffix(path) in (".npy", ".npz"):
-            return formats.feature_array_source(formats.load_array(path, name), name)
-        return text_source(path, name, None, None, encoding, known, "add a header with 'id'")
-
-    return _open_path(given, "nodes", scratch, open_file)
+    return _open(
+        File(*_located(given, scratch), scratch, TableSettings(encoding=encoding), known, "nodes")
+    )
 
 
-def _open_path(
-    given: Any, role: str, scratch: Path, open_file: Callable[[Path, str], Source]
-) -> Source:
+def _located(given: Any, scratch: Path) -> tuple[Path, str]:
+    if remote.is_remote(given):
+        return remote.download(given, scratch), without_credentials(given)
+    return local_path(given), str(given)
+
+
+def _open(whole: File) -> Source:
     def open_part(path: Path) -> Source:
-        name = str(path)
+        name = whole.name if path == whole.path else str(path)
+        if path.is_relative_to(whole.scratch) and path != whole.path:  # a copy of a remote part
+            name = f"{whole.name}: {path.relative_to(whole.path)}"
         if ARCHIVE.search(path.name):
-            path, name = extract_member(path, role, scratch)
-        with path.open("rb") as file:
-            magic = file.read(4)
-        if magic == b"PAR1" or _suffix(path) in (".parquet", ".pq"):
-            return formats.parquet_source(path, name)
-        if _suffix(path) in (".xlsx", ".xls", ".json", ".jsonl", ".gml", ".graphml", ".gexf"):
-            raise UserError(f"{name}: {_suffix(path)} files are not read; export CSV or parquet")
-        return open_file(path, name)
+            path, member = extract_member(path, name, whole.role, whole.scratch)
+            name += f":{member}"
+        return read_file(replace(whole, path=path, name=name))
 
-    files = list_files(given)
-    if files == [Path(given).expanduser()]:
-        return open_part(files[0])
-    filled = [path for path in files if path.stat().st_size or _suffix(path) == ".parquet"]
-    return join_parts(str(given), {path: open_part(path) for path in filled or files})
-
-
-def _suffix(path: Path) -> str:
-    return Path(re.sub(r"\.(gz|bz2|zst|lz4)$", "", path.name.lower())).suffix
+    if (whole.path / DELTA_LOG).is_dir():
+        return delta(whole)
+    files = list_files(whole.path)
+    if files == [whole.path]:
+        return open_part(whole.path)
+    filled = [path for path in files if path.stat().st_size or path.suffix == ".parquet"]
+    return join_parts(whole.name, {path: open_part(path) for path in filled or files})

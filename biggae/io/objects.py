@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from biggae.errors import UserError
-from biggae.io.formats import feature_array_source, matrix_source
+from biggae.io.readers.matrices import feature_array_source, matrix_source
 from biggae.io.source import Source, table_source
 
 

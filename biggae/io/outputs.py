@@ -2,9 +2,11 @@
 
 import hashlib
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from fnmatch import fnmatchcase
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import pyarrow as pa
@@ -12,8 +14,10 @@ import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet as pq
 
+from biggae.console import say
 from biggae.errors import UserError
-from biggae.files import PathLike, local_path, new_file, write_json
+from biggae.files import PathLike, local_path, new_file, without_credentials, write_json
+from biggae.io import remote
 from biggae.io.inputs import is_path
 from biggae.io.parts import list_files
 from biggae.io.source import is_text
@@ -22,33 +26,59 @@ REPORT_MARK = '<meta name="generator" content="biggae">'
 EMBEDDINGS, PAIRS, REPORT = "embeddings", "scored pairs", "a report"
 # Arrow carries a schema's metadata into any table derived from it, but not the footer's own.
 SEAL, SEALED = "biggae.seal", "sealed"
+RECEIPT = ".{}.biggae"
 
 Notes = dict[str, str]  # "kind", and whatever else a command records of its output
 
 
-def claim(given: PathLike, kind: str, overwrite: bool = False, inputs: Iterable = ()) -> Path:
-    """Check, before any work is done, that an output of this kind may be written here."""
-    path = local_path(given)
-    if not path.exists():
-        return path
-    if path.is_dir():
-        raise UserError(f"{path} is a folder; give the name of a file to write")
-    protect_inputs(path, inputs)
-    found = kind_of(path)
+def write_output(
+    given: PathLike,
+    kind: str,
+    overwrite: bool,
+    inputs: Iterable,
+    write: Callable[[Path], dict[str, Any]],
+    what: str,
+) -> dict[str, Any]:
+    """Claim a file or an object, and have it written. `what` is formatted with the summary."""
+    if remote.is_remote(given):
+        name = without_credentials(str(given))
+        if any(
+            fnmatchcase(name, without_credentials(url)) for url in filter(remote.is_remote, inputs)
+        ):
+            raise UserError(f"{name} is an input of this command; choose another output")
+        with (
+            TemporaryDirectory() as scratch,
+            remote.mirrored(str(given), Path(scratch), RECEIPT) as path,
+        ):
+            check_replaceable(path, name, kind, overwrite)
+            summary = write(path)
+    else:
+        name = str(path := local_path(given))
+        if path.is_dir():
+            raise UserError(f"{path} is a folder; give the name of a file to write")
+        protect_inputs(path, inputs)
+        check_replaceable(path, name, kind, overwrite)
+        summary = write(path)
+    say(f"wrote {what.format(**summary)} to {name}")
+    return {"output": name} | summary
+
+
+def check_replaceable(path: Path, name: str, kind: str, overwrite: bool) -> None:
+    found = kind_of(path) if path.exists() else kind
     if found is None:
         raise UserError(
-            f"{path} exists and biggae did not write it; move it or choose another name"
+            f"{name} exists and biggae did not write it; move it or choose another name"
         )
     if found != kind and not overwrite:
-        raise UserError(f"{path} holds {found}; choose another name, or give --overwrite")
-    return path
+        raise UserError(f"{name} holds {found}; choose another name, or give --overwrite")
 
 
 def protect_inputs(output: Path, inputs: Iterable[Any]) -> None:
     """Refuse an output that is, or holds, a file that its command reads."""
     if not output.exists():
         return
-    for file in (file for given in filter(is_path, inputs) for file in list_files(given)):
+    local = [given for given in inputs if is_path(given) and not remote.is_remote(given)]
+    for file in (file for given in local for file in list_files(given)):
         if output.samefile(file):
             raise UserError(f"{output} is an input of this command; choose another output")
         if any(map(output.samefile, file.resolve().parents)):
@@ -111,7 +141,7 @@ def write_tables(
 
 def _receipt(path: Path) -> Path:
     """CSV has no metadata, so its notes lie beside it, under its checksum."""
-    return path.with_name(f".{path.name}.biggae")
+    return path.with_name(RECEIPT.format(path.name))
 
 
 def _receipts(path: Path) -> dict[str, Notes]:

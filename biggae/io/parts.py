@@ -20,6 +20,7 @@ from biggae.files import PathLike, local_path
 from biggae.io.source import Batch, Source
 
 ARCHIVE = re.compile(r"\.(zip|tgz|tar(\.(gz|bz2|xz))?)$", re.IGNORECASE)
+DELTA_LOG = "_delta_log"
 MEMBER_NAMES = {"edges": r"\.cites$|edge|^out\.|\.mtx$", "nodes": r"\.content$|node"}
 
 
@@ -39,6 +40,13 @@ def list_files(given: PathLike) -> list[Path]:
     else:
         found = list(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
     files = sorted(file for file in found if file.is_file() and not _is_readme(file.name))
+    for folder in {parent for file in files for parent in file.absolute().parents}:
+        if (folder / DELTA_LOG).is_dir():
+            if folder != path.absolute():
+                raise UserError(
+                    f"{given} reaches into the Delta Lake table {folder}; name that folder"
+                )
+            files += sorted((folder / DELTA_LOG).glob("*.json"))
     if not files:
         problem = "holds no files" if path.is_dir() else "does not exist"
         raise UserError(f"{given} {problem}; check the path")
@@ -49,22 +57,22 @@ def _is_readme(name: str) -> bool:
     return re.match(r"(readme|licen[cs]e|meta)(\.|$)", name, re.IGNORECASE) is not None
 
 
-def extract_member(path: Path, role: str, scratch: Path) -> tuple[Path, str]:
-    """Copy out the archive's one table of edges or nodes. Returns its path and its name."""
+def extract_member(path: Path, name: str, role: str, scratch: Path) -> tuple[Path, str]:
+    """Copy out the archive's one table of edges or nodes. Returns its path and its name there."""
 
     def choose(members: list[str]) -> str:
         names = {member: PurePosixPath(member).name for member in members}
-        tables = [m for m, name in names.items() if not _is_readme(name) and name[0] != "."]
+        tables = [m for m, own in names.items() if not _is_readme(own) and own[0] != "."]
         likely = [m for m in tables if re.search(MEMBER_NAMES[role], names[m], re.IGNORECASE)]
         if len(tables) != 1 and len(likely) != 1:
-            raise UserError(f"{path} holds {listed(tables)}; unpack it and name the file of {role}")
+            raise UserError(f"{name} holds {listed(tables)}; unpack it and name the file of {role}")
         return (likely or tables)[0]
 
     def copy(member: str, stream: Any) -> tuple[Path, str]:
         target = Path(tempfile.mkdtemp(dir=scratch)) / PurePosixPath(member).name
         with target.open("wb") as output:
             shutil.copyfileobj(stream, output)
-        return target, f"{path}:{member}"
+        return target, member
 
     try:
         if path.suffix.lower() == ".zip":
@@ -75,7 +83,7 @@ def extract_member(path: Path, role: str, scratch: Path) -> tuple[Path, str]:
             member = choose([info.name for info in tarred if info.isfile()])
             return copy(member, tarred.extractfile(member))
     except (zipfile.BadZipFile, tarfile.TarError, EOFError) as error:
-        raise UserError(f"{path} is not a whole archive ({error}); fetch it again") from None
+        raise UserError(f"{name} is not a whole archive ({error}); fetch it again") from None
 
 
 def _partition_values(path: Path) -> dict[str, str]:
@@ -92,7 +100,7 @@ def join_parts(name: str, parts: dict[Path, Source]) -> Source:
         for key, value in hive[path].items():
             if key in columns and key not in table.column_names:
                 table = table.append_column(key, pa.repeat(value, len(batch)))
-        return Batch(table, batch.locate)
+        return replace(batch, table=table)
 
     def read(columns: list[str]) -> Iterator[Batch]:
         for path, part in parts.items():

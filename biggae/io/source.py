@@ -1,9 +1,11 @@
 """What every reader returns: named columns in batches that can say where a row came from."""
 
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NoReturn
+from uuid import UUID
 
 import numpy as np
 import pyarrow as pa
@@ -14,8 +16,15 @@ from biggae.errors import UserError
 
 MAX_NODES = 2**31 - 1
 MAX_ID_BYTES = 4096
+TYPE_SUFFIX = r":(token|float)(_seq)?$"  # of a column's name in RecBole's files
 MISSING_WORDS = pa.array(["", "na", "n/a", "#n/a", "nan", "null", "none", "\\n"])
 NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
+THOUSANDS_SPACE = "[ \u00a0\u202f'\u2019]"
+GROUPED_NUMBER = (
+    rf"^[+-]?[1-9]\d{{0,2}}(({THOUSANDS_SPACE}\d{{3}})+([.,]\d+)?"
+    r"|(\.\d{3})+,\d+|(,\d{3})+\.\d+)$"
+)
+DATE = r"^\d{4}[-/]\d\d?[-/]\d\d?"
 
 
 def is_text(kind: pa.DataType) -> bool:
@@ -35,6 +44,7 @@ def blank_to_null(text: pa.Array) -> pa.Array:
 class Batch:
     table: pa.Table
     locate: Callable[[int], str]  # a row's place, such as "edges.csv, line 7"
+    decimal_commas: bool = False  # as a file split by semicolons may have
 
     def __len__(self) -> int:
         return self.table.num_rows
@@ -60,7 +70,14 @@ class Batch:
 
     def ids(self, name: str) -> pa.Array:
         ids = self.column(name)
+        ids = ids.storage if isinstance(ids, pa.ExtensionArray) else ids
         self.refuse(ids.is_null(nan_is_null=True), name, "is no id; fill it in or drop the row")
+        if ids.type in (
+            pa.binary(),
+            pa.large_binary(),
+            pa.binary_view(),
+        ) or pa.types.is_fixed_size_binary(ids.type):
+            ids = _binary_as_text(ids)
         if pa.types.is_floating(ids.type) or pa.types.is_decimal(ids.type):
             real = ids.cast(pa.float64()).to_numpy()
             exact = 2**24 if ids.type == pa.float32() else 2**53
@@ -87,23 +104,53 @@ class Batch:
             try:
                 return values.cast(pa.float64()).to_numpy(zero_copy_only=False)
             except pa.ArrowInvalid:
-                values = blank_to_null(values)
+                values = self._with_decimal_points(blank_to_null(values), name)
             wrong = pc.invert(pc.match_substring_regex(values, NUMBER))
             self.refuse(wrong, name, "is not a number; write numbers like 1234.5")
         elif not (is_number(values.type) or pa.types.is_null(values.type)) and len(values):
             self.fail(0, name, "is not a number; choose a numeric column")
         return values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
 
+    def _with_decimal_points(self, values: pa.Array, name: str) -> pa.Array:
+        """`1 000.5`, and where decimal commas are expected `1 000,5` and `1.000,5`."""
+        grouped = pc.match_substring_regex(values, GROUPED_NUMBER)
+        values = pc.if_else(
+            grouped, pc.replace_substring_regex(values, THOUSANDS_SPACE, ""), values
+        )
+        commas = pc.match_substring(values, ",")
+        if not (self.decimal_commas and pc.any(commas).as_py()):
+            return values
+        maybe_thousands = r"^[+-]?[1-9]\d{0,2},\d{3}$"
+        if pc.all(pc.match_substring_regex(values.filter(commas), maybe_thousands)).as_py():
+            self.refuse(
+                commas, name, "could have a decimal or a thousands comma; write 1.234 or 1234"
+            )
+        points = pc.match_substring(values, ".")
+        thousands = pc.match_substring_regex(values, r"^[+-]?[1-9]\d{0,2}(\.\d{3})+(,\d+)?$")
+        self.refuse(
+            pc.and_not(points, thousands),
+            name,
+            "has a point, among decimal commas; use one or the other",
+        )
+        return pc.replace_substring(pc.replace_substring(values, ".", ""), ",", ".")
+
     def times(self, name: str) -> np.ndarray:
         """A column of numbers, timestamps or ISO 8601 text as float64. Dates become seconds."""
         values = self.column(name)
-        if is_text(values.type) and not pc.any(pc.match_substring_regex(values, NUMBER)).as_py():
+        if (
+            is_text(values.type)
+            and not pc.any(pc.match_substring_regex(values, r"^[+-]?[\d.,eE+ ]+$")).as_py()
+        ):
+            if pc.any(pc.match_substring(values, "/")).as_py():  # 2024/1/31 9:30
+                values = pc.replace_substring_regex(values, r"^(\d{4})/(\d+)/", r"\1-\2-")
+                for _ in range(2):  # neighbouring fields share a separator
+                    values = pc.replace_substring_regex(values, r"([- ])(\d)([- :T]|$)", r"\10\2\3")
             zoned = pc.all(pc.match_substring_regex(values, r":.*(Z|[+-]\d\d(:?\d\d)?)$")).as_py()
             kind = pa.timestamp("ns", "UTC" if zoned else None)
             try:
                 values = values.cast(kind)
             except pa.ArrowInvalid:
-                problem = "is not a time; write numbers, or ISO 8601 such as 2024-01-31 09:30"
+                problem = "is not a time; write numbers, or the year first, as in 2024-01-31 09:30"
                 self.fail(_first_uncastable(values, kind), name, problem)
         if pa.types.is_timestamp(values.type) or pa.types.is_date(values.type):
             micros = values.cast(pa.timestamp("us"), safe=False).cast(pa.int64())
@@ -112,6 +159,18 @@ class Batch:
             times = self.numbers(name)
         self.refuse(~np.isfinite(times), name, "is no time; fill it in or drop the row")
         return times
+
+
+def _binary_as_text(ids: pa.Array) -> pa.Array:
+    """A UUID's usual form, printable ASCII as it is, and other bytes in hexadecimal."""
+
+    def text(value: bytes) -> str:
+        if ids.type == pa.binary(16):
+            return str(UUID(bytes=value))
+        return value.decode() if re.fullmatch(rb"[ -~]*", value) else f"0x{value.hex()}"
+
+    encoded = ids.cast(pa.large_binary()).dictionary_encode()
+    return pa.array(map(text, encoded.dictionary.to_pylist()), pa.string()).take(encoded.indices)
 
 
 def _plain(kind: pa.DataType) -> pa.DataType:
@@ -142,6 +201,7 @@ class Source:
     named: bool = True  # if not, the columns are called "1", "2", ...
     preamble: list[str] = field(default_factory=list)  # the last comment before the rows
     lone_ids: tuple[pa.Array, pa.Array] | None = None  # src and dst nodes that may have no edge
+    two_sided: bool | None = None  # if the file says
 
     @cached_property
     def columns(self) -> list[str]:
@@ -152,7 +212,7 @@ class Source:
         if wanted in self.columns:
             return wanted
         for column in self.columns:
-            if column.casefold() == wanted.casefold():
+            if wanted.casefold() in (column.casefold(), re.sub(TYPE_SUFFIX, "", column.casefold())):
                 return column
         if wanted.isdecimal() and 1 <= int(wanted) <= len(self.columns):
             return self.columns[int(wanted) - 1]

@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from biggae.errors import UserError
-from biggae.io.dialect import Dialect, Recogniser, sniff
+from biggae.io.dialect import COLONS, Dialect, Recogniser, is_split_by_colons, sniff
 from biggae.io.source import Batch, Source
 
 MAX_LINE = 1 << 23
@@ -77,6 +77,8 @@ def text_source(
     header_mend: str = "give --header or --no-header",
 ) -> Source:
     head, line_in_file = _head(path, name, encoding)
+    if sep == "::" or (sep is None and is_split_by_colons(head.split("\n"))):
+        sep, head = COLONS, head.replace("::", COLONS)
     dialect = sniff(name, head.split("\n"), sep, header, known, header_mend)
     if len(dialect.names) > MAX_COLUMNS:
         raise UserError(
@@ -98,6 +100,7 @@ def text_source(
         untyped=True,
         named=dialect.header is not None,
         preamble=dialect.preamble,
+        two_sided=None if dialect.declared is None else dialect.declared == "bip",
     )
 
 
@@ -119,6 +122,8 @@ def _head(path: Path, name: str, encoding: str) -> tuple[str, Callable[[int], in
 
 
 def _parse(name: str, dialect: Dialect, columns: list[str], before: int, block: str) -> Batch:
+    if dialect.separator == COLONS:
+        block = block.replace("::", COLONS)
     block = _tidy(name, dialect, before, block)
     records = partial(_records, dialect, before, block)
     if len(dialect.names) > ARROW_TO_COLUMNS:
@@ -133,7 +138,7 @@ def _parse(name: str, dialect: Dialect, columns: list[str], before: int, block: 
         lines = (line for line, fields in records() if [fields[i] for i in at] not in filler)
         return f"{name}, line {next(itertools.islice(lines, row, None), '?')}"
 
-    return Batch(table, locate)
+    return Batch(table, locate, decimal_commas=dialect.separator == ";")
 
 
 def _arrow_table(
@@ -178,7 +183,9 @@ def _of_full_width(
         if len(fields) != width:
             raise UserError(
                 f"{name}, line {line}: {len(fields)} fields where {width} are expected, in "
-                f"{dialect.describe()}; mend the line, or give --sep"
+                f"{dialect.describe()}; mend the line, or give --sep. If each line is a node and "
+                "its neighbours, give --format adjlist, and for users and their items --bipartite; "
+                "METIS files take --format metis"
             )
         yield fields
 

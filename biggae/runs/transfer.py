@@ -23,12 +23,12 @@ def check_compatible(run: Run, graph: Graph) -> None:
         present = {c["name"]: c for c in (graph.transform or {"sides": {}})["sides"].get(side, [])}
         for column in columns:
             found = present.get(column["name"], {})
-            same_width = column["kind"] == "category" or found.get("width") == column["width"]
+            same_width = bool(column["categories"]) or found.get("width") == column["width"]
             if found.get("kind") != column["kind"] or not same_width:
                 raise UserError(
                     f"{run.path} needs the feature column {column['name']!r} (a {column['kind']}, "
                     f"{column['width']} wide), which {graph.path} lacks; prepare it with the same "
-                    "columns, named by --features"
+                    "columns, named by --features, --tags or --text"
                 )
 
 

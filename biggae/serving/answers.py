@@ -5,17 +5,19 @@ from typing import Any
 
 import numpy as np
 
-from biggae.config import ScoreSettings
+from biggae.config import ModelSettings, RecommendSettings, ScoreSettings, SearchSettings
 from biggae.console import say, warn
+from biggae.files import PathLike
 from biggae.io.outputs import PAIRS, write_tables
 from biggae.io.spill import chunks
-from biggae.serving.model import TrainedModel
-from biggae.serving.queries import Query
+from biggae.serving.export import open_model
+from biggae.serving.queries import Likeness, Query, Recommendation
 
 
 def write_scores(
-    model: TrainedModel, pairs: Any, output: Path, settings: ScoreSettings
+    run: PathLike, pairs: Any, settings: ScoreSettings, output: Path
 ) -> dict[str, Any]:
+    model = open_model(run, settings, calibrated=True)
     nodes = model.directory.pairs(pairs, settings)
     parts = [nodes[:, part] for part in chunks(nodes.shape[1])] or [nodes]
     share = model.calibration and model.calibration.non_edge_share
@@ -35,37 +37,41 @@ def write_scores(
             f"{propagated:,} of the pairs are edges that were propagated, so their scores are "
             f"inflated{mend}"
         )
-    say(f"wrote {rows:,} scores to {output}")
-    return {"output": str(output), "pairs": rows, "propagated": propagated, "non_edge_share": share}
+    return {"pairs": rows, "propagated": propagated, "non_edge_share": share}
 
 
-def write_links(query: Query, output: Path) -> dict[str, Any]:
-    rows = write_tables(output, PAIRS, query.tables())
-    say(f"wrote {rows:,} links to {output}")
-    exact = query.search.recall is None
-    recall = 1.0 if exact else query.search.recall
-    return {"output": str(output), "links": rows, "exact": exact, "recall": recall}
+def write_recommendations(
+    run: PathLike, settings: RecommendSettings, output: Path
+) -> dict[str, Any]:
+    detailed = bool(settings.where or settings.explain or settings.history is not None)
+    model = open_model(run, settings, detailed=detailed)
+    if model.dropped_rows and settings.exclude is None:
+        say(
+            f"--min-weight or a weight of 0 dropped {model.dropped_rows:,} rows, whose pairs may "
+            "come back as answers; to prevent that, give the edge list to --exclude"
+        )
+    return _write_links(Recommendation(model, settings), output)
 
 
-def write_matches(model: TrainedModel, output: Path) -> dict[str, Any]:
+def write_similar(run: PathLike, settings: SearchSettings, output: Path) -> dict[str, Any]:
+    model = open_model(run, settings, detailed=bool(settings.where))
+    return _write_links(Likeness(model, settings), output)
+
+
+def _write_links(query: Query, output: Path) -> dict[str, Any]:
+    rows, recall = write_tables(output, PAIRS, query.tables()), query.search.recall
+    return {"links": rows, "exact": recall is None, "recall": 1.0 if recall is None else recall}
+
+
+def write_matches(run: PathLike, settings: ModelSettings, output: Path) -> dict[str, Any]:
+    model = open_model(run, settings)
     table = model.match()
     method = table.schema.metadata[b"biggae.method"].decode()
     rows = write_tables(output, PAIRS, [table], {"method": method})
-    total, unmatched = (
-        float(table["score"].to_numpy().sum(dtype=np.float64)),
-        len(model.z) - 2 * rows,
-    )
+    total = float(table["score"].to_numpy().sum(dtype=np.float64))
+    unmatched = len(model.z) - 2 * rows
     how = (
         "an optimal matching" if method == "optimal" else "greedy, over each node's best candidates"
     )
-    say(
-        f"wrote {rows:,} pairs to {output}: {how}; total score {total:,.1f}, "
-        f"{unmatched:,} nodes left"
-    )
-    return {
-        "output": str(output),
-        "pairs": rows,
-        "method": method,
-        "total": total,
-        "unmatched": unmatched,
-    }
+    say(f"{how}; total score {total:,.1f}, {unmatched:,} nodes left")
+    return {"pairs": rows, "method": method, "total": total, "unmatched": unmatched}

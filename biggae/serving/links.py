@@ -69,7 +69,7 @@ class LinkSearch:
         if self._exact or len(askers) * len(candidates) <= EXACT_TO_SCORES:
             return None
         if find_spec("faiss") is None:
-            warn("searching exactly, which is slow at this size; install biggae's faiss extra")
+            warn("searching exactly, which is slow at this size; install faiss-cpu")
             return None
         search = ApproximateSearch(self.scorer.retriever, askers, candidates, self.known, k)
         say(

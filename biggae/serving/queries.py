@@ -9,6 +9,7 @@ import pyarrow as pa
 from biggae.config import RecommendSettings, SearchSettings, TableSettings
 from biggae.console import listed, warn
 from biggae.errors import UserError
+from biggae.files import without_credentials
 from biggae.graph.adjacency import Adjacency
 from biggae.graph.folder import Side, chosen_sides
 from biggae.graph.pairs import locate
@@ -53,7 +54,7 @@ class Query:
         return self.directory.link_table(links, (self.side, self.other), **more)
 
     def _listed(self, given: Any, side: str | None) -> tuple[Side, np.ndarray]:
-        place = f"{given}: " if is_path(given) else ""
+        place = f"{without_credentials(str(given))}: " if is_path(given) else ""
         return self.directory.require(read_ids(given, self.settings.encoding), side, place)
 
     def _candidates(self) -> np.ndarray:

@@ -15,14 +15,16 @@ from biggae.console import progress, say
 from biggae.errors import UserError
 from biggae.files import PathLike, entries, local_path, new_folder, restore_folder
 from biggae.graph.folder import Graph, Side, chosen_sides
-from biggae.io.outputs import EMBEDDINGS, claim, kind_of, write_tables
+from biggae.io.outputs import EMBEDDINGS, kind_of, write_tables
 from biggae.io.spill import chunks
 from biggae.ops.propagation import SPAN_ROWS
 from biggae.runs.embedding import Embeddings
 from biggae.runs.folder import Run
 from biggae.serving.export import is_exported, open_model
 from biggae.serving.naming import Directory
-from biggae.training.ranks import join_ranks
+from biggae.training.ranks import Ranks, join_ranks
+
+WROTE = "{rows:,} embeddings of width {dim}"
 
 
 @dataclass
@@ -50,28 +52,31 @@ class _Vectors:
                 bar.update(len(nodes))
 
 
-def write_embeddings(
-    given: PathLike, output: Path, settings: EmbedSettings, overwrite: bool
-) -> dict[str, Any]:
-    notes = {"metric": "inner_product", "edges": settings.edges}
+def write_embeddings(given: PathLike, settings: EmbedSettings, output: Path) -> dict[str, Any]:
+    return _write(given, settings, output, Ranks())
+
+
+def write_parts(given: PathLike, output: Path, settings: EmbedSettings) -> dict[str, Any]:
     with join_ranks("cpu") as ranks, ExitStack() as stack:
-        if ranks.world == 1:
-            path = claim(output, EMBEDDINGS, overwrite)
-        else:
-            folder = None
-            if ranks.leads:
-                folder = stack.enter_context(new_folder(_claim_folder(output), _is_part))
-            path = Path(ranks.exchange(str(folder))[0]) / f"part-{ranks.rank:05}.parquet"
-            if not path.parent.is_dir():
-                raise UserError(f"rank {ranks.rank} cannot see {output}; write to shared storage")
-        vectors = (_of_model if is_exported(local_path(given)) else _of_run)(given, settings)
-        ranks.check_same("run", vectors.identity)
-        sides = chosen_sides(vectors.directory.sides, settings.side)
-        write_tables(path, EMBEDDINGS, vectors.tables(sides, ranks.rank, ranks.world), notes)
+        folder = None
+        if ranks.leads:
+            folder = stack.enter_context(new_folder(_claim_folder(output), _is_part))
+        path = Path(ranks.exchange(str(folder))[0]) / f"part-{ranks.rank:05}.parquet"
+        if not path.parent.is_dir():
+            raise UserError(f"rank {ranks.rank} cannot see {output}; write to shared storage")
+        summary = _write(given, settings, path, ranks)
         ranks.exchange(None)  # all parts are whole before the folder gets its name
-    rows = sum(map(len, sides))
-    say(f"wrote {rows:,} embeddings of width {vectors.dim} to {output}")
-    return {"output": str(output), "rows": rows, "dim": vectors.dim}
+    say(f"wrote {WROTE.format(**summary)} to {output}")
+    return {"output": str(output)} | summary
+
+
+def _write(given: PathLike, settings: EmbedSettings, path: Path, ranks: Ranks) -> dict[str, Any]:
+    vectors = (_of_model if is_exported(local_path(given)) else _of_run)(given, settings)
+    ranks.check_same("run", vectors.identity)
+    sides = chosen_sides(vectors.directory.sides, settings.side)
+    notes = {"metric": "inner_product", "edges": settings.edges}
+    write_tables(path, EMBEDDINGS, vectors.tables(sides, ranks.rank, ranks.world), notes)
+    return {"rows": sum(map(len, sides)), "dim": vectors.dim}
 
 
 def check_sigma(settings: EmbedSettings, model: str) -> None:

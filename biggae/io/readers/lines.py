@@ -1,0 +1,201 @@
+"""The field's line formats: adjacency lists, METIS, DIMACS, OpenKE, Pajek and SIF."""
+
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import NoReturn
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from biggae.errors import UserError
+from biggae.io.readers.base import File, numbered_nodes
+from biggae.io.source import Source, table_source
+from biggae.io.text import BLOCK, text_blocks
+
+COUNT = r"\d{1,18}"
+SPACES = r"\s+"
+
+
+@dataclass(frozen=True)
+class Lines:
+    name: str
+    text: pa.Array  # trimmed
+    numbers: np.ndarray  # in the file, from 1
+
+    @classmethod
+    def of(cls, file: File, comment: str, keep_blank: bool = False) -> "Lines":
+        blocks = (b for _, b in text_blocks(file.path, file.name, file.settings.encoding, BLOCK))
+        whole = pa.array([block.removesuffix("\n") for block in blocks], pa.large_string())
+        text = pc.utf8_trim_whitespace(pc.split_pattern(whole, "\n").flatten())
+        lines = cls(file.name, text, np.arange(len(text)) + 1)
+        lines = lines.at(~lines.match(comment if keep_blank else f"{comment}|^$"))
+        if not len(lines.text):
+            raise UserError(f"{file.name} has no rows")
+        return lines
+
+    def at(self, rows: np.ndarray | slice) -> "Lines":
+        text = self.text[rows] if isinstance(rows, slice) else self.text.filter(rows)
+        return Lines(self.name, text, self.numbers[rows])
+
+    def match(self, pattern: str) -> np.ndarray:
+        return pc.match_substring_regex(self.text, pattern).to_numpy(zero_copy_only=False)
+
+    def fields(self, separator: str = SPACES) -> pa.Array:
+        return pc.split_pattern_regex(self.text, separator)
+
+    def require(self, pattern: str, form: str) -> None:
+        self.refuse(~self.match(f"^({pattern})$"), f"is not {form}")
+
+    def refuse(self, wrong: np.ndarray, problem: str) -> None:
+        if wrong.any():
+            self.fail(int(wrong.argmax()), problem)
+
+    def fail(self, row: int, problem: str) -> NoReturn:
+        shown = self.text[row].as_py()[:80]
+        raise UserError(f"{self.name}, line {self.numbers[row]}: {shown!r} {problem}")
+
+
+def adjacency_list(file: File) -> Source:
+    """A node, then its neighbours: NetworkX's form, and LightGCN's user and items."""
+    lines = Lines.of(file, r"^(#|%(\s|$)|[,;]+$)").at(slice(bool(file.settings.header), None))
+    separator = file.settings.sep or next((s for s in ",;" if lines.match(s).mean() > 0.5), " ")
+    trimmed = replace(lines, text=pc.utf8_rtrim(lines.text, separator + " "))
+    pattern = r":?\s+" if separator == " " else rf"(\s*\x{{{ord(separator):x}}}\s*)+"
+    fields = trimmed.fields(pattern)
+    nodes = pc.utf8_rtrim(pc.list_element(fields, 0), ":")
+    return _from_lists(file, "an adjacency list", nodes, pc.list_slice(fields, 1))
+
+
+def sif(file: File) -> Source:
+    """Cytoscape's format: a node, an interaction type, then any number of targets."""
+    lines, header = Lines.of(file, r"^[#%](\s|$)"), file.settings.header
+    separator = r" *\t\s*" if lines.match("\t").any() else " +"  # with tabs, names may hold spaces
+    if header or (header is None and file.known(lines.at(slice(1)).fields(separator)[0].as_py())):
+        lines = lines.at(slice(1, None))
+    fields = lines.fields(separator)
+    lines.refuse(pc.list_value_length(fields).to_numpy() == 2, "has no target; write A pp B")
+    return _from_lists(file, "Cytoscape SIF", pc.list_element(fields, 0), pc.list_slice(fields, 2))
+
+
+def _from_lists(file: File, layout: str, nodes: pa.Array, targets: pa.Array) -> Source:
+    table = pa.table({"src": nodes.take(pc.list_parent_indices(targets)), "dst": targets.flatten()})
+    lone = nodes.filter(pc.not_equal(nodes, ""))
+    return replace(table_source(table, file.name, layout), untyped=True, lone_ids=(lone, lone[:0]))
+
+
+def metis(file: File) -> Source:
+    """Counts and flags, then line k with node k's neighbours. The flags announce weights."""
+    lines = Lines.of(file, "^%", keep_blank=True)
+    lines.at(slice(1)).require(
+        rf"{COUNT}\s+{COUNT}(\s+[01]{{1,3}}(\s+\d{{1,3}})?)?", "METIS's counts"
+    )
+    nodes, edges, flags, constraints = [*map(int, lines.text[0].as_py().split()), 0, 0][:4]
+    skipped, stride = flags // 100 + flags // 10 % 10 * max(1, constraints), 1 + flags % 10
+    numbers, lines = lines.numbers, lines.at(slice(1, None))  # a node's line is its place in these
+    lines.at(slice(nodes, None)).require("", f"for one of the {nodes:,} nodes")
+    lines.require(rf"({COUNT}(\s+{COUNT})*)?", "a list of whole numbers")
+    lines = lines.at(~lines.match("^$"))
+    lists = pc.list_slice(lines.fields(), skipped)
+    lines.refuse(pc.list_value_length(lists).to_numpy() % stride > 0, "lacks an edge's weight")
+    values = lists.flatten().cast(pa.int64()).to_numpy().reshape(-1, stride)
+    rows = pc.list_parent_indices(lists).to_numpy()[::stride]
+    src, dst = numbers.searchsorted(lines.numbers)[rows], values[:, 0]
+    if len(dst) != 2 * edges:
+        raise UserError(
+            f"{file.name} declares {edges:,} edges, and lists {len(dst) / 2:,g}; is it whole?"
+        )
+    _check_range(lines, rows, dst, nodes)
+    table = pa.table({"src": src, "dst": dst} | ({"weight": values[:, 1]} if stride == 2 else {}))
+    return _counted(
+        file, "METIS, ids from 1", table.filter(src < dst), nodes
+    )  # each is there twice
+
+
+def dimacs(file: File) -> Source:
+    """`p sp NODES EDGES`, then `a U V WEIGHT`, `e U V`, or as PACE has it `U V`."""
+    lines = Lines.of(file, r"^(c|[nv]\s)")
+    lines.at(slice(1)).require(rf"p\s+\S+\s+{COUNT}\s+{COUNT}", "DIMACS's line of counts")
+    nodes, edges = map(int, lines.text[0].as_py().split()[2:])
+    table = _edge_lines(lines.at(slice(1, None)), r"(?:[ae]\s+)?", nodes)
+    if edges not in (len(table), 2 * len(table), len(table) / 2):  # some count both directions
+        raise UserError(
+            f"{file.name} declares {edges:,} edges, and lists {len(table):,}; is it whole?"
+        )
+    return _counted(file, "DIMACS, ids from 1", table, nodes)
+
+
+def openke(file: File) -> Source:
+    """A count, then head, tail and relation."""
+    lines = Lines.of(file, "^#")
+    lines.at(slice(1)).require(COUNT, "OpenKE's count of triples")
+    triples = lines.at(slice(1, None))
+    triples.require(rf"{COUNT}\s+{COUNT}\s+{COUNT}", "a head, a tail and a relation")
+    if int(lines.text[0].as_py()) != len(triples.text):
+        lines.fail(0, f"is not the number of triples, {len(triples.text):,}; is it whole?")
+    columns = triples.fields().flatten().cast(pa.int64()).to_numpy().reshape(-1, 3).T
+    return table_source(pa.table(list(columns), ["head", "tail", "relation"]), file.name, "OpenKE")
+
+
+def pajek(file: File) -> Source:
+    """Ids are the vertices' labels if each has its own, and else their numbers."""
+    lines = Lines.of(file, r"(?i)^(%|\*network)")
+    lines.at(slice(1)).require(rf"(?i)\*vertices\s+{COUNT}(\s+{COUNT})?", "Pajek's *Vertices")
+    nodes, first_side = [*map(int, lines.text[0].as_py().split()[1:]), 0][:2]
+    starts = np.flatnonzero(lines.match(r"^\*")).tolist()
+    vertices, *sections = (lines.at(slice(a, b)) for a, b in pairwise([*starts, len(lines.text)]))
+    tables = [_pajek_edges(section, nodes) for section in sections or [lines.at(slice(0))]]
+    table = pa.concat_tables(tables, promote_options="default")
+    ids = numbered_nodes(nodes, 1, len(table), file.name)
+    labelled = pc.extract_regex(
+        vertices.text[1:], rf'^(?P<n>{COUNT})\s+(?P<label>"[^"]+"|[^"\s]+)'
+    ).drop_null()
+    labels = pc.utf8_trim(labelled.field("label"), '"')
+    if labelled.field("n").cast(pa.int64()).equals(ids) and len(pc.unique(labels)) == nodes:
+        ids = labels
+    src, dst = table["src"].to_numpy(), table["dst"].to_numpy()
+    if first_side:
+        src, dst = np.minimum(src, dst), np.maximum(src, dst)
+        if ((src > first_side) | (dst <= first_side)).any():
+            raise UserError(f"{file.name} declares two modes, and has an edge within one")
+    table = table.set_column(0, "src", ids.take(src - 1)).set_column(1, "dst", ids.take(dst - 1))
+    sides = (ids[:first_side], ids[first_side:]) if first_side else (ids, ids[:0])
+    source = table_source(table, file.name, "Pajek")
+    return replace(source, untyped=True, lone_ids=sides, two_sided=bool(first_side))
+
+
+def _pajek_edges(section: Lines, nodes: int) -> pa.Table:
+    title, body = section.at(slice(1)), section.at(slice(1, None))
+    title.require(r"(?i)\*(edges|arcs)(list)?(\s.*)?", "*Edges, *Arcs, *Edgeslist or *Arcslist")
+    if not title.match(r"(?i)^\*\w+list").any():
+        return _edge_lines(body, "", nodes)
+    body.require(rf"{COUNT}(\s+{COUNT})*", "a list of vertices")
+    fields = body.fields().cast(pa.list_(pa.int64()))
+    targets = pc.list_slice(fields, 1)
+    rows = pc.list_parent_indices(targets).to_numpy()
+    src, dst = pc.list_element(fields, 0).to_numpy()[rows], targets.flatten().to_numpy()
+    _check_range(body, np.tile(rows, 2), np.append(src, dst), nodes)
+    return pa.table(
+        {"src": src, "dst": dst, "weight": pa.repeat(pa.scalar("1", pa.large_string()), len(src))}
+    )
+
+
+def _edge_lines(lines: Lines, prefix: str, nodes: int) -> pa.Table:
+    """Two node numbers, and a weight that is 1 unless it is given."""
+    pattern = rf"^{prefix}(?P<src>{COUNT})\s+(?P<dst>{COUNT})(?:\s+(?P<weight>[-+.\d]\S*)|\s|$)"
+    lines.refuse(~lines.match(pattern), "is not an edge")
+    src, dst, weight = pc.extract_regex(lines.text, pattern).flatten()
+    src, dst = (end.cast(pa.int64()).to_numpy() for end in (src, dst))
+    _check_range(lines, np.tile(np.arange(len(src)), 2), np.append(src, dst), nodes)
+    weight = pc.replace_substring_regex(weight, "^$", "1")
+    return pa.table({"src": src, "dst": dst, "weight": weight})
+
+
+def _check_range(lines: Lines, rows: np.ndarray, numbers: np.ndarray, nodes: int) -> None:
+    if (outside := (numbers < 1) | (numbers > nodes)).any():
+        lines.fail(int(rows[outside.argmax()]), f"names a node outside 1 to {nodes:,}")
+
+
+def _counted(file: File, layout: str, table: pa.Table, nodes: int) -> Source:
+    ids = numbered_nodes(nodes, 1, len(table), file.name)
+    return replace(table_source(table, file.name, layout), lone_ids=(ids, ids[:0]))

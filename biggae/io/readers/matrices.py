@@ -1,0 +1,135 @@
+"""Adjacency and feature matrices."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from io import BytesIO
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from biggae.errors import UserError
+from biggae.io.readers.base import File, numbered_nodes, reading
+from biggae.io.readers.tables import BATCH_VALUES, delimited, row_locator
+from biggae.io.source import Batch, Source, table_source
+from biggae.io.vectors import to_arrow
+
+
+def matrix_market(file: File) -> Source:
+    import scipy.io
+    import scipy.sparse
+
+    with reading(file.name, "Matrix Market"):
+        content = file.stream().read()
+        *_, entries, _, _, symmetry = scipy.io.mminfo(BytesIO(content))
+        if entries > len(content):
+            raise ValueError(f"it declares {entries:,} entries")
+        matrix = scipy.sparse.coo_array(scipy.io.mmread(BytesIO(content)))
+    if symmetry != "general" and not file.bipartite:
+        matrix = scipy.sparse.tril(matrix)  # scipy mirrors the half that the file holds
+    return matrix_source(matrix, file.name, "Matrix Market, ids from 1", file.bipartite, first_id=1)
+
+
+def text_matrix(file: File) -> Source:
+    """With a header, its first column names the rows. Without one, nodes count from 0."""
+    from scipy.sparse import csr_array, vstack
+
+    table = delimited(file)
+    if not table.named and file.settings.header is None and _has_row_labels(table):
+        table = delimited(replace(file, settings=replace(file.settings, header=True)))
+    first, *rest = table.columns
+    labelled = table.named and len(rest) and not _is_numbered(table.columns)
+    columns, labels, blocks = rest if labelled else table.columns, list[str](), []
+    for batch in table.read(table.columns):
+        labels += batch.ids(first).to_pylist() if labelled else []
+        values = np.column_stack([batch.numbers(name) for name in columns])
+        blocks.append(csr_array(np.nan_to_num(values)))  # an empty cell is no edge
+    matrix = vstack(blocks)
+    if not labelled:
+        return matrix_source(matrix, file.name, "an adjacency matrix, ids from 0", file.bipartite)
+    if not file.bipartite and set(labels) != set(columns):
+        raise UserError(
+            f"the rows and columns of {file.name} have different names; give --bipartite if they "
+            "are different kinds of node"
+        )
+    entries, ends = matrix.tocoo(), (pa.array(labels, pa.string()), pa.array(columns))
+    edges = {
+        "src": ends[0].take(entries.row),
+        "dst": ends[1].take(entries.col),
+        "weight": entries.data,
+    }
+    return replace(
+        table_source(pa.table(edges), file.name, "an adjacency matrix"), untyped=True, lone_ids=ends
+    )
+
+
+def is_labelled_square(table: Source) -> bool:
+    """Whether the first column repeats the header, as in a matrix that pandas or R wrote."""
+    first, *rest = table.columns
+    labels = table.head.column(first).to_pylist()
+    whole = len(labels) == len(rest) or 20 <= len(labels) + 1 <= len(rest)  # the head may be cut
+    return table.named and len(rest) > 2 and whole and labels == rest[: len(labels)]
+
+
+def _has_row_labels(table: Source) -> bool:
+    """Whether the corner is empty, as it is above a column of labels."""
+    return bool(len(table.head)) and table.head.column("1")[0].as_py() == ""
+
+
+def _is_numbered(names: list[str]) -> bool:
+    return names == list(map(str, range(len(names))))
+
+
+def matrix_source(
+    matrix: Any, name: str, layout: str, bipartite: bool, first_id: int = 0
+) -> Source:
+    """The entries of a sparse adjacency matrix. Every row and column is a node."""
+    if matrix.shape[0] != matrix.shape[1] and not bipartite:
+        raise UserError(
+            f"{name} is a {matrix.shape[0]} × {matrix.shape[1]} matrix; give --bipartite if its "
+            "rows and columns are different kinds of node"
+        )
+    entries = matrix.tocoo()
+    stored = entries.data != 0
+    table = {
+        "src": entries.row[stored].astype(np.int64) + first_id,
+        "dst": entries.col[stored].astype(np.int64) + first_id,
+        "weight": entries.data[stored].real.astype(np.float64),
+    }
+    source = table_source(pa.table(table), name, layout)
+    rows, columns = (numbered_nodes(size, first_id, entries.nnz, name) for size in matrix.shape)
+    source.lone_ids = rows, columns
+    return source
+
+
+def load_array(file: File) -> Any:
+    """A memory-mapped .npy array, or the sparse matrix in a .npz file."""
+    if file.path.suffix.lower() != ".npz":
+        with reading(file.name, "numeric .npy"):
+            return np.load(file.path, mmap_mode="r")
+    import scipy.sparse
+
+    with reading(file.name, "scipy.sparse .npz"):
+        return scipy.sparse.load_npz(file.path)
+
+
+def feature_array_source(features: Any, name: str) -> Source:
+    """A dense or sparse matrix whose row i belongs to the node with id i."""
+    if features.ndim != 2 or features.dtype.kind not in "biuf" or 0 in features.shape:
+        raise UserError(
+            f"{name} has shape {features.shape} and type {features.dtype}; features need one row "
+            "of numbers per node"
+        )
+    count, width = features.shape
+    dense = isinstance(features, np.ndarray)
+    features = features if dense else features.tocsr()
+    rows = max(1, BATCH_VALUES // (width if dense else 1 + features.nnz // count))
+
+    def read(columns: list[str]) -> Iterator[Batch]:
+        for start in range(0, count, rows):
+            table = {"id": pa.array(np.arange(start, min(start + rows, count)))}
+            if "features" in columns:
+                table["features"] = to_arrow(features[start : start + rows].astype(np.float64))
+            yield Batch(pa.table(table), row_locator(name, start))
+
+    return Source(name, "a matrix whose row i has id i", next(read(["id", "features"])), read)
