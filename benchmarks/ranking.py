@@ -144,11 +144,13 @@ def heart() -> str:
     """HeaRT's splits: MRR against the shared negatives / against the hard ones."""
 
     def judge(folder: Path, scorer: Scorer, nodes: Callable) -> Row:
-        edges, shared, hard = (
-            torch.from_numpy(scorer.pairs(*nodes(folder / f"test{kind}.parquet")))
-            for kind in ("", "_negatives", "_hard_negatives")
-        )
-        contests = {"shared": shared.expand(len(edges), -1), "hard": hard.view(len(edges), -1)}
+        def scores(kind: str) -> torch.Tensor:
+            return torch.from_numpy(scorer.pairs(*nodes(folder / f"test{kind}.parquet")))
+
+        edges = scores("")
+        contests = {"shared": scores("_negatives").expand(len(edges), -1)}
+        if (folder / "test_hard_negatives.parquet").exists():
+            contests["hard"] = scores("_hard_negatives").view(len(edges), -1)
         mrr = _evaluator("ogbl-citation2")  # as HeaRT's own code has it
         return {
             name: float(mrr.eval({"y_pred_pos": edges, "y_pred_neg": negatives})["mrr_list"].mean())
@@ -160,7 +162,9 @@ def heart() -> str:
         own = partial(judge, data_folder(dataset))
         measure = partial(_by_scorer, graph_of(dataset, 0), edges="train", judge=own)
         rows = _seeds(3, measure, part="heart", dataset=dataset)
-        cells = (f"{_cell(rows, name, 'shared')} / {_cell(rows, name, 'hard')}" for name in names)
+        cells = (
+            f"{_cell(rows, name, 'shared')} / {_cell(rows, name, 'hard') or '–'}" for name in names
+        )
         lines.append([dataset, published, *cells, _seconds(rows, "pair")])
     return markdown_table(["", "published, shared", *names, "training `pair`"], lines)
 
