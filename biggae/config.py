@@ -321,7 +321,11 @@ class SearchSettings(ModelSettings):
         object,
         metavar="COL=VALUE",
     )
-    exact: bool = setting("Search exactly, however large the graph.", bool, False)
+    exact: bool = setting(
+        "Search exactly, however large the graph. With pair, that ranks every candidate.",
+        bool,
+        False,
+    )
     encoding: str = setting("Encoding of the text files given.", default="utf-8", metavar="E")
 
     def __post_init__(self) -> None:
@@ -337,15 +341,15 @@ class SearchSettings(ModelSettings):
 
 
 @dataclass(kw_only=True)
-class RecommendSettings(SearchSettings):
+class RecommendSettings(SearchSettings, TableSettings):
     overall: int | None = setting("The best distinct pairs of the graph.", int, bounds=(1, 2**31))
     exclude: Any = setting("Never answer with a pair of this edge list.", object, metavar="PAIRS")
     history: Any = setting(
         "Answer for the sources of these edges, new or known.", object, metavar="PAIRS"
     )
     popularity: float | None = setting(
-        "Weight of the degree term: 1 is as trained, and 0 leaves it out. [default: 1, and less "
-        "for a short --history]",
+        "Weight of the degree term: 1 is as trained, and 0 leaves it out. [default: 1, and "
+        "with dot less for a short --history]",
         float,
         bounds=(0, 1000),
     )

@@ -173,11 +173,11 @@ def test_every_command_gives_the_same_symmetric_scores(runs, tmp_path):
 
 
 def test_the_shortlist_holds_nearly_all_of_the_best(runs, monkeypatch):
-    model = biggae.load(runs["weighted pair"])
-    best = model.recommend(top=5).select(["src", "dst"])
     monkeypatch.setattr("biggae.nn.decoders.pair.ALL_RANKED_TO", 0)
     monkeypatch.setattr("biggae.nn.decoders.pair.BY_EMBEDDING", 10)
-    found = model.recommend(top=5).select(["src", "dst"])
+    model = biggae.load(runs["weighted pair"])
+    best, found = (model.recommend(top=5, exact=e).select(["src", "dst"]) for e in (True, False))
+    assert not best.equals(found)
     assert len(found.join(best, ["src", "dst"], join_type="inner")) > 0.9 * len(best)
     pairs = set(map(frozenset, zip(*found.to_pydict().values(), strict=True)))
     assert set(map(len, pairs)) == {2} and not pairs & id_pairs(Run.open(runs["weighted"]).graph)
@@ -191,6 +191,8 @@ def test_it_resumes_to_the_same_bytes(graphs, tmp_path, monkeypatch):
         with pytest.raises(ZeroDivisionError):
             biggae.train(graph, parts, **FLAGS)
     assert "unfinished" in refusal("recommend", parts, "-o", tmp_path / "links")
+    biggae.train(graph, parts, **FLAGS | {"decoder": "dot"})
+    assert biggae.recommend(parts, tmp_path / "links")["exact"]
     monkeypatch.setattr("biggae.training.trainer.Trainer.step", None)  # no fold is trained again
     biggae.train(graph, parts, **FLAGS)
     stored = [(run / "checkpoints/ranker.safetensors") for run in (whole, parts)]

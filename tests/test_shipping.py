@@ -258,3 +258,43 @@ def test_the_guides_commands_run(tmp_path, monkeypatch):
     assert rows and all(int(row["dst"]) % 4 != 2 for row in rows)
     assert json.loads(rows[0]["because_names"])[0].startswith("=Film, ")
     assert set(scope["answers"]["dst"].to_numpy() % 4) == {0}
+
+
+def test_later_files_are_read_as_the_graphs_own_were(tmp_path):
+    edges = communities()[0].rename_columns(["reviewer", "asin", "stars"])
+    pa.csv.write_csv(edges.select(["stars", "asin", "reviewer"]), path := tmp_path / "all.csv")
+    flags = {"src": "reviewer", "dst": "asin", "weight": "stars", "min_weight": 1}
+    biggae.fit(path, tmp_path / "z", bipartite=True, dim=8, steps=1, **flags)
+    model = biggae.load(biggae.export(tmp_path / "z.run", tmp_path / "model")["output"])
+    rows = set(zip(edges["reviewer"].to_pylist(), edges["asin"].to_pylist(), strict=True))
+    assert not rows & set(pairs_of(model.recommend(exclude=path)))
+    history = {"asin": [8, 16], "reviewer": [900, 900], "stars": [0.5, 2.0]}
+    found = model.recommend(history=history, top=500, explain=True)
+    assert not {8, 16} & set(found["dst"].to_pylist())
+    assert {node for nodes in found["because"].to_pylist() for node in nodes} == {16}
+    (tmp_path / "stock.csv").write_text("asin,price\n3,9\n4,9\n")
+    for stock in (tmp_path / "stock.csv", {3, 4}):
+        assert set(
+            model.recommend(history=[("v", 8), (0, 9)], candidates=stock)["dst"].to_pylist()
+        ) == {3, 4}
+
+
+def test_an_unknown_user_is_not_taken_for_an_item(tmp_path):
+    biggae.fit([(n % 20, n) for n in range(90)], tmp_path / "z", bipartite=True, dim=4, steps=1)
+    with pytest.raises(biggae.UserError, match="'70' is not a src node"):
+        biggae.load(tmp_path / "z.run").recommend([70])
+    command = "recommend", tmp_path / "z.run", "-o", tmp_path / "links", "--id=70"
+    assert "answering for the dst side" in cli(*command).stderr
+    assert "--side dst" in refusal(*command, "--id=5")
+
+
+def test_with_pair_less_popularity_gives_rarer_answers(models):
+    model = models["weighted pair"]
+    degrees = [
+        model.known.degrees[model.recommend(popularity=x)["dst"].to_numpy()].mean()
+        for x in (0, 1, 3)
+    ]
+    assert degrees[0] < degrees[1] < degrees[2]
+    assert model.recommend(history=[(-1, 3)]).equals(
+        model.recommend(history=[(-1, 3)], popularity=1)
+    )

@@ -72,7 +72,7 @@ def read_edges(given: Any, settings: PrepareSettings, scratch: Path) -> EdgeRows
         for batch in source.read(list(dict.fromkeys([*rows.ends, *extra]))):
             columns = {"src": batch.ids(rows.ends[0]), "dst": batch.ids(rows.ends[1])}
             if weight:
-                columns["weight"] = _weights(batch, weight, settings.min_weight)
+                columns["weight"] = edge_weights(batch, weight, settings.min_weight)
             if time:
                 columns["time"] = batch.times(time)
             if len(batch):
@@ -93,7 +93,7 @@ def read_pairs(given: Any, settings: TableSettings, bipartite: bool, scratch: Pa
     return rows
 
 
-def _weights(batch: Batch, name: str, least: float | None) -> np.ndarray:
+def edge_weights(batch: Batch, name: str, least: float | None) -> np.ndarray:
     """Weights, with 0 for the rows to drop."""
     weights = batch.numbers(name)
     batch.refuse(~np.isfinite(weights), name, "is no weight; fill it in or drop the row")

@@ -2,9 +2,9 @@
 
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
@@ -56,6 +56,18 @@ def chosen_sides(sides: list[Side], side: str | None) -> list[Side]:
     return [sides[side == "dst"]]
 
 
+@dataclass(frozen=True)
+class Reading:
+    """How `prepare` read the user's files, so that later files like them need no flags."""
+
+    columns: Sequence[str] = ()
+    ends: Sequence[str] = ()
+    ids: dict[str, str] = field(default_factory=dict)  # each node table's column
+    weight: str | None = None
+    min_weight: float | None = None
+    mean_weight: float = 1
+
+
 def digest(content: Any) -> str:
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
@@ -69,6 +81,7 @@ class Graph:
         self.bipartite = len(self.sides) == 2
         self.summary: dict[str, Any] = manifest["summary"]
         self.transform: Transform | None = manifest["transform"]
+        self.reading = Reading(**manifest.get("reading", {}))
         self.derived = DerivedArrays(path / "derived")
 
     @classmethod
@@ -104,7 +117,8 @@ class Graph:
             places = np.full(len(side), -1)
             places[rows[NODE_COLUMN].to_numpy()] = np.arange(len(rows))
             stored.append(rows.select(names).take(pa.array(places, mask=places < 0)))
-        return pa.table({name: table[name] for table in stored for name in table.column_names})
+        columns = {name: table[name] for table in stored for name in table.column_names}
+        return pa.table({self.reading.ids.get(side.name, "id"): columns["id"]} | columns)
 
     def ids(self, side: Side) -> pa.ChunkedArray:
         return self.table(f"nodes-{side.name}", ["id"])["id"]

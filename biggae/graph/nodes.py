@@ -3,6 +3,7 @@
 import fnmatch
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from shlex import quote
 from typing import Any, Literal
@@ -20,12 +21,13 @@ from biggae.graph.terms import fit_terms, is_list_of_text, looks_tagged, split_t
 from biggae.graph.transform import Column, ScaleFitter, stays_sparse, terms_of
 from biggae.io.columns import id_column
 from biggae.io.inputs import open_nodes
-from biggae.io.source import GROUPED_NUMBER, NUMBER, Batch, blank_to_null, is_number, is_text
+from biggae.io.source import LOCAL_NUMBER, Batch, blank_to_null, is_number, is_text
 from biggae.io.vectors import MAX_FEATURES, is_vector, read_vectors, to_arrow
 
 MAX_CATEGORIES = 1000  # past this a text column is a feature only if --features names it
 NODE_COLUMN = "__node__"
 Columns = dict[str, pa.ChunkedArray]
+_SIDES = "src:", "dst:"
 _ROW_NUMBERS = re.compile(r"__index_level_\d+__|Unnamed: \d+")
 
 
@@ -45,6 +47,10 @@ class NodeTable:
         self.id = id_column(source, edge_names)
         self.names = settings.names and source.find(settings.names)
         self.label = self._find_label()
+        if self.names and source.head.column(self.names).type.num_fields:
+            raise UserError(
+                f"--names needs plain values, and {self.names!r} of {source.name} is nested"
+            )
         reserved = {self.id, self.names, self.label, source.find("label")}
         self.asked = self._asked_features(reserved)
         kinds = {
@@ -127,7 +133,7 @@ class NodeTable:
         # By majority, so that a typo among numbers is an error and not a new category.
         for kind, pattern in (
             ("vector", r"^\[[^'\"]*\]$"),
-            ("number", rf"{NUMBER}|{GROUPED_NUMBER}|^-?[\d.]+,\d"),
+            ("number", rf"{LOCAL_NUMBER}|^-?[\d.]+,\d"),
         ):
             if pc.mean(pc.match_substring_regex(values, pattern)).as_py() > 0.5:
                 return kind
@@ -164,7 +170,7 @@ class NodeTable:
             raise UserError(
                 f"--{kind} needs text, and {name!r} of {self.source.name} has type {values.type}"
             )
-        self._terms[name] = split_tags(values) if kind == "tags" else values
+        self._terms[name] = split_tags(values, name) if kind == "tags" else values
         terms, rarity = fit_terms(kind, self._terms[name])
         if not terms:
             raise UserError(
@@ -186,7 +192,7 @@ class NodeTable:
         if self.names:
             attributes["name"] = self._text[self.names].cast(pa.string()).take(rows)
         head = self.source.head
-        names = [name for name in self.unused if not is_vector(head.column(name).type)]
+        names = [name for name in self.unused if _can_filter(head.column(name))]
         parts = (
             [[self._optional(batch, name) for name in names] for batch in self.source.read(names)]
             if names
@@ -306,8 +312,25 @@ class NodeTable:
         return stored
 
 
+def _can_filter(values: pa.Array) -> bool:
+    """Plain values, or lists of words or of whole numbers."""
+    kind = values.type
+    numbered = pa.types.is_list(kind) and pa.types.is_integer(kind.value_type)
+    return not kind.num_fields or numbered or is_list_of_text(kind)
+
+
 def _words(*lists: str | None) -> list[str]:
     return [word.strip() for own in lists for word in (own or "").split(",") if word.strip()]
+
+
+def for_side(settings: PrepareSettings, side: str) -> PrepareSettings:
+    """`dst:title` names a column of one side's table alone."""
+    own: dict[str, Any] = {}
+    for name in ("features", "tags", "text", "label", "names"):
+        if getattr(settings, name) and settings.bipartite:
+            words = (word.removeprefix(f"{side}:") for word in _words(getattr(settings, name)))
+            own[name] = ",".join(word for word in words if not word.startswith(_SIDES)) or None
+    return replace(settings, **own)
 
 
 def check_requested_columns(tables: Sequence[NodeTable], settings: PrepareSettings) -> None:
@@ -316,5 +339,5 @@ def check_requested_columns(tables: Sequence[NodeTable], settings: PrepareSettin
     asked |= {"--label": [settings.label or ""], "--names": [settings.names or ""]}
     for flag, words in asked.items():
         for word in filter(None, words):
-            if not any(table.matching(word.strip()) for table in tables):
+            if not any(table.matching(re.sub("^(src|dst):", "", word.strip())) for table in tables):
                 tables[0].source.require(word, flag)

@@ -27,8 +27,8 @@ from biggae.files import (
 from biggae.graph.edges import EdgeRows, distinct_pairs, read_edges, read_pairs, weights_before
 from biggae.graph.folder import FORMAT_VERSION, MANIFEST, Graph, Transform, digest
 from biggae.graph.ids import IdMap, hash_ids, mix
-from biggae.graph.nodes import NodeTable, check_requested_columns
-from biggae.graph.sides import check_one_side
+from biggae.graph.nodes import NodeTable, check_requested_columns, for_side
+from biggae.graph.sides import check_first_row, check_one_side
 from biggae.graph.store import content_hash, write_splits, write_table
 from biggae.graph.summary import announce, degree_summary, warn_of_doubts
 from biggae.graph.transform import stays_sparse
@@ -170,6 +170,8 @@ def _build(edges: Any, folder: Path, settings: PrepareSettings, scratch: Path) -
             f"them self loops and {counts['light_rows']:,} dropped for their weight"
         )
 
+    if settings.header is None:
+        check_first_row(rows, sum(sizes))
     if not (settings.bipartite or settings.one_side):
         check_one_side(rows, counts["ids_in_both_columns"], sum(sizes), len(pairs["key"]))
     transform, feature_summary = _write_nodes(folder, maps, tables)
@@ -190,6 +192,14 @@ def _build(edges: Any, folder: Path, settings: PrepareSettings, scratch: Path) -
         "given": sorted(given),
         "summary": summary,
         "transform": transform,
+        "reading": {
+            "columns": rows.source.columns[:100],
+            "ends": rows.ends,
+            "ids": {side: table.id for side, table in tables.items() if table.source.named},
+            "weight": settings.weight and rows.source.find(settings.weight),
+            "min_weight": settings.min_weight,
+            "mean_weight": float(pairs["weight"].mean()) if "weight" in pairs else 1,
+        },
     }
     graph = Graph(folder, manifest)
     summary |= degree_summary(graph)
@@ -208,7 +218,9 @@ def _open_node_tables(
 ) -> dict[str, NodeTable]:
     inputs = {"node": settings.nodes, "src": settings.src_nodes, "dst": settings.dst_nodes}
     tables = {
-        side: NodeTable(inputs[side], settings, [rows.ends[end] for end in ends], scratch)
+        side: NodeTable(
+            inputs[side], for_side(settings, side), [rows.ends[end] for end in ends], scratch
+        )
         for side, ends in sides.items()
         if inputs[side] is not None
     }

@@ -1,11 +1,11 @@
-"""Whether an edge list's two columns hold one kind of node or two. User 7 is not film 7."""
+"""Doubts that only the whole edge list settles. Above all: user 7 is not film 7."""
 
 import re
 
 from biggae.console import listed, say, warn
 from biggae.errors import UserError
 from biggae.graph.edges import EdgeRows
-from biggae.io.columns import plain_name
+from biggae.io.columns import ROLE, plain_name
 
 KINDS = (
     "user|customer|person|people|author|member|visitor|client|reviewer|reader|listener|student"
@@ -21,11 +21,7 @@ KINDS = (
     "disease|symptom|phenotype",
     "gene|protein",
 )
-# Words for a role within one kind, as in `userID, friendID`.
-_ROLE = re.compile(
-    r"friend|follow|trust|neighbou?r|parent|child|cit(ing|ed)|from|to$|src|dst|source|target|dest"
-    r"|start|end|head|tail|left|right|other|contact|partner|send|rec[ei]|^.?$"
-)
+ABBREVIATIONS = {("u", "i"): ["user", "item"]}
 
 
 def check_one_side(rows: EdgeRows, shared_ids: int, nodes: int, edges: int) -> None:
@@ -33,7 +29,10 @@ def check_one_side(rows: EdgeRows, shared_ids: int, nodes: int, edges: int) -> N
     source, columns = rows.source, f"columns {listed(rows.ends)}"
     if source.two_sided is False:
         return
-    first, second = names = [re.sub(r"[\d]+$|name$", "", plain_name(name)) for name in rows.ends]
+    first, second = names = [
+        re.sub(r"(\d+|name|idx|index|key|no|num)$", "", plain_name(name)) for name in rows.ends
+    ]
+    names = ABBREVIATIONS.get((first, second), names)
     kinds = [next((k for k in KINDS if re.fullmatch(f"({k})s?", name)), None) for name in names]
     two_kinds = None not in kinds and kinds[0] != kinds[1]
     if two_kinds and shared_ids:
@@ -42,7 +41,8 @@ def check_one_side(rows: EdgeRows, shared_ids: int, nodes: int, edges: int) -> N
             "both. Give --bipartite to keep them apart, or --one-side if they are the same "
             f"nodes. It begins:\n{source.preview()}"
         )
-    distinct = first not in second and second not in first and not any(map(_ROLE.search, names))
+    distinct = first not in second and second not in first and not any(map(ROLE.search, names))
+    distinct &= min(map(len, names)) > 1
     numbered = all(re.search("(?i)id(:|$)", name) for name in rows.ends)
     if two_kinds or (shared_ids <= 0.01 * nodes and edges >= 10):
         say(f"hint: {columns} look like two kinds of node; if so, give --bipartite")
@@ -54,10 +54,22 @@ def check_one_side(rows: EdgeRows, shared_ids: int, nodes: int, edges: int) -> N
 
 
 def _looks_rated(rows: EdgeRows) -> bool:
-    """No header, and a third column of a few values, as users, items and stars have."""
+    """A column of ratings, or without a header a third one of a few values."""
     source = rows.source
-    return (
-        not source.named
-        and len(source.columns) > 2
-        and 1 < len(source.head.column("3").unique()) <= 11
-    )
+    if source.named:
+        return "rating" in map(plain_name, source.columns) and not any(
+            map(ROLE.search, map(plain_name, rows.ends))
+        )
+    return len(source.columns) > 2 and 1 < len(source.head.column("3").unique()) <= 21
+
+
+def check_first_row(rows: EdgeRows, nodes: int) -> None:
+    """A first line of counts looks like an edge."""
+    source = rows.source
+    if not source.named and len(source.columns) == 2 and len(rows) > 20:
+        first, second = (source.head.column(name)[0].as_py() for name in source.columns)
+        if second == str(len(rows) - 1) and first.isdecimal() and nodes - 2 <= int(first):
+            raise UserError(
+                f"{source.name}: its first row, {first} and {second}, may count its nodes and "
+                "edges; give --header to skip it, or --no-header to keep it"
+            )

@@ -23,10 +23,12 @@ def looks_tagged(values: pa.Array) -> bool:
     return (pc.mean(pc.match_substring_regex(values, r"\w\|\w|^\[['\"]")).as_py() or 0) > 0.1
 
 
-def split_tags(values: pa.ChunkedArray) -> pa.ChunkedArray:
+def split_tags(values: pa.ChunkedArray, name: str) -> pa.ChunkedArray:
     """Lists as they are; text by bars, or else by semicolons, or else by commas."""
     if not is_text(values.type):
         return values.cast(pa.list_(pa.string()))
+    if name.endswith(":token_seq"):  # RecBole's word for tags split by spaces
+        return pc.utf8_split_whitespace(values.cast(pa.string()))
     separator = next((s for s in "|;," if pc.any(pc.match_substring(values, s)).as_py()), "|")
     edge = r"""[\s'"]*"""  # pandas writes a list as ['a', 'b']
     bare = pc.replace_substring_regex(values, rf"^\s*\[{edge}|{edge}\]\s*$", "")

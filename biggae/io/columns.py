@@ -2,15 +2,15 @@
 
 import re
 from collections.abc import Sequence
-from itertools import pairwise
 from shlex import quote
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from biggae.config import TableSettings
+from biggae.console import warn
 from biggae.errors import UserError
-from biggae.io.source import DATE, GROUPED_NUMBER, NUMBER, TYPE_SUFFIX, Source, is_text
+from biggae.io.source import DATE, LOCAL_NUMBER, TYPE_SUFFIX, Source, is_text
 
 END_NAMES = [
     ("src", "dst"),
@@ -26,10 +26,17 @@ END_NAMES = [
     ("head", "tail"),
     ("user", "item"),
 ]
+# These could be ids too, so they never mark a line as the header.
+SHORT_END_NAMES = [("h", "t"), ("i", "j"), ("u", "v"), ("u", "i"), ("subject", "object")]
+ROLE = re.compile(  # within one kind of node, as in `userID, friendID`
+    r"friend|follow|trust|neighbou?r|parent|child|cit(ing|ed)|from|to$|src|dst|source|target|dest"
+    r"|start|end|head|tail|left|right|other|contact|partner|send|rec[ei]|manager|repl"
+)
+MOMENT = rf"{DATE}|1\d{{9}}(\d{{3}})?(\.\d*)?$"
 NODE_NAMES = ("id", "node", "nodes", "vertex")
 ATTRIBUTE_NAMES = re.compile(
     r"(combined|edge)?(weight|score|rating|count|value|confidence|time|timestamp|date|ts|type"
-    r"|label|relation|interaction|year)|id|index(level\d)?|unnamed\d+|"
+    r"|label|relation|interaction|year)\d?|id|index(level\d)?|unnamed\d+|"
 )
 
 
@@ -40,10 +47,12 @@ def plain_name(name: str) -> str:
     return re.sub(r"(?<=.)(node)?(id)?$", "", name, count=1)
 
 
-def known_ends(names: Sequence[str]) -> tuple[str, str] | None:
+def known_ends(
+    names: Sequence[str], usual: Sequence[tuple[str, str]] = END_NAMES
+) -> tuple[str, str] | None:
     """The usual pair of names, if it is among `names` exactly once."""
     plain = [plain_name(name) for name in names]
-    for src, dst in END_NAMES:
+    for src, dst in usual:
         if plain.count(src) == plain.count(dst) == 1:
             return names[plain.index(src)], names[plain.index(dst)]
     return None
@@ -55,7 +64,8 @@ def numbered_ends(names: Sequence[str]) -> tuple[str, str] | None:
     pairs = [
         (name, by_case[key[:-1] + second])
         for key, name in by_case.items()
-        for first, second in ("12", "ab")
+        for first, second, third in ("123", "abc")
+        if key[:-1] + third not in by_case  # as the columns of a matrix go on
         if re.search(rf"[^\W\d]\D*{first}$", key) and key[:-1] + second in by_case
     ]
     return pairs[0] if len(pairs) == 1 else None
@@ -72,12 +82,11 @@ def end_columns(source: Source, settings: TableSettings, used: Sequence[str]) ->
     dst = source.require(settings.dst, "--dst") if settings.dst else None
     if not (src and dst):
         free = [name for name in source.columns if name not in used]
-        readings = _readings(source, free)
+        readings = _readings(source, free, getattr(settings, "bipartite", False))
         fitting = [ends for ends in readings if (src or dst) in (None, *ends)]
         if len(fitting) != 1:
-            raise UserError(
-                f"{source.name}: {_doubt(source, free, readings)}. It begins:\n{source.preview()}"
-            )
+            doubt = _doubt(source, free, readings)
+            raise UserError(f"{source.name}: {doubt}. It begins:\n{source.preview()}")
         (guess,) = fitting
         src, dst = guess[::-1] if src == guess[1] or dst == guess[0] else guess
     if src == dst:
@@ -93,20 +102,17 @@ def _doubt(source: Source, free: list[str], readings: list[tuple[str, str]]) -> 
         f"cannot tell which two columns hold the ids; give {', or else '.join(flags)}, or other "
         "names or positions to --src and --dst"
     )
-    if source.untyped and not readings:
+    if not readings:
         doubt += ". For an adjacency matrix or list, give --format matrix or --format adjlist"
     return doubt
 
 
-def _readings(source: Source, free: list[str]) -> list[tuple[str, str]]:
+def _readings(source: Source, free: list[str], bipartite: bool) -> list[tuple[str, str]]:
     """Every plausible pair of id columns, the likeliest first."""
-    if found := known_ends(free):
-        return [found]
     if len(free) <= 2:
-        return [(free[0], free[1])] if len(free) == 2 else []
+        return [known_ends(free) or (free[0], free[1])] if len(free) == 2 else []
     if source.named:
-        rest = [name for name in free if not ATTRIBUTE_NAMES.fullmatch(plain_name(name))]
-        found = (rest[0], rest[1]) if len(rest) == 2 else numbered_ends(free)
+        found = _ends_by_name(source, free)
         return [found] if found else []
     first, second, third, *more = (source.head.column(name) for name in free[:5])
     if not more and set(second.to_pylist()) <= {"pp", "pd", "pr", "rc", "cr", "gl", "pm"}:
@@ -114,42 +120,53 @@ def _readings(source: Source, free: list[str]) -> list[tuple[str, str]]:
     usual = [(free[0], free[1])]  # SNAP and KONECT add a weight and a time. NetworkX adds "{}".
     if source.two_sided is not None:
         return usual
-    if _is_relation(first, second, third):
+    a, b, c = (set(column.to_pylist()) for column in (first, second, third))
+    if not bipartite and _is_relation(a, b, c):
         return [(free[0], free[2]), *usual]
-    if _is_time(first, second, third) or _counts_rows(first, second):
+    moments = [all(re.match(MOMENT, value) for value in own) for own in (a, b, c)]
+    later_alike = not bipartite and len(c) > 11 and _overlap(b, c) > max(0.5, 1.5 * _overlap(a, b))
+    if moments == [True, False, False] or later_alike or _counts_rows(first, second):
         return [(free[1], free[2]), *usual]
-    square = len(first) == len(free) and all(
-        source.head.column(n)[i].as_py() == "0" for i, n in enumerate(free)
-    )
-    return (
-        usual if len(more) <= 1 and all(map(_is_attribute, [third, *more])) and not square else []
-    )
+    diagonal = (source.head.column(name)[row].as_py() for row, name in enumerate(free))
+    square = len(first) == len(free) and all(re.fullmatch(r"0[.0]*(e\+00)?", v) for v in diagonal)
+    if square or len(more) > 1 or not all(map(_is_attribute, [third, *more])):
+        return []
+    if not bipartite and 4 * len(b) < len(c) and not moments[2] and all(map(str.isdecimal, c)):
+        warn(
+            f"column {free[1]} of {source.name} has few values. If it is a relation, give --src "
+            f"{free[0]} --dst {free[2]}"
+        )
+    return usual
 
 
-def _is_relation(first: pa.Array, second: pa.Array, third: pa.Array) -> bool:
-    """Whether the middle column has few values, between two that are alike."""
-    heads, middles, tails = (set(column.to_pylist()) for column in (first, second, third))
-    if len(middles) >= 0.6 * len(tails):
-        return False
-    same_form = {_form(value) for value in tails} <= {_form(value) for value in heads}
-    return _overlap(heads, tails) > _overlap(heads, middles) or (
-        same_form and not heads & middles and len(middles) <= len(tails) / 4
-    )
+def _ends_by_name(source: Source, free: list[str]) -> tuple[str, str] | None:
+    def is_period(name: str) -> bool:
+        values = map(str, source.head.column(name).drop_null().to_pylist())
+        return all(re.match(rf"{MOMENT}|(19|20)\d\d$", value) for value in values)
 
-
-def _is_time(first: pa.Array, second: pa.Array, third: pa.Array) -> bool:
-    """Whether the first column runs in order or holds dates, before two that are alike."""
-    values = first.to_pylist()
-    times, left, right = set(values), set(second.to_pylist()), set(third.to_pylist())
-    if len(times & left) >= len(times) / 2 or not _is_attribute(first):
-        return False
-    moments = [
-        all(re.match(rf"{DATE}|1\d{{9}}(\d{{3}})?(\.\d*)?$", v) for v in own)
-        for own in (times, left, right)
+    rest = [name for name in free if not ATTRIBUTE_NAMES.fullmatch(plain_name(name))]
+    found = known_ends(free)
+    if found and plain_name(found[0]) in ("from", "start"):  # which may also be when an edge held
+        others = [name for name in rest if name not in found]
+        if len(others) >= 2 and (numbered_ends(others) or all(map(is_period, found))):
+            found, rest = None, others
+    own = [name for name in free if plain_name(name) == "id"]
+    related = [
+        name for name in rest if ROLE.search(plain_name(name)) and name.lower().endswith("id")
     ]
-    in_order = sum(a != b for a, b in pairwise(values)) < len(times)
-    alike = _overlap(left, right) >= 0.1 and len(right) >= max(3, len(left) / 3)
-    return moments == [True, False, False] or (in_order and alike)
+    if not found and len(own) == len(related) == 1:
+        return own[0], related[0]  # as in `id, parent_id, depth`
+    short = known_ends(free, SHORT_END_NAMES)
+    return found or ((rest[0], rest[1]) if len(rest) == 2 else short or numbered_ends(rest))
+
+
+def _is_relation(heads: set, middles: set, tails: set) -> bool:
+    """Whether the outer two of three columns are alike, and the middle one is not."""
+    outer, inner = _overlap(heads, tails), _overlap(heads, middles)
+    if len(middles) >= 0.6 * len(tails):
+        return len(tails) > 11 and outer > max(0.8, 2 * inner)
+    same_form = set(map(_form, tails)) <= set(map(_form, heads))
+    return outer > inner or (same_form and not inner and 4 * len(middles) <= len(tails))
 
 
 def _overlap(first: set, second: set) -> float:
@@ -161,7 +178,7 @@ def _form(value: str) -> str:
 
 
 def _is_attribute(column: pa.Array) -> bool:
-    pattern = rf"{NUMBER}|{GROUPED_NUMBER}|^-?\d+,\d+$|^(\{{\}})?$|{DATE}"
+    pattern = rf"{LOCAL_NUMBER}|^(\{{\}})?$|{DATE}"
     return is_text(column.type) and pc.all(pc.match_substring_regex(column, pattern)).as_py()
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from biggae.errors import UserError
 from biggae.io.columns import numbered_ends
-from biggae.io.source import DATE, GROUPED_NUMBER, NUMBER
+from biggae.io.source import DATE, LOCAL_NUMBER
 
 SEPARATOR_NAMES = {"\t": "tabs", ";": "semicolons", ",": "commas", "|": "bars", " ": "spaces"}
 COLONS = "\x01"  # stands for "::", since parsers take one character
@@ -51,14 +51,16 @@ def split_line(line: str, separator: str) -> list[str]:
 
 
 def is_split_by_colons(lines: list[str]) -> bool:
-    """As MovieLens is. Ids such as `Drug::7` also hold "::", but after a word."""
+    """As MovieLens is. Ids such as `Drug::7` also hold "::", and keep it."""
     rows = [line for line in lines[:200] if line.strip() and not _is_marked(line)]
     counts = {line.count("::") for line in rows}
     if len(counts) != 1 or counts == {0} or any("\t" in line for line in rows):
         return False
-    return all(re.match(r"\d+::", line) for line in rows[1:]) or not re.search(
-        r"[,;| ]", "".join(rows)
-    )
+    split = (re.split(r"[,;| ]+", line.strip()) for line in rows)
+    if all(len(fields) > 1 and all("::" in field for field in fields[:2]) for fields in split):
+        return False
+    numbered = all(re.match(r"\d+::", line) for line in rows[1:])
+    return numbered or not re.search(r"[,;| ]", "".join(rows))
 
 
 def sniff(
@@ -100,7 +102,7 @@ def sniff(
     start = rows[0]
     forced = header and any(map(_is_number, first))
     if header is not False and not known(first) and len(commented) == len(first):
-        names = commented if known(commented) or forced else None
+        names = commented if known(commented) or forced or _names_ends(commented) else None
     if names is None and header is None:
         header = _is_header(first, rest, known)
         if header is None:
@@ -123,6 +125,11 @@ def sniff(
     )
 
 
+def _names_ends(fields: list[str]) -> bool:
+    """Whether a comment puts the ids elsewhere than first, as `# time node1 node2` does."""
+    return numbered_ends(fields) not in (None, tuple(fields[:2]))
+
+
 def _is_marked(line: str) -> bool:
     return line.lstrip().startswith(MARKERS)
 
@@ -133,10 +140,7 @@ def _could_be_row(line: str, separator: str, width: int) -> bool:
 
 
 def _is_number(field: str) -> bool:
-    return (
-        re.match(f"{NUMBER}|{GROUPED_NUMBER}", re.sub(r"^([+-]?\d+),(?=\d)", r"\1.", field))
-        is not None
-    )
+    return re.match(LOCAL_NUMBER, field) is not None
 
 
 def _usual_width(rows: list[list[str]]) -> tuple[int, float]:

@@ -38,7 +38,7 @@ FORMATS = {
     "npy": Format(_array, r"\.np[yz]", holds_nodes=True),
     "mtx": Format(matrices.matrix_market, r"\.mtx", b"%%MatrixMarket matrix"),
     "matrix": Format(matrices.text_matrix),
-    "adjlist": Format(lines.adjacency_list, r"\.(adjlist|adj)"),
+    "adjlist": Format(lines.adjacency_list, r"\.adjlist"),
     "sif": Format(lines.sif, r"\.sif"),
     "pajek": Format(lines.pajek, r"\.paj", rb"(?i:(%.*\n|\s)*+\*(vertices|network)\b)"),
     "dimacs": Format(lines.dimacs, "", rb"(c\b.*\n|\s)*+p +[a-z]+\s+\d+\s+\d+\s*\n"),
@@ -73,5 +73,5 @@ def read_file(file: File) -> Source:
 def _start(file: File) -> bytes:
     file.path.open("rb").close()  # so that an unreadable file is not called a broken one
     with suppress(OSError, pa.ArrowException), file.stream() as stream:
-        return stream.read(1 << 16).removeprefix(b"\xef\xbb\xbf")
+        return stream.read(1 << 16).removeprefix(b"\xef\xbb\xbf").replace(b"\r", b"\n")
     return b""

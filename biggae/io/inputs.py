@@ -22,10 +22,13 @@ def is_path(given: Any) -> bool:
     return isinstance(given, str | os.PathLike)
 
 
-def open_edges(given: Any, settings: TableSettings, bipartite: bool, scratch: Path) -> Source:
+def open_edges(
+    given: Any, settings: TableSettings, bipartite: bool, scratch: Path, aliases: Sequence[str] = ()
+) -> Source:
+    """`aliases` are names, beside the usual ones, that mark its header."""
     if not is_path(given):
         return edge_object_source(given, f"the {type(given).__name__}", bipartite)
-    asked = {name.casefold() for name in (settings.src, settings.dst) if name}
+    asked = {name.casefold() for name in (settings.src, settings.dst, *aliases) if name}
     asked = {name for name in asked if not name.isdecimal()}
 
     def known(fields: Sequence[str]) -> bool:

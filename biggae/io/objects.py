@@ -22,7 +22,7 @@ def edge_object_source(graph: Any, name: str, bipartite: bool) -> Source:
     if isinstance(graph, list) and all(
         isinstance(edge, tuple) and len(edge) == 2 for edge in graph
     ):
-        return _frame_source({"src": [u for u, _ in graph], "dst": [v for _, v in graph]}, name)
+        return _frame_source({"src": _alike(graph, 0), "dst": _alike(graph, 1)}, name)
     ends = _as_array(graph)
     if ends.ndim != 2 or 2 not in ends.shape:
         raise UserError(
@@ -31,6 +31,13 @@ def edge_object_source(graph: Any, name: str, bipartite: bool) -> Source:
         )
     src, dst = ends if len(ends) == 2 else ends.T
     return _frame_source({"src": src, "dst": dst}, name, "an array of pairs")
+
+
+def _alike(pairs: list[tuple], end: int) -> list:
+    """Where text and numbers mix, all become text. 7 and "7" are one id."""
+    ids = [pair[end] for pair in pairs]
+    mixed = len({isinstance(id_, str) for id_ in ids}) > 1 and None not in ids
+    return list(map(str, ids)) if mixed else ids
 
 
 def node_object_source(nodes: Any, name: str) -> Source:

@@ -6,6 +6,7 @@ import shutil
 import tarfile
 import tempfile
 import zipfile
+import zlib
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
@@ -82,7 +83,7 @@ def extract_member(path: Path, name: str, role: str, scratch: Path) -> tuple[Pat
         with tarfile.open(path) as tarred:
             member = choose([info.name for info in tarred if info.isfile()])
             return copy(member, tarred.extractfile(member))
-    except (zipfile.BadZipFile, tarfile.TarError, EOFError) as error:
+    except (zipfile.BadZipFile, tarfile.TarError, EOFError, zlib.error, RuntimeError) as error:
         raise UserError(f"{name} is not a whole archive ({error}); fetch it again") from None
 
 
@@ -115,4 +116,12 @@ def join_parts(name: str, parts: dict[Path, Source]) -> Source:
     path, first = next((item for item in parts.items() if len(item[1].head)), min(parts.items()))
     head = completed(first.head, path, hive[path])
     layout = f"{len(parts):,} parts of {first.layout}"
-    return replace(first, name=name, layout=layout, head=head, read=read)
+    lone = [
+        part.lone_ids for part in parts.values() if part.lone_ids and part.layout == first.layout
+    ]
+    joined = (
+        (pa.concat_arrays([src for src, _ in lone]), pa.concat_arrays([dst for _, dst in lone]))
+        if lone
+        else None
+    )
+    return replace(first, name=name, layout=layout, head=head, read=read, lone_ids=joined)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NoReturn
 from uuid import UUID
@@ -24,6 +24,7 @@ GROUPED_NUMBER = (
     rf"^[+-]?[1-9]\d{{0,2}}(({THOUSANDS_SPACE}\d{{3}})+([.,]\d+)?"
     r"|(\.\d{3})+,\d+|(,\d{3})+\.\d+)$"
 )
+LOCAL_NUMBER = rf"{NUMBER}|{GROUPED_NUMBER}|^[+-]?\d+,\d+$"
 DATE = r"^\d{4}[-/]\d\d?[-/]\d\d?"
 
 
@@ -48,6 +49,11 @@ class Batch:
 
     def __len__(self) -> int:
         return self.table.num_rows
+
+    def after(self, rows: int) -> "Batch":
+        return replace(
+            self, table=self.table.slice(rows), locate=lambda row: self.locate(row + rows)
+        )
 
     def column(self, name: str) -> pa.Array:
         values = self.table[name].combine_chunks()
@@ -139,7 +145,7 @@ class Batch:
         values = self.column(name)
         if (
             is_text(values.type)
-            and not pc.any(pc.match_substring_regex(values, r"^[+-]?[\d.,eE+ ]+$")).as_py()
+            and not pc.any(pc.match_substring_regex(values, LOCAL_NUMBER)).as_py()
         ):
             if pc.any(pc.match_substring(values, "/")).as_py():  # 2024/1/31 9:30
                 values = pc.replace_substring_regex(values, r"^(\d{4})/(\d+)/", r"\1-\2-")

@@ -84,13 +84,23 @@ class Paths:
 
         in_threads(fill, len(into), 4096)
 
-    def proposals(self, ends: Ends, rows: np.ndarray, allowed: np.ndarray, each: int) -> np.ndarray:
-        """For each row, its best `allowed` non-neighbours by two steps and by three, or END."""
+    def proposals(
+        self, ends: Ends, rows: np.ndarray, allowed: np.ndarray, barred: Adjacency, each: int
+    ) -> np.ndarray:
+        """For each row, its best `allowed` nodes by two steps and by three, but the `barred`."""
         found = np.empty((len(rows), 2, each), np.int32)
 
         def fill(at: slice) -> None:
             scratch = Sums.over(len(allowed)), np.empty(each, np.float32)
-            _propose(self.nodes.edges, ends, rows[at], allowed, *scratch, found[at])
+            _propose(
+                self.nodes.edges,
+                ends,
+                rows[at],
+                allowed,
+                Edges.of(barred.span(at)),
+                *scratch,
+                found[at],
+            )
 
         in_threads(fill, len(found), 256)
         return found.reshape(len(rows), 2 * each).astype(np.int64)
@@ -190,6 +200,7 @@ def _propose(
     ends: Ends,
     rows: np.ndarray,
     allowed: np.ndarray,
+    barred: Edges,
     sums: Sums,
     values: np.ndarray,
     into: np.ndarray,
@@ -202,7 +213,7 @@ def _propose(
                     count = spread(graph, voter, ends.profiles.cosines[row, at] ** 2.0, sums, count)
         else:
             count = two_steps(graph, ends.edges, row, 1.0, PROPOSAL_WORK, sums)
-        for node in neighbours(ends.edges, row):
+        for node in neighbours(barred, place // 2):
             sums.values[node] = 0
         for node in sums.reached[:count]:
             sums.values[node] *= allowed[node] and node != ends.ids[row]

@@ -75,6 +75,10 @@ class Searchable(Scorer):
     def asked(self, popularity: np.ndarray | float, visitors: Visitors | None) -> "Searchable":
         """With the degree term scaled, by one number or by one per visitor."""
 
+    def exhaustive(self) -> "Searchable":
+        """With every candidate on the shortlist."""
+        return self
+
     def shortlist(self, k: int, candidates: int) -> int:
         """How many the retriever must find for a top k."""
         return k

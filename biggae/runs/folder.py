@@ -113,11 +113,10 @@ class Run:
             with new_file(self.path / "inherited.parquet") as partial:
                 pq.write_table(pa.table({"pair_hash": inherited}), partial)
 
-    def add_decoder(self, decoder: str) -> None:
+    def set_decoder(self, asked: str, planned: str) -> None:
         """The encoder's training does not depend on it. `point_at` stores the change."""
-        if decoder != "dot":
-            self.manifest["asked"]["decoder"] = self.manifest["plan"]["decoder"] = decoder
-            self.plan = Plan.from_json(self.manifest["plan"])
+        self.manifest["asked"]["decoder"], self.manifest["plan"]["decoder"] = asked, planned
+        self.plan = Plan.from_json(self.manifest["plan"])
 
     def point_at(self, graph: Graph) -> None:
         """Follow a GRAPH that has moved, and store the manifest in today's format."""
@@ -167,7 +166,7 @@ class Run:
     def ranker(self) -> Tensors:
         if not self.checkpoints.has(RANKER):
             raise UserError(
-                f"the pair decoder of {self.path} is unfinished; run the training command again"
+                f"the pair decoder of {self.path} is unfinished; train again, with it or without"
             )
         return self.checkpoints.read(RANKER)[0]
 

@@ -50,17 +50,18 @@ def write_recommendations(
             f"--min-weight or a weight of 0 dropped {model.dropped_rows:,} rows, whose pairs may "
             "come back as answers; to prevent that, give the edge list to --exclude"
         )
-    return _write_links(Recommendation(model, settings), output)
+    return _write_links(Recommendation(model, settings, guess=True), output)
 
 
 def write_similar(run: PathLike, settings: SearchSettings, output: Path) -> dict[str, Any]:
     model = open_model(run, settings, detailed=bool(settings.where))
-    return _write_links(Likeness(model, settings), output)
+    return _write_links(Likeness(model, settings, guess=True), output)
 
 
 def _write_links(query: Query, output: Path) -> dict[str, Any]:
     rows, recall = write_tables(output, PAIRS, query.tables()), query.search.recall
-    return {"links": rows, "exact": recall is None, "recall": 1.0 if recall is None else recall}
+    exact = recall is None and not query.search.shortlisted
+    return {"links": rows, "exact": exact, "recall": 1.0 if exact else recall}
 
 
 def write_matches(run: PathLike, settings: ModelSettings, output: Path) -> dict[str, Any]:

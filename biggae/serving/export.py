@@ -1,6 +1,7 @@
 """A MODEL folder, which answers by itself. docs/formats.md describes what is in it."""
 
 import re
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,7 @@ from biggae.files import (
 )
 from biggae.graph.adjacency import Adjacency
 from biggae.graph.derived import LISTING, Arrays, list_arrays, map_checked
-from biggae.graph.folder import Graph
+from biggae.graph.folder import Graph, Reading
 from biggae.graph.store import write_table
 from biggae.ops.memory import as_tensor
 from biggae.ops.search import InnerProduct, Searchable
@@ -96,6 +97,7 @@ def export_run(run: Run, output: Path, overwrite: bool) -> dict[str, Any]:
         "dropped_rows": model.dropped_rows,
         "calibration": model.calibration and model.calibration._asdict(),
         "sums": sums,
+        "reading": asdict(model.directory.reading),
     }
     with new_folder(output, _is_own) as folder:
         for kind, tables in {"nodes": model.directory.tables, "columns": model.columns}.items():
@@ -139,7 +141,10 @@ def _read(path: Path) -> TrainedModel:
         raise
     except (OSError, pa.ArrowException):
         raise damaged from None
-    directory, known = Directory(nodes, path), Adjacency(**_group("edges", arrays))
+    directory, known = (
+        Directory(nodes, path, Reading(**manifest.get("reading", {}))),
+        Adjacency(**_group("edges", arrays)),
+    )
     sums, z = NeighbourSums(arrays["messages"], **manifest["sums"]), as_tensor(arrays["embeddings"])
     scorer: Searchable = InnerProduct(z)
     if "parts" in arrays:

@@ -24,7 +24,7 @@ class History:
     def __init__(self, model: "TrainedModel", given: Any, reading: TableSettings, end: int) -> None:
         """`end` is the askers' column."""
         directory, side = model.directory, model.directory.ends[end]
-        nodes, unknown = directory.edge_list(given, reading, (end == 1, end == 0))
+        nodes, unknown, weights = directory.edge_list(given, reading, (end == 1, end == 0), True)
         if not nodes.size:
             raise UserError("--history holds no edge; give rows of a source and a known node")
         self._known = np.unique(nodes[end][nodes[end] >= 0])
@@ -36,15 +36,17 @@ class History:
 
         graph, count = model.propagated, len(self.ids)
         rows, others = self.rows_of(nodes[end], unknown[end]), nodes[1 - end]
-        fresh = others != nodes[end]
+        fresh = (others != nodes[end]) & (weights > 0)
         if len(self._known):
             fresh &= (nodes[end] < 0) | ~graph.contains(nodes[end].clip(min=0), others)
-        added = whole = self.barred = Adjacency.of(count, rows[fresh], others[fresh])
+        own = None if graph.weights is None else weights[fresh].astype(np.float32)
+        added = whole = Adjacency.of(count, rows[fresh], others[fresh], own)
+        self.barred = added if fresh.all() else Adjacency.of(count, rows, others)
         if len(self._known):
             whole = self._joined(graph, added)
             itself = np.arange(len(self._known)), self._known
             entries = (
-                added.neighbours(np.arange(count)),
+                (rows, others),
                 model.known.neighbours(self._known),
                 itself,
             )
@@ -63,14 +65,13 @@ class History:
         return rows
 
     def _joined(self, graph: Adjacency, added: Adjacency) -> Adjacency:
-        """A new edge has the mean weight."""
         rows, slots = graph.slots(self._known)
         entries = np.hstack(
             [(rows, graph.indices[slots]), added.neighbours(np.arange(len(self.ids)))]
         )
         weights = None
-        if graph.weights is not None:
-            weights = np.append(graph.weights[slots], np.ones(len(added.indices), np.float32))
+        if graph.weights is not None and added.weights is not None:
+            weights = np.append(graph.weights[slots], added.weights)
         return Adjacency.of(len(self.ids), entries[0], entries[1], weights)
 
 

@@ -43,11 +43,13 @@ class LinkSearch:
     def __init__(self, scorer: Searchable, known: Known, exact: bool = False) -> None:
         self.scorer, self.z, self.known, self._exact = scorer, scorer.retriever.z, known, exact
         self.recall: float | None = None
+        self.shortlisted = False  # whether a second stage saw only some candidates
 
     def top(self, askers: np.ndarray, candidates: np.ndarray, k: int) -> Iterator[Links]:
         """Each asker's k best links, best first."""
         k, scorer = min(k, len(candidates)), self.scorer
         fetched = scorer.shortlist(k, len(candidates))
+        self.shortlisted |= scorer is not scorer.retriever and fetched < len(candidates)
         retrieve = self._approximate(askers, candidates, fetched) or partial(
             scorer.retriever.top, candidates=candidates, known=self.known, k=fetched
         )
@@ -59,7 +61,10 @@ class LinkSearch:
             yield Links.of(askers, search(askers))
             return
         with progress("search", len(askers), "nodes") as bar:
-            for part in chunks(len(askers), max(1024, RESULTS_AT_ONCE // max(fetched, 16))):
+            for part in chunks(
+                len(askers),
+                max(1 + (1 << 22) // max(fetched, 4096), RESULTS_AT_ONCE // max(fetched, 16)),
+            ):
                 yield Links.of(askers[part], search(askers[part]))
                 bar.update(part.stop - part.start)
 

@@ -97,7 +97,7 @@ class TrainedModel:
         if ids is None:
             chosen = {own: self.nodes[own] for own in chosen_sides(directory.sides, side)}
         else:
-            chosen = dict([directory.require(read_ids(_as_list(ids), "utf-8"), side)])
+            chosen = dict([directory.require(read_ids(_as_list(ids), "utf-8"), side, guess=False)])
         return pa.concat_tables(
             directory.vector_table(own, list(chosen), nodes, embedding=z[nodes])
             for own, nodes in chosen.items()

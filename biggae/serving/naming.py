@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple, Self
@@ -11,14 +12,23 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from biggae.config import TableSettings
-from biggae.console import listed, say
+from biggae.console import listed, say, warn
 from biggae.errors import UserError
-from biggae.graph.folder import Graph, Side, chosen_sides, sides_of
+from biggae.graph.edges import edge_weights
+from biggae.graph.folder import Graph, Reading, Side, chosen_sides, sides_of
 from biggae.graph.ids import find_ids, find_sorted
 from biggae.io.columns import end_columns
+from biggae.io.id_lists import read_ids
 from biggae.io.inputs import is_path, open_edges
+from biggae.io.source import is_text
 from biggae.io.vectors import to_arrow
 from biggae.serving.links import Links
+
+
+class EdgeList(NamedTuple):
+    nodes: np.ndarray  # 2 × n, with -1 for an unknown id
+    unknown: list[list[str]]  # each end's, in order
+    weights: np.ndarray  # on the graph's scale; 0 for a row that --min-weight drops
 
 
 class Labels(NamedTuple):
@@ -36,7 +46,8 @@ def link_table(src: Labels, dst: Labels, scores: np.ndarray, **more: Any) -> pa.
 class Directory:
     """`tables` has, by side, `id` and perhaps `name` in node order. `path` is for messages."""
 
-    def __init__(self, tables: dict[str, pa.Table], path: Path) -> None:
+    def __init__(self, tables: dict[str, pa.Table], path: Path, reading: Reading) -> None:
+        self.reading = reading
         self.tables, self.path = {side: t.combine_chunks() for side, t in tables.items()}, path
         self.sides = sides_of({side: len(table) for side, table in tables.items()})
         self.ends = self.sides[0], self.sides[-1]
@@ -52,7 +63,9 @@ class Directory:
 
     @classmethod
     def of(cls, graph: Graph) -> Self:
-        return cls({side.name: graph.nodes(side) for side in graph.sides}, graph.path)
+        return cls(
+            {side.name: graph.nodes(side) for side in graph.sides}, graph.path, graph.reading
+        )
 
     def find(self, wanted: pa.Array, side: Side) -> np.ndarray:
         """Node numbers, by id or else by name, or -1."""
@@ -66,34 +79,77 @@ class Directory:
         return np.where(found < 0, -1, found + side.start)
 
     def require(
-        self, wanted: pa.Array, side: str | None, place: str = ""
+        self, wanted: pa.Array, side: str | None, place: str = "", guess: bool = True
     ) -> tuple[Side, np.ndarray]:
-        """The side that has these ids, and their nodes. The src side is looked at first."""
-        tried = {}
-        for own in chosen_sides(self.sides, side):
-            tried[own] = nodes = self.find(wanted, own)
-            if (nodes >= 0).all():
-                return own, nodes
-        own = max(tried, key=lambda own: (tried[own] >= 0).sum())
-        unknown = listed(wanted.filter(tried[own] < 0).to_pylist())
-        raise UserError(f"{place}{unknown} {self._unknown(own)}")
+        """The side that has these ids, and their nodes. The dst side is tried if src has none.
+
+        Unless it may `guess`, an integer is never taken for a dst id: an unknown user is no item.
+        """
+        own, *others = chosen_sides(self.sides, side)
+        nodes = self.find(wanted, own)
+        if others and len(nodes) and (nodes < 0).all():
+            found = self.find(wanted, others[0])
+            numbered = (
+                (find_sorted(wanted, self._ids["dst"]) >= 0).any()
+                and not is_text(self._ids["src"].type)
+                and not is_text(self._ids["dst"].type)
+            )
+            if (found >= 0).any() and (guess or not numbered):
+                own, nodes = others[0], found
+                if numbered:
+                    warn(f"no src node has such an id as {wanted[0]}; answering for the dst side")
+        if (nodes < 0).any():
+            mend = "; for the other side, give --side dst" * (bool(others) and own.name == "src")
+            unknown = listed(wanted.filter(nodes < 0).to_pylist())
+            raise UserError(f"{place}{unknown} {self._unknown(own)}{mend}")
+        return own, nodes
+
+    def read_ids(self, given: Any, encoding: str, side: str | None) -> pa.Array:
+        """A list of ids, whose header may be the name that they had in the user's files."""
+        names = list(self.reading.ids.values()) + list(
+            self.reading.ends[:: -1 if side == "dst" else 1]
+        )
+        names = [self.reading.ids.get(side or "src", "id"), *names]
+        return read_ids(given, encoding, [name for name in names if not name.isdecimal()])
 
     def pairs(self, given: Any, settings: TableSettings, all_known: bool = True) -> np.ndarray:
         """The 2 × n nodes of any form of edge list. Unless `all_known`, -1 marks an unknown id."""
-        return self.edge_list(given, settings, (all_known, all_known))[0]
+        return self.edge_list(given, settings, (all_known, all_known)).nodes
 
     def edge_list(
-        self, given: Any, settings: TableSettings, required: tuple[bool, bool]
-    ) -> tuple[np.ndarray, list[list[str]]]:
-        """As `pairs`, and each end's unknown ids in order. A `required` end may have none."""
-        parts, unknown = [np.empty((2, 0), np.int64)], [list[str](), list[str]()]
+        self,
+        given: Any,
+        settings: TableSettings,
+        required: tuple[bool, bool],
+        weighed: bool = False,
+    ) -> EdgeList:
+        """A `required` end may have no unknown id. Columns like the graph's own are read alike."""
+        parts, weights = [np.empty((2, 0), np.int64)], [np.empty(0)]
+        unknown, reading = [list[str](), list[str]()], self.reading
         with TemporaryDirectory() if is_path(given) else nullcontext("") as scratch:
-            source = open_edges(given, settings, self.bipartite, Path(scratch))
-            columns = end_columns(source, settings, [])
+            source = open_edges(given, settings, self.bipartite, Path(scratch), reading.ends)
+            alike = source.named or source.columns == list(reading.columns)
+            if (
+                alike
+                and reading.ends
+                and not (settings.src or settings.dst)
+                and set(reading.ends) <= set(source.columns)
+            ):
+                settings = replace(settings, src=reading.ends[0], dst=reading.ends[1])
+            weight = (
+                reading.weight if weighed and alike and reading.weight in source.columns else None
+            )
+            columns = end_columns(source, settings, [weight] if weight else [])
             if is_path(given):
                 say(f"{source.name}: {source.layout}; ids in columns {listed(columns)}")
-            for batch in filter(len, source.read(list(columns))):
+            for batch in filter(len, source.read([*columns, *filter(None, [weight])])):
                 parts.append(np.empty((2, len(batch)), np.int64))
+                own = (
+                    edge_weights(batch, weight, reading.min_weight) / reading.mean_weight
+                    if weight
+                    else 1
+                )
+                weights.append(np.broadcast_to(own, len(batch)))
                 for end, (name, side) in enumerate(zip(columns, self.ends, strict=True)):
                     ids = batch.ids(name)
                     parts[-1][end] = self.find(ids, side)
@@ -101,7 +157,7 @@ class Directory:
                         if required[end]:
                             batch.refuse(missing, name, self._unknown(side))
                         unknown[end] += map(str, ids.filter(missing).to_pylist())
-        return np.concatenate(parts, axis=1), unknown
+        return EdgeList(np.concatenate(parts, axis=1), unknown, np.concatenate(weights))
 
     def labels(self, nodes: np.ndarray, side: Side) -> Labels:
         rows = pa.array(nodes - side.start, mask=nodes < 0)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pyarrow as pa
 
-from biggae.config import RecommendSettings, SearchSettings, TableSettings
+from biggae.config import RecommendSettings, SearchSettings
 from biggae.console import listed, warn
 from biggae.errors import UserError
 from biggae.files import without_credentials
@@ -14,7 +14,6 @@ from biggae.graph.adjacency import Adjacency
 from biggae.graph.folder import Side, chosen_sides
 from biggae.graph.pairs import locate
 from biggae.graph.split import sorted_set
-from biggae.io.id_lists import read_ids
 from biggae.io.inputs import is_path
 from biggae.ops.search import InnerProduct
 from biggae.serving.history import History
@@ -35,8 +34,10 @@ class Query:
     other: Side
     search: LinkSearch
 
-    def __init__(self, model: "TrainedModel", settings: SearchSettings) -> None:
+    def __init__(self, model: "TrainedModel", settings: SearchSettings, guess: bool) -> None:
+        """With `guess`, integer ids that only the dst side has are answered for that side."""
         self.model, self.directory, self.settings = model, model.directory, settings
+        self._guess = guess
         self.side = chosen_sides(self.directory.sides, settings.side)[0]
         self.askers, self.exact = model.nodes[self.side], settings.exact
         if settings.ids is not None or settings.id is not None:
@@ -46,16 +47,21 @@ class Query:
 
     def tables(self) -> Iterator[pa.Table]:
         """At least one, in chunks."""
-        found = self.search.top(self.askers, self._candidates(), self.settings.top or 10)
+        found, rows = self.search.top(self.askers, self._candidates(), self.settings.top or 10), 0
         for links in found if len(self.askers) else [Links.joined([])]:
+            rows += len(links.src)
             yield self._table(links, rank=link_ranks(links))
+        if len(self.askers) and not rows:
+            warn("there is no answer: each candidate is a neighbour, excluded or the node itself")
 
     def _table(self, links: Links, **more: Any) -> pa.Table:
         return self.directory.link_table(links, (self.side, self.other), **more)
 
     def _listed(self, given: Any, side: str | None) -> tuple[Side, np.ndarray]:
         place = f"{without_credentials(str(given))}: " if is_path(given) else ""
-        return self.directory.require(read_ids(given, self.settings.encoding), side, place)
+        return self.directory.require(
+            self.directory.read_ids(given, self.settings.encoding, side), side, place, self._guess
+        )
 
     def _candidates(self) -> np.ndarray:
         settings, other, nodes = self.settings, self.other, self.model.nodes[self.other]
@@ -77,8 +83,10 @@ class Query:
 
 
 class Likeness(Query):
-    def __init__(self, model: "TrainedModel", settings: SearchSettings) -> None:
-        super().__init__(model, settings)
+    def __init__(
+        self, model: "TrainedModel", settings: SearchSettings, guess: bool = False
+    ) -> None:
+        super().__init__(model, settings, guess)
         self.other, none = self.side, np.empty(0, np.int64)
         self.search = LinkSearch(InnerProduct(model.directions), lambda _: (none, none), self.exact)
 
@@ -86,27 +94,32 @@ class Likeness(Query):
 class Recommendation(Query):
     settings: RecommendSettings
 
-    def __init__(self, model: "TrainedModel", settings: RecommendSettings) -> None:
-        super().__init__(model, settings)
+    def __init__(
+        self, model: "TrainedModel", settings: RecommendSettings, guess: bool = False
+    ) -> None:
+        super().__init__(model, settings, guess)
         self._end = int(self.side != self.directory.ends[0])  # the askers' column in an edge list
-        self.other, self._reading = (
-            self.directory.ends[1 - self._end],
-            TableSettings(encoding=settings.encoding),
-        )
+        self.other = self.directory.ends[1 - self._end]
         if settings.popularity is not None and not model.has_degree_term:
             raise UserError("--popularity scales the degree term, and this model has none; drop it")
         popularity: Any = 1 if settings.popularity is None else settings.popularity
         self._history = history = None
         if settings.history is not None:
-            self._history = history = History(model, settings.history, self._reading, self._end)
+            self._history = history = History(model, settings.history, settings, self._end)
             self.askers = np.arange(len(history.ids)) + len(model.z)
-            if settings.popularity is None and model.has_degree_term:
+            if (
+                settings.popularity is None
+                and model.has_degree_term
+                and model.scorer is model.scorer.retriever
+            ):
                 popularity = history.usual_popularity
         self._barred = [history.barred if history else model.known]
         if settings.exclude is not None:
             self._barred.append(self._excluded(settings.exclude))
         scorer = model.scorer.asked(popularity, history.visitors if history else None)
-        self.search = LinkSearch(scorer, self._known, self.exact)
+        self.search = LinkSearch(
+            scorer.exhaustive() if settings.exact else scorer, self._known, self.exact
+        )
 
     def tables(self) -> Iterator[pa.Table]:
         if self.settings.overall:
@@ -178,7 +191,7 @@ class Recommendation(Query):
 
     def _excluded(self, given: Any) -> Adjacency:
         """A row per node, or per visitor."""
-        nodes, unknown = self.directory.edge_list(given, self._reading, (False, False))
+        nodes, unknown, _ = self.directory.edge_list(given, self.settings, (False, False))
         ends = [0, 1] if not self.directory.bipartite else [self._end]
         rows = {
             end: self._history.rows_of(nodes[end], unknown[end]) if self._history else nodes[end]

@@ -11,6 +11,8 @@ import pyarrow.compute as pc
 
 from biggae.console import listed
 from biggae.errors import UserError
+from biggae.io.id_lists import as_texts
+from biggae.io.source import is_text
 
 _UNREADABLE = pa.ArrowInvalid, pa.ArrowNotImplementedError
 
@@ -33,12 +35,10 @@ def rows_where(table: pa.Table, conditions: Any, owner: str) -> np.ndarray:
 def _by_column(conditions: Any) -> dict[str, list[str]]:
     """From "COL=VALUE", several of those, or a mapping from columns to a value or several."""
     if isinstance(conditions, Mapping):
-        return {
-            name: list(map(str, np.ravel(np.array(v, object)))) for name, v in conditions.items()
-        }
+        return {name: as_texts(v) for name, v in conditions.items()}
     found = defaultdict(list)
-    for condition in [conditions] if isinstance(conditions, str) else conditions:
-        name, equals, value = str(condition).partition("=")
+    for condition in as_texts(conditions):
+        name, equals, value = condition.partition("=")
         if not equals:
             raise UserError(f"--where takes COL=VALUE, not {condition!r}")
         found[name.strip()].append(value.strip())
@@ -53,6 +53,8 @@ def _rows_with(column: pa.Array, name: str, text: str, owner: str) -> np.ndarray
         equal = pc.equal(values, pa.scalar(text).cast(values.type)).fill_null(False)
     except _UNREADABLE:
         equal = pa.repeat(False, len(values))
+    if is_text(values.type) and text.isdecimal():  # pandas writes 1991.0 where a column has gaps
+        equal = pc.or_(equal, pc.equal(values, f"{text}.0").fill_null(False))
     rows = np.flatnonzero(equal.to_numpy(zero_copy_only=False))
     if not len(rows):
         present = list(map(str, pc.unique(values).drop_null()[:10_000].to_pylist()))

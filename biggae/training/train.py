@@ -60,7 +60,7 @@ def train_run(
             if ranks.leads and run is None:
                 run = Run.create(output, graph, trainer.plan, transform, _asked(settings))
             if run:
-                run.add_decoder(settings.decoder)
+                run.set_decoder(settings.decoder, trainer.plan.decoder)
                 run.point_at(graph)
                 launch.record(output)
             loop = _resumed_or_begun(trainer, run, settings, callback)
@@ -123,9 +123,9 @@ def _plan(
     changed = [name for name in asked if run and run.manifest["asked"].get(name) != asked[name]]
     if run and not changed:
         return run.plan, run.transform
-    if run and changed == ["decoder"] and settings.decoder == "pair" and not settings.init_from:
+    if run and changed == ["decoder"] and not (settings.init_from or run.checkpoints.has(RANKER)):
         resolve(settings, Shape.of(graph, run.transform))  # which may refuse it
-        return replace(run.plan, decoder="pair"), run.transform
+        return replace(run.plan, decoder=settings.decoder), run.transform
 
     if settings.init_from is None:
         transform = graph.transform

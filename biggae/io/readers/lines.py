@@ -1,5 +1,6 @@
 """The field's line formats: adjacency lists, METIS, DIMACS, OpenKE, Pajek and SIF."""
 
+import re
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import NoReturn
@@ -10,10 +11,12 @@ import pyarrow.compute as pc
 
 from biggae.errors import UserError
 from biggae.io.readers.base import File, numbered_nodes
+from biggae.io.readers.tables import delimited
 from biggae.io.source import Source, table_source
 from biggae.io.text import BLOCK, text_blocks
 
 COUNT = r"\d{1,18}"
+HEADER_WORD = r"(?i)(interaction|relation(ship)?|edge|type|neighbou?rs)[ _]?(type)?$"
 SPACES = r"\s+"
 
 
@@ -58,24 +61,40 @@ class Lines:
 
 def adjacency_list(file: File) -> Source:
     """A node, then its neighbours: NetworkX's form, and LightGCN's user and items."""
-    lines = Lines.of(file, r"^(#|%(\s|$)|[,;]+$)").at(slice(bool(file.settings.header), None))
-    separator = file.settings.sep or next((s for s in ",;" if lines.match(s).mean() > 0.5), " ")
-    trimmed = replace(lines, text=pc.utf8_rtrim(lines.text, separator + " "))
-    pattern = r":?\s+" if separator == " " else rf"(\s*\x{{{ord(separator):x}}}\s*)+"
-    fields = trimmed.fields(pattern)
-    nodes = pc.utf8_rtrim(pc.list_element(fields, 0), ":")
-    return _from_lists(file, "an adjacency list", nodes, pc.list_slice(fields, 1))
+    lines = Lines.of(file, r"^(#|%(\s|$)|[,;]+$)")
+    text = pc.replace_substring_regex(lines.text, r"\s+#\s.*|[\s,;:]+$", "")
+    lines, separator = replace(lines, text=text), r":?[\s,;]+"
+    if file.settings.sep not in (None, " "):
+        separator = rf"(\s*\Q{file.settings.sep}\E\s*)+"
+    elif lines.match(r"[\t,;]").mean() > 0.5 and lines.match(r"\pL").any():  # names may hold spaces
+        separator = r"(:\s)? *([\t,;]\s*)+|:\s+"
+    lines = lines.at(slice(_has_header(file, lines, separator), None))
+    fields = lines.fields(separator)
+    if not lines.match(r"^[-+]?\d*\.\d").any():
+        problem = "has weights, which an adjacency list cannot; for an edge list give --format text"
+        lines.refuse(lines.match(r"[\s,;][-+]?\d*\.\d+([\s,;]|$)|\{.*\}"), problem)
+    nodes, targets = pc.list_element(fields, 0), pc.list_slice(fields, 1)
+    return _from_lists(file, "an adjacency list", nodes, targets)
 
 
 def sif(file: File) -> Source:
     """Cytoscape's format: a node, an interaction type, then any number of targets."""
-    lines, header = Lines.of(file, r"^[#%](\s|$)"), file.settings.header
+    lines = Lines.of(file, r"^[#%](\s|$)")
     separator = r" *\t\s*" if lines.match("\t").any() else " +"  # with tabs, names may hold spaces
-    if header or (header is None and file.known(lines.at(slice(1)).fields(separator)[0].as_py())):
-        lines = lines.at(slice(1, None))
+    header = _has_header(file, lines, separator)
+    if header and len(lines.fields(separator)[0]) > 3:  # the further columns are no targets
+        return delimited(replace(file, settings=replace(file.settings, header=True)))
+    lines = lines.at(slice(header, None))
     fields = lines.fields(separator)
     lines.refuse(pc.list_value_length(fields).to_numpy() == 2, "has no target; write A pp B")
     return _from_lists(file, "Cytoscape SIF", pc.list_element(fields, 0), pc.list_slice(fields, 2))
+
+
+def _has_header(file: File, lines: Lines, separator: str) -> bool:
+    if file.settings.header is not None:
+        return file.settings.header
+    first = lines.at(slice(1)).fields(separator)[0].as_py()
+    return file.known(first) or any(re.match(HEADER_WORD, field) for field in first[1:2])
 
 
 def _from_lists(file: File, layout: str, nodes: pa.Array, targets: pa.Array) -> Source:
@@ -118,7 +137,7 @@ def dimacs(file: File) -> Source:
     lines.at(slice(1)).require(rf"p\s+\S+\s+{COUNT}\s+{COUNT}", "DIMACS's line of counts")
     nodes, edges = map(int, lines.text[0].as_py().split()[2:])
     table = _edge_lines(lines.at(slice(1, None)), r"(?:[ae]\s+)?", nodes)
-    if edges not in (len(table), 2 * len(table), len(table) / 2):  # some count both directions
+    if edges not in (len(table), len(table) / 2):  # some list both directions
         raise UserError(
             f"{file.name} declares {edges:,} edges, and lists {len(table):,}; is it whole?"
         )
@@ -142,6 +161,8 @@ def pajek(file: File) -> Source:
     lines = Lines.of(file, r"(?i)^(%|\*network)")
     lines.at(slice(1)).require(rf"(?i)\*vertices\s+{COUNT}(\s+{COUNT})?", "Pajek's *Vertices")
     nodes, first_side = [*map(int, lines.text[0].as_py().split()[1:]), 0][:2]
+    attributes = np.flatnonzero(lines.match(r"(?i)^\*(partition|vector)"))  # of the vertices
+    lines = lines.at(slice(*attributes[:1] if len(attributes) else [None]))
     starts = np.flatnonzero(lines.match(r"^\*")).tolist()
     vertices, *sections = (lines.at(slice(a, b)) for a, b in pairwise([*starts, len(lines.text)]))
     tables = [_pajek_edges(section, nodes) for section in sections or [lines.at(slice(0))]]
@@ -159,7 +180,7 @@ def pajek(file: File) -> Source:
         if ((src > first_side) | (dst <= first_side)).any():
             raise UserError(f"{file.name} declares two modes, and has an edge within one")
     table = table.set_column(0, "src", ids.take(src - 1)).set_column(1, "dst", ids.take(dst - 1))
-    sides = (ids[:first_side], ids[first_side:]) if first_side else (ids, ids[:0])
+    sides = (ids[:first_side], ids[first_side:]) if first_side else _lone(file, ids)
     source = table_source(table, file.name, "Pajek")
     return replace(source, untyped=True, lone_ids=sides, two_sided=bool(first_side))
 
@@ -196,6 +217,11 @@ def _check_range(lines: Lines, rows: np.ndarray, numbers: np.ndarray, nodes: int
         lines.fail(int(rows[outside.argmax()]), f"names a node outside 1 to {nodes:,}")
 
 
+def _lone(file: File, ids: pa.Array) -> tuple[pa.Array, pa.Array]:
+    """With two sides, there is no telling which one a node without an edge is on."""
+    return ids[:0] if file.bipartite else ids, ids[:0]
+
+
 def _counted(file: File, layout: str, table: pa.Table, nodes: int) -> Source:
     ids = numbered_nodes(nodes, 1, len(table), file.name)
-    return replace(table_source(table, file.name, layout), lone_ids=(ids, ids[:0]))
+    return replace(table_source(table, file.name, layout), lone_ids=_lone(file, ids))

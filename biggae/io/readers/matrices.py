@@ -1,5 +1,6 @@
 """Adjacency and feature matrices."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from io import BytesIO
@@ -11,7 +12,7 @@ import pyarrow as pa
 from biggae.errors import UserError
 from biggae.io.readers.base import File, numbered_nodes, reading
 from biggae.io.readers.tables import BATCH_VALUES, delimited, row_locator
-from biggae.io.source import Batch, Source, table_source
+from biggae.io.source import LOCAL_NUMBER, Batch, Source, table_source
 from biggae.io.vectors import to_arrow
 
 
@@ -31,36 +32,53 @@ def matrix_market(file: File) -> Source:
 
 
 def text_matrix(file: File) -> Source:
-    """With a header, its first column names the rows. Without one, nodes count from 0."""
+    """Its shape and first cells say whether rows and columns have names, or count from 0."""
     from scipy.sparse import csr_array, vstack
 
-    table = delimited(file)
-    if not table.named and file.settings.header is None and _has_row_labels(table):
-        table = delimited(replace(file, settings=replace(file.settings, header=True)))
-    first, *rest = table.columns
-    labelled = table.named and len(rest) and not _is_numbered(table.columns)
-    columns, labels, blocks = rest if labelled else table.columns, list[str](), []
-    for batch in table.read(table.columns):
-        labels += batch.ids(first).to_pylist() if labelled else []
-        values = np.column_stack([batch.numbers(name) for name in columns])
-        blocks.append(csr_array(np.nan_to_num(values)))  # an empty cell is no edge
-    matrix = vstack(blocks)
-    if not labelled:
-        return matrix_source(matrix, file.name, "an adjacency matrix, ids from 0", file.bipartite)
-    if not file.bipartite and set(labels) != set(columns):
-        raise UserError(
-            f"the rows and columns of {file.name} have different names; give --bipartite if they "
-            "are different kinds of node"
+    table = delimited(replace(file, settings=replace(file.settings, header=False)))
+    corner, *top = (table.head.column(name)[0].as_py() for name in table.columns)
+    side = [
+        label for batch in table.read(table.columns) for label in batch.column("1").to_pylist()
+    ][1:]
+    header = file.settings.header
+    if header is None:
+        one_more = len(side) == len(table.columns) and not file.bipartite
+        header = one_more or not all(
+            re.match(LOCAL_NUMBER, cell) for cell in [corner, *filter(None, top)]
         )
-    entries, ends = matrix.tocoo(), (pa.array(labels, pa.string()), pa.array(columns))
+    labelled = header and (
+        not corner
+        or (len(side) == len(top))
+        or not all(re.match(LOCAL_NUMBER, cell or "0") for cell in side)
+    )
+    blocks, names = list[csr_array](), table.columns[labelled:]
+    for batch in filter(len, table.read(table.columns)):
+        rows = batch.after(1) if header and not blocks else batch
+        values = np.column_stack([rows.numbers(name) for name in names])
+        blocks.append(csr_array(np.nan_to_num(values)))  # an empty cell is no edge
+    layout = "an adjacency matrix"
+    if not header:
+        return matrix_source(vstack(blocks), file.name, f"{layout}, ids from 0", file.bipartite)
+    columns = top if labelled else [corner, *top]
+    labels = side if labelled else list(map(str, range(len(side)))) if file.bipartite else columns
+    if len(labels) != len(side):
+        raise UserError(
+            f"{file.name} has {len(side)} rows for {len(columns)} columns; is it whole?"
+        )
+    if not file.bipartite and set(labels) != set(columns):
+        if columns != [f"V{label}" for label in labels]:  # as R names them
+            raise UserError(
+                f"the rows and columns of {file.name} have different names; give --bipartite if "
+                "they are different kinds of node"
+            )
+        columns = labels
+    entries, ends = vstack(blocks).tocoo(), (pa.array(labels, pa.string()), pa.array(columns))
     edges = {
         "src": ends[0].take(entries.row),
         "dst": ends[1].take(entries.col),
         "weight": entries.data,
     }
-    return replace(
-        table_source(pa.table(edges), file.name, "an adjacency matrix"), untyped=True, lone_ids=ends
-    )
+    return replace(table_source(pa.table(edges), file.name, layout), untyped=True, lone_ids=ends)
 
 
 def is_labelled_square(table: Source) -> bool:
@@ -69,15 +87,6 @@ def is_labelled_square(table: Source) -> bool:
     labels = table.head.column(first).to_pylist()
     whole = len(labels) == len(rest) or 20 <= len(labels) + 1 <= len(rest)  # the head may be cut
     return table.named and len(rest) > 2 and whole and labels == rest[: len(labels)]
-
-
-def _has_row_labels(table: Source) -> bool:
-    """Whether the corner is empty, as it is above a column of labels."""
-    return bool(len(table.head)) and table.head.column("1")[0].as_py() == ""
-
-
-def _is_numbered(names: list[str]) -> bool:
-    return names == list(map(str, range(len(names))))
 
 
 def matrix_source(

@@ -81,7 +81,7 @@ def arrow(file: File) -> Source:
 def json_lines(file: File) -> Source:
     import pyarrow.json
 
-    with reading(file.name, "JSON Lines"):
+    with reading(file.name, "JSON Lines (one object a line)"):
         options = pyarrow.json.ReadOptions(block_size=BUFFER_BYTES)
         table = pyarrow.json.read_json(file.stream(), options)
         table.validate(full=True)

@@ -1,14 +1,15 @@
 """`--decoder pair`: the embeddings and the paths propose links, and a small network ranks them."""
 
 from copy import copy
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from biggae.graph.adjacency import Adjacency
 from biggae.graph.folder import Side
-from biggae.graph.pairs import locate, pack
 from biggae.io.spill import chunks
 from biggae.ops.compiled import compiled, in_threads
 from biggae.ops.paths import PER_END, WIDTH, Ends, Paths
@@ -18,7 +19,7 @@ from biggae.ops.words import COSINES, Words
 
 HIDDEN = 64
 BY_EMBEDDING, BY_PATHS = 64, 24  # candidates per asker; the second for each kind of path
-ALL_RANKED_TO = 256  # so few candidates need no shortlist
+ALL_RANKED_TO = 1024  # so few candidates need no shortlist
 PAIRS_AT_ONCE = 1 << 16
 
 
@@ -73,13 +74,27 @@ class PairDecoder(Searchable):
         if weights:
             self.ranker.load_state_dict(weights)
         self._visitors: Evidence | None = None
-        self._as_trained: InnerProduct | None = None  # if the retriever's degree term is scaled
+        self._popularity, self._all_ranked_to = 1.0, ALL_RANKED_TO
+
+    def exhaustive(self) -> "PairDecoder":
+        whole = copy(self)
+        whole._all_ranked_to = len(self.parts)
+        return whole
+
+    @cached_property
+    def _degree_term(self) -> np.ndarray:
+        """The ranker has none, so this is the part of its logit that follows the log degree."""
+        logs, rng = np.log1p(self.paths.graph.degrees, dtype=np.float32), np.random.default_rng(0)
+        src, dst = (rng.integers(s.start, s.stop, 4000) for s in (self._sides[0], self._sides[-1]))
+        both = logs[src] + logs[dst]
+        slope = np.cov(both, self.pairs(src, dst))[0, 1] / max(both.var(), 1e-6)
+        return np.float32(np.clip(slope, 0, 1)) * (logs - both.mean() / 2)
 
     def asked(self, popularity: np.ndarray | float, visitors: Visitors | None) -> "PairDecoder":
         asked = copy(self)
         asked.retriever = self.retriever.asked(popularity, visitors)
-        if np.any(popularity != 1):
-            asked._as_trained = self.retriever.asked(1, visitors)
+        if popularity != 1:
+            asked._popularity, asked._degree_term = float(popularity), self._degree_term
         if visitors:
             given = visitors.edges, visitors.ids
             words = self.words.visitors(*given) if self.words else None
@@ -113,10 +128,9 @@ class PairDecoder(Searchable):
         for part in chunks(len(src), PAIRS_AT_ONCE):
             features = self.features(src[part], dst[part]).split(4096)  # which stay in the cache
             scores[part] = torch.cat([self.ranker(self.ranker.standardised(f)) for f in features])
-        if (
-            self._as_trained
-        ):  # the ranker has no term of its own to scale, so the retriever's stands in
-            scores += self.retriever.pairs(src, dst) - self._as_trained.pairs(src, dst)
+        if self._popularity != 1:
+            term = self._degree_term[dst] + (0 if self._visitors else self._degree_term[src])
+            scores += (self._popularity - 1) * term
         return scores
 
     def matrix(self, askers: np.ndarray, candidates: np.ndarray) -> Tensor:
@@ -134,7 +148,9 @@ class PairDecoder(Searchable):
 
     def shortlist(self, k: int, candidates: int) -> int:
         return (
-            candidates if candidates <= ALL_RANKED_TO else min(max(BY_EMBEDDING, 2 * k), candidates)
+            candidates
+            if candidates <= self._all_ranked_to
+            else min(max(BY_EMBEDDING, 2 * k), candidates)
         )
 
     def rerank(
@@ -156,9 +172,8 @@ class PairDecoder(Searchable):
         allowed = np.zeros(len(self.parts), bool)
         allowed[candidates] = True
         own, rows = self._askers(askers)
-        proposed = self.paths.proposals(own.ends, rows, allowed, BY_PATHS)
-        keys = pack(np.arange(len(askers)).repeat(proposed.shape[1]), proposed.ravel())
-        proposed.ravel()[locate(np.sort(pack(*known(askers))), keys) >= 0] = END
+        barred = Adjacency.of(len(askers), *known(askers))
+        proposed = self.paths.proposals(own.ends, rows, allowed, barred, BY_PATHS)
         nodes = np.sort(np.hstack([np.where(found.scores > -np.inf, found.nodes, END), proposed]))
         nodes[:, 1:][nodes[:, 1:] == nodes[:, :-1]] = END
         return nodes
