@@ -316,7 +316,7 @@ def _can_filter(values: pa.Array) -> bool:
     """Plain values, or lists of words or of whole numbers."""
     kind = values.type
     numbered = pa.types.is_list(kind) and pa.types.is_integer(kind.value_type)
-    return not kind.num_fields or numbered or is_list_of_text(kind)
+    return not pa.types.is_nested(kind) or numbered or is_list_of_text(kind)
 
 
 def _words(*lists: str | None) -> list[str]:

@@ -64,7 +64,7 @@ def _looks_rated(rows: EdgeRows) -> bool:
 
 
 def check_first_row(rows: EdgeRows, nodes: int) -> None:
-    """A first line of counts looks like an edge."""
+    """A first line of counts, or pandas' header `0,1`, looks like an edge."""
     source = rows.source
     if not source.named and len(source.columns) == 2 and len(rows) > 20:
         first, second = (source.head.column(name)[0].as_py() for name in source.columns)
@@ -73,3 +73,6 @@ def check_first_row(rows: EdgeRows, nodes: int) -> None:
                 f"{source.name}: its first row, {first} and {second}, may count its nodes and "
                 "edges; give --header to skip it, or --no-header to keep it"
             )
+        zeros = sum(source.head.column(name).to_pylist().count("0") for name in source.columns)
+        if (first, second, zeros) == ("0", "1", 1) and "commas" in source.layout:
+            warn(f"the first row of {source.name}, 0,1, is read as an edge; --header would skip it")

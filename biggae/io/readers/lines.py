@@ -69,6 +69,7 @@ def adjacency_list(file: File) -> Source:
     elif lines.match(r"[\t,;]").mean() > 0.5 and lines.match(r"\pL").any():  # names may hold spaces
         separator = r"(:\s)? *([\t,;]\s*)+|:\s+"
     lines = lines.at(slice(_has_header(file, lines, separator), None))
+    lines.refuse(lines.match(r'(^|[\s,;])"'), "has quotes; drop them, and split the names by tabs")
     fields = lines.fields(separator)
     if not lines.match(r"^[-+]?\d*\.\d").any():
         problem = "has weights, which an adjacency list cannot; for an edge list give --format text"
