@@ -162,7 +162,9 @@ def load(run: PathLike, **settings: Any) -> "TrainedModel":
     from biggae.serving.export import open_model
 
     model = open_model(run, ModelSettings.build(settings), calibrated=True, detailed=True)
-    return deepcopy(model)  # with no tie to a mapped file, so that its folder may change or go
+    model = deepcopy(model)  # with no tie to a mapped file, so that its folder may change or go
+    model.scorer.retriever.serve()
+    return model
 
 
 def dataset(name: str, output: PathLike, **settings: Any) -> Summary:

@@ -59,7 +59,7 @@ def test_fit_prints_one_json_object_and_writes_the_contracted_file(here):
         ("prepare edges.parquet -o mine --overwrite", "'notes.txt'"),
         ("prepare edges.parquet -o nodes.parquet", "is a file"),
         ("prepare edges.parquet -o g --val 0.6 --test 0.4", "no training edges"),
-        ("prepare s3://bucket/edges -o g", "local paths only"),
+        ("prepare ftp://host/edges -o g", "needs a file system"),
         ("fit edges.parquet -o z --dim 0", "--dim"),
         ("fit edges.parquet -o z --lr nan", "--lr"),
         ("fit edges.parquet -o z --fanout 10,x", "--fanout"),

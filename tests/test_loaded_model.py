@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from pytest import approx
@@ -18,6 +19,7 @@ from pytest import approx
 import biggae
 from biggae.graph.ids import find_ids, find_sorted
 from biggae.nn.dense import DenseReference
+from biggae.ops.search import InnerProduct
 from biggae.runs import embedding
 from biggae.runs.folder import Run
 from examples.serve import server_for
@@ -177,4 +179,19 @@ def test_the_defaults_sigma_is_in_the_embeddings_units(graphs, tmp_path):
     assert not sigma[:, 4].any()
     assert biggae.evaluate(run, embeddings=out)["test"]["auc"] == approx(
         biggae.evaluate(run)["test"]["auc"]
+    )
+
+
+@given(st.integers(0, 1000), st.sampled_from([1, 7, 400]), st.sampled_from([1, 3]))
+def test_the_8_bit_first_pass_misses_nothing(seed, k, stride):
+    rng = np.random.default_rng(seed)
+    z = rng.standard_normal((300, 6)) ** 3 * rng.choice([0, 1e-3, 1, 1e3], 6) + rng.choice(
+        [0, 50], 6
+    )
+    plain, served = (InnerProduct(torch.tensor(z, dtype=torch.float32)) for _ in range(2))
+    served.serve()
+    barred = rng.integers(300, size=20)
+    asked = np.array([seed % 300]), np.arange(10, 300, stride), lambda _: (0 * barred, barred), k
+    assert served.top(*asked).scores == approx(
+        plain.top(*asked).scores, rel=1e-5, abs=1e-6 * (z**2).max()
     )

@@ -2,7 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import NamedTuple
+from copy import copy
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,7 +17,6 @@ from biggae.ops.sparse import take
 ASKERS_AT_ONCE = 1024
 CANDIDATES_AT_ONCE = 8192
 GROUP = 64
-FEW_ASKERS = 8
 
 Known = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]  # as Adjacency.neighbours
 
@@ -90,20 +90,23 @@ class Searchable(Scorer):
 
 
 class InnerProduct(Searchable):
-    def __init__(self, z: Tensor, visitors: Tensor | None = None, last_scale: float = 1) -> None:
-        """`last_scale` weighs the askers' last coordinate, which is the degree term's."""
-        self.z, self._visitors, self._last_scale = z, visitors, last_scale
+    def __init__(self, z: Tensor) -> None:
+        self.z, self._last_scale = z, 1.0  # of the askers' last coordinate, the degree term's
+        self._visitors: Tensor | None = None
+        self._quantised: Any = None
 
     @property
     def retriever(self) -> "InnerProduct":  # type: ignore[override]
         return self
 
     def asked(self, popularity: np.ndarray | float, visitors: Visitors | None) -> "InnerProduct":
+        asked = copy(self)
         if visitors is None:
-            return InnerProduct(self.z, last_scale=float(popularity))
-        scaled = visitors.z.clone()
-        scaled.numpy()[:, -1] *= popularity
-        return InnerProduct(self.z, scaled)
+            asked._last_scale = float(popularity)
+        else:
+            asked._visitors = visitors.z.clone()
+            asked._visitors.numpy()[:, -1] *= popularity
+        return asked
 
     def queries(self, askers: np.ndarray) -> np.ndarray:
         if self._visitors is not None:
@@ -127,20 +130,31 @@ class InnerProduct(Searchable):
     def matrix(self, askers: np.ndarray, candidates: np.ndarray) -> Tensor:
         return torch.from_numpy(self.queries(askers)) @ take(self.z, torch.from_numpy(candidates)).T
 
+    def serve(self) -> None:
+        """Get ready for many requests of one asker each."""
+        from biggae.ops.quantised import Quantised  # Numba is slow to import
+
+        self._quantised = Quantised(self.z.numpy())
+
     def top(self, askers: np.ndarray, candidates: np.ndarray, known: Known, k: int) -> Top:
-        if not 0 < len(askers) <= FEW_ASKERS or candidates[-1] - candidates[0] >= len(candidates):
+        if not (
+            self._quantised
+            and len(askers) == 1
+            and candidates[-1] - candidates[0] < 8 * len(candidates)
+        ):
             return super().top(askers, candidates, known, k)
-        # A request to a server: one pass over consecutive rows, which need no copy.
-        first, k = candidates[0], min(k, len(candidates))
-        scores = self.queries(askers) @ self.z.numpy()[first : first + len(candidates)].T
-        rows, neighbours = known(askers)
-        rows, columns = np.append(rows, range(len(askers))), np.append(neighbours, askers) - first
-        inside = (columns >= 0) & (columns < len(candidates))
-        scores[rows[inside], columns[inside]] = -np.inf
-        each = np.arange(len(askers))[:, None]
-        best = np.argpartition(scores, -k)[:, -k:]
-        best = best[each, np.argsort(-scores[each, best])]
-        return Top(best + first, scores[each, best])
+        # Rough scores rule out all but a few candidates, and those get their exact ones.
+        query, k, first = self.queries(askers)[0], min(k, len(candidates)), candidates[0]
+        rough, error = self._quantised.scores(query, slice(first, candidates[-1] + 1))
+        barred = np.append(known(askers)[1], askers) - first
+        rough[barred[(barred >= 0) & (barred < len(rough))]] = -np.inf
+        rough = rough if len(rough) == len(candidates) else rough[candidates - first]
+        close = np.flatnonzero(rough >= np.partition(rough, -k)[-k] - 2 * error)
+        scores = np.where(
+            rough[close] > -np.inf, self.z.numpy()[candidates[close]] @ query, rough[close]
+        )
+        best = np.argsort(-scores, kind="stable")[:k]
+        return Top(candidates[close[best]][None], scores[best][None])
 
 
 def _barred(

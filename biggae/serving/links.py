@@ -11,9 +11,10 @@ from biggae.console import progress, say, warn
 from biggae.graph.pairs import pack_unordered
 from biggae.io.spill import chunks
 from biggae.ops.approximate import ApproximateSearch
-from biggae.ops.search import FEW_ASKERS, InnerProduct, Known, Searchable, Top
+from biggae.ops.search import InnerProduct, Known, Searchable, Top
 
 EXACT_TO_SCORES = 50_000**2
+FEW_ASKERS = 8
 TIE = 1e-5  # a pair that can at best tie with the last one is not looked for
 RESULTS_AT_ONCE = 1 << 18
 
