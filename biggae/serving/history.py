@@ -45,11 +45,7 @@ class History:
         if len(self._known):
             whole = self._joined(graph, added)
             itself = np.arange(len(self._known)), self._known
-            entries = (
-                (rows, others),
-                model.known.neighbours(self._known),
-                itself,
-            )
+            entries = (rows, others), model.known.neighbours(self._known), itself
             self.barred = Adjacency.of(count, *np.hstack(entries))
         assert model.sums
         self.visitors = model.sums.visitors(graph, added, whole, self.ids, model.z, model.parts)

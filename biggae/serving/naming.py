@@ -17,10 +17,10 @@ from biggae.errors import UserError
 from biggae.graph.edges import edge_weights
 from biggae.graph.folder import Graph, Reading, Side, chosen_sides, sides_of
 from biggae.graph.ids import find_ids, find_sorted
-from biggae.io.columns import end_columns
+from biggae.io.columns import end_columns, known_ends
 from biggae.io.id_lists import read_ids
 from biggae.io.inputs import is_path, open_edges
-from biggae.io.source import is_text
+from biggae.io.source import Source, is_text
 from biggae.io.vectors import to_arrow
 from biggae.serving.links import Links
 
@@ -89,11 +89,8 @@ class Directory:
         nodes = self.find(wanted, own)
         if others and len(nodes) and (nodes < 0).all():
             found = self.find(wanted, others[0])
-            numbered = (
-                (find_sorted(wanted, self._ids["dst"]) >= 0).any()
-                and not is_text(self._ids["src"].type)
-                and not is_text(self._ids["dst"].type)
-            )
+            integers = not any(is_text(ids.type) for ids in self._ids.values())
+            numbered = integers and (find_sorted(wanted, self._ids["dst"]) >= 0).any()
             if (found >= 0).any() and (guess or not numbered):
                 own, nodes = others[0], found
                 if numbered:
@@ -106,10 +103,8 @@ class Directory:
 
     def read_ids(self, given: Any, encoding: str, side: str | None) -> pa.Array:
         """A list of ids, whose header may be the name that they had in the user's files."""
-        names = list(self.reading.ids.values()) + list(
-            self.reading.ends[:: -1 if side == "dst" else 1]
-        )
-        names = [self.reading.ids.get(side or "src", "id"), *names]
+        ids = self.reading.ids
+        names = [ids.get(side or "src", "id"), *ids.values(), *self.reading.ends]
         return read_ids(given, encoding, [name for name in names if not name.isdecimal()])
 
     def pairs(self, given: Any, settings: TableSettings, all_known: bool = True) -> np.ndarray:
@@ -123,33 +118,21 @@ class Directory:
         required: tuple[bool, bool],
         weighed: bool = False,
     ) -> EdgeList:
-        """A `required` end may have no unknown id. Columns like the graph's own are read alike."""
+        """A `required` end may have no unknown id."""
         parts, weights = [np.empty((2, 0), np.int64)], [np.empty(0)]
         unknown, reading = [list[str](), list[str]()], self.reading
         with TemporaryDirectory() if is_path(given) else nullcontext("") as scratch:
             source = open_edges(given, settings, self.bipartite, Path(scratch), reading.ends)
-            alike = source.named or source.columns == list(reading.columns)
-            if (
-                alike
-                and reading.ends
-                and not (settings.src or settings.dst)
-                and set(reading.ends) <= set(source.columns)
-            ):
-                settings = replace(settings, src=reading.ends[0], dst=reading.ends[1])
-            weight = (
-                reading.weight if weighed and alike and reading.weight in source.columns else None
-            )
-            columns = end_columns(source, settings, [weight] if weight else [])
+            columns, weight = self._columns(source, settings, weighed)
             if is_path(given):
                 say(f"{source.name}: {source.layout}; ids in columns {listed(columns)}")
             for batch in filter(len, source.read([*columns, *filter(None, [weight])])):
                 parts.append(np.empty((2, len(batch)), np.int64))
-                own = (
-                    edge_weights(batch, weight, reading.min_weight) / reading.mean_weight
-                    if weight
-                    else 1
-                )
-                weights.append(np.broadcast_to(own, len(batch)))
+                weights.append(np.ones(len(batch)))
+                if weight:
+                    weights[-1] = (
+                        edge_weights(batch, weight, reading.min_weight) / reading.mean_weight
+                    )
                 for end, (name, side) in enumerate(zip(columns, self.ends, strict=True)):
                     ids = batch.ids(name)
                     parts[-1][end] = self.find(ids, side)
@@ -158,6 +141,20 @@ class Directory:
                             batch.refuse(missing, name, self._unknown(side))
                         unknown[end] += map(str, ids.filter(missing).to_pylist())
         return EdgeList(np.concatenate(parts, axis=1), unknown, np.concatenate(weights))
+
+    def _columns(
+        self, source: Source, settings: TableSettings, weighed: bool
+    ) -> tuple[tuple[str, str], str | None]:
+        """Those of the ids and of the weight, as in the graph's own edge list if it is alike."""
+        reading, columns = self.reading, source.columns
+        alike = source.named or (len(columns) > 2 and columns == list(reading.columns))
+        weight = reading.weight if weighed and alike and reading.weight in columns else None
+        settled = (
+            settings.src or settings.dst or set(known_ends(columns) or ()) == set(reading.ends)
+        )
+        if alike and not settled and reading.ends and set(reading.ends) <= set(columns):
+            settings = replace(settings, src=reading.ends[0], dst=reading.ends[1])
+        return end_columns(source, settings, [weight] if weight else []), weight
 
     def labels(self, nodes: np.ndarray, side: Side) -> Labels:
         rows = pa.array(nodes - side.start, mask=nodes < 0)

@@ -1,6 +1,7 @@
 """From the flags of `recommend` and `similar` to who asks, what may answer, and the tables."""
 
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -70,11 +71,8 @@ class Query:
             nodes = sorted_set(self._listed(settings.candidates, named)[1])
         if settings.where:
             owner = f"the {other.name} nodes" if self.directory.bipartite else "the nodes"
-            nodes = nodes[
-                rows_where(self.model.columns[other.name], settings.where, owner)[
-                    nodes - other.start
-                ]
-            ]
+            chosen = rows_where(self.model.columns[other.name], settings.where, owner)
+            nodes = nodes[chosen[nodes - other.start]]
         if not len(nodes):
             filters = ["--candidates"] * (settings.candidates is not None)
             filters += [f"--where {settings.where!r:.200}"] * bool(settings.where)
@@ -107,11 +105,8 @@ class Recommendation(Query):
         if settings.history is not None:
             self._history = history = History(model, settings.history, settings, self._end)
             self.askers = np.arange(len(history.ids)) + len(model.z)
-            if (
-                settings.popularity is None
-                and model.has_degree_term
-                and model.scorer is model.scorer.retriever
-            ):
+            additive = model.has_degree_term and isinstance(model.scorer, InnerProduct)
+            if additive and settings.popularity is None:
                 popularity = history.usual_popularity
         self._barred = [history.barred if history else model.known]
         if settings.exclude is not None:
@@ -163,22 +158,14 @@ class Recommendation(Query):
         assert model.sums
         edges = self._history.visitors.edges if self._history else model.propagated
         starts = np.flatnonzero(np.diff(rows, prepend=-1))
-        nodes = np.vstack(
-            [np.empty((0, REASONS), np.int64)]
-            + [
-                model.sums.reasons(model.propagated, edges, row, model.z.numpy()[answers])
-                for row, answers in zip(rows[starts], np.split(links.dst, starts[1:]), strict=False)
-            ]
-        )
+        nodes = np.empty((len(rows), REASONS), np.int64)
+        for start, stop in pairwise([*starts, len(rows)]):
+            answers = model.z.numpy()[links.dst[start:stop]]
+            nodes[start:stop] = model.sums.reasons(model.propagated, edges, rows[start], answers)
         offsets = np.append(0, (nodes >= 0).sum(axis=1).cumsum())
-        labels = zip(
-            ("because", "because_names"),
-            self.directory.labels(nodes[nodes >= 0], self.other),
-            strict=True,
-        )
-        return {
-            key: pa.ListArray.from_arrays(offsets, own) for key, own in labels if own is not None
-        }
+        ids, names = self.directory.labels(nodes[nodes >= 0], self.other)
+        columns = {"because": ids} | ({} if names is None else {"because_names": names})
+        return {key: pa.ListArray.from_arrays(offsets, own) for key, own in columns.items()}
 
     def _rows(self, askers: np.ndarray) -> np.ndarray:
         return askers - len(self.model.z) if self._history else askers
@@ -198,12 +185,9 @@ class Recommendation(Query):
             for end in ends
         }
         visitors = set(self._history.new_ids if self._history else ())
-        if strangers := [
-            id_ for id_ in dict.fromkeys(unknown[0] + unknown[1]) if id_ not in visitors
-        ]:
-            warn(
-                f"--exclude names {listed(strangers, 3)}, unknown to the model; it skips those rows"
-            )
+        strangers = [id_ for id_ in dict.fromkeys(unknown[0] + unknown[1]) if id_ not in visitors]
+        if strangers:
+            warn(f"--exclude names the unknown {listed(strangers, 3)}; it skips those rows")
         pairs = np.hstack([[rows[end], nodes[1 - end]] for end in ends])
         count = len(self.askers) if self._history else len(self.model.z)
         return Adjacency.of(count, *pairs[:, (pairs >= 0).all(axis=0)])
