@@ -24,6 +24,7 @@ from benchmarks.shapes import SHAPES
 from biggae.config import TrainSettings
 from biggae.evaluation.evaluate import baselines
 from biggae.graph.folder import Graph
+from biggae.metrics.estimates import auc
 from biggae.ops.search import InnerProduct
 from biggae.runs.embedding import EmbeddingCache
 from biggae.runs.folder import Run
@@ -108,6 +109,22 @@ def real() -> str:
     )
 
 
+def citations() -> str:
+    """Test AUC of the default as the paper measures it: on all edges, cold ones included."""
+
+    def measure(dataset: str, split: int) -> Row:
+        matrices = EmbeddingCache(Run.open(default_run(split_of(dataset, split), split, "dot")[0]))
+        pairs = map(matrices.graph.pairs, ("test", "test_negatives"))
+        return {"auc": auc(*(InnerProduct(matrices("train")).pairs(*own) for own in pairs)).value}
+
+    names = "cora", "citeseer", "pubmed"
+    for name in names:
+        for split in range(SPLITS[name]):
+            RESULTS.once(partial(measure, name, split), part="citations", dataset=name, split=split)
+    cells = [percent(RESULTS.values("auc", part="citations", dataset=name)) for name in names]
+    return markdown_table(names, [cells])
+
+
 def shapes() -> str:
     """Test AUC / MRR on generated graphs of other shapes."""
     lines = []
@@ -142,4 +159,4 @@ def ablation() -> str:
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, RESULTS, real, shapes, ablation)
+    run_parts(__doc__, RESULTS, real, citations, shapes, ablation)

@@ -298,3 +298,16 @@ def test_with_pair_less_popularity_gives_rarer_answers(models):
     assert model.recommend(history=[(-1, 3)]).equals(
         model.recommend(history=[(-1, 3)], popularity=1)
     )
+
+
+def test_a_heavy_degree_term_does_not_drown_a_short_history(graphs, tmp_path, monkeypatch):
+    monkeypatch.setattr("biggae.nn.decoders.cosine.POPULARITY_WEIGHTS", (4.0,))
+    biggae.train(graphs["dense"].path, tmp_path, dim=17, steps=12)
+    model, history = biggae.load(tmp_path), [(-1, node) for node in (99, 107, 115)]
+    usual, trained = (model.recommend(history=history, popularity=x) for x in (None, 1))
+    assert (
+        np.mean(usual["dst"].to_numpy() % 8 == 3)
+        >= 0.9
+        > 0.5
+        >= np.mean(trained["dst"].to_numpy() % 8 == 3)
+    )

@@ -22,6 +22,7 @@ class ApproximateSearch:
         candidates: np.ndarray,
         known: Known,
         k: int,
+        most_lists: int | None = None,
     ) -> None:
         import faiss
 
@@ -49,8 +50,9 @@ class ApproximateSearch:
         tuning, fresh = sample[::2], sample[1::2]
         truth = self._exact(tuning)
         self._index.nprobe = 2
-        while self._recall(tuning, truth) < TARGET_RECALL and self._index.nprobe < lists:
-            self._index.nprobe = math.ceil(1.5 * self._index.nprobe)
+        most = min(lists, most_lists or lists)
+        while self._recall(tuning, truth) < TARGET_RECALL and self._index.nprobe < most:
+            self._index.nprobe = min(most, math.ceil(1.5 * self._index.nprobe))
         self.recall = self._recall(fresh, self._exact(fresh))
         self.sampled = len(fresh)
         self.share_searched = min(1, self._index.nprobe / lists)

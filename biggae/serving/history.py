@@ -10,12 +10,14 @@ from biggae.config import TableSettings
 from biggae.errors import UserError
 from biggae.graph.adjacency import Adjacency
 from biggae.graph.pairs import locate
+from biggae.nn.decoders.popularity import OFFSET
 from biggae.serving.naming import Labels
 
 if TYPE_CHECKING:
     from biggae.serving.model import TrainedModel
 
-FULL_POPULARITY_FROM = 20  # edges; the degree term would drown a shorter history
+FULL_POPULARITY_FROM = 20  # edges
+SHORT_HISTORY_WEIGHT = 0.05  # of log degree beside the cosine, as in the decoder's blend
 
 
 class History:
@@ -50,9 +52,13 @@ class History:
         assert model.sums
         self.visitors = model.sums.visitors(graph, added, whole, self.ids, model.z, model.parts)
 
-    @property
-    def usual_popularity(self) -> np.ndarray:
-        return np.minimum(1, self.visitors.edges.degrees / FULL_POPULARITY_FROM)
+    def usual_popularity(self, model: "TrainedModel") -> np.ndarray:
+        """For each asker, so that the degree term does not drown a short history."""
+        assert model.sums
+        typical = np.median(model.z.numpy()[:: 1 + len(model.z) // 256, -1]) / OFFSET
+        trained = max(typical**2 / sum(model.sums.weights), 1e-9)
+        by_length = self.visitors.edges.degrees / FULL_POPULARITY_FROM
+        return by_length.clip(min=SHORT_HISTORY_WEIGHT / trained).clip(max=1)
 
     def rows_of(self, nodes: np.ndarray, unknown: list[str]) -> np.ndarray:
         """From a column of `Directory.edge_list`. One that is no asker gets -1."""

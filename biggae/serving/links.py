@@ -15,6 +15,9 @@ from biggae.ops.search import InnerProduct, Known, Searchable, Top
 
 EXACT_TO_SCORES = 50_000**2
 FEW_ASKERS = 8
+# The best pairs of all are close ones. Tuned for every node's recall, FAISS would scan most of its
+# lists where the vectors are noise, as a star's leaves are.
+OVERALL_LISTS = 12
 TIE = 1e-5  # a pair that can at best tie with the last one is not looked for
 RESULTS_AT_ONCE = 1 << 18
 
@@ -46,12 +49,14 @@ class LinkSearch:
         self.recall: float | None = None
         self.shortlisted = False  # whether a second stage saw only some candidates
 
-    def top(self, askers: np.ndarray, candidates: np.ndarray, k: int) -> Iterator[Links]:
+    def top(
+        self, askers: np.ndarray, candidates: np.ndarray, k: int, most_lists: int | None = None
+    ) -> Iterator[Links]:
         """Each asker's k best links, best first."""
         k, scorer = min(k, len(candidates)), self.scorer
         fetched = scorer.shortlist(k, len(candidates))
         self.shortlisted |= scorer is not scorer.retriever and fetched < len(candidates)
-        retrieve = self._approximate(askers, candidates, fetched) or partial(
+        retrieve = self._approximate(askers, candidates, fetched, most_lists) or partial(
             scorer.retriever.top, candidates=candidates, known=self.known, k=fetched
         )
 
@@ -70,14 +75,16 @@ class LinkSearch:
                 bar.update(part.stop - part.start)
 
     def _approximate(
-        self, askers: np.ndarray, candidates: np.ndarray, k: int
+        self, askers: np.ndarray, candidates: np.ndarray, k: int, most_lists: int | None
     ) -> ApproximateSearch | None:
         if self._exact or len(askers) * len(candidates) <= EXACT_TO_SCORES:
             return None
         if find_spec("faiss") is None:
             warn("searching exactly, which is slow at this size; install faiss-cpu")
             return None
-        search = ApproximateSearch(self.scorer.retriever, askers, candidates, self.known, k)
+        search = ApproximateSearch(
+            self.scorer.retriever, askers, candidates, self.known, k, most_lists
+        )
         say(
             f"FAISS searches {search.share_searched:.1%} of its index: recall {search.recall:.3f} "
             f"against exact search on {search.sampled:,} nodes"
@@ -108,7 +115,7 @@ class LinkSearch:
         best, k = Links.joined([]), min(10, count)
         while len(askers) and len(candidates):
             lowest = np.full(len(self.z), -np.inf, np.float32)
-            for links in self.top(askers, candidates, k):
+            for links in self.top(askers, candidates, k, OVERALL_LISTS):
                 full = np.flatnonzero(link_ranks(links) == k)
                 lowest[links.src[full]] = links.scores[full]
                 best = best_distinct(Links.joined([best, links]), count)

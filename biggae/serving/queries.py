@@ -107,7 +107,7 @@ class Recommendation(Query):
             self.askers = np.arange(len(history.ids)) + len(model.z)
             additive = model.has_degree_term and isinstance(model.scorer, InnerProduct)
             if additive and settings.popularity is None:
-                popularity = history.usual_popularity
+                popularity = history.usual_popularity(model)
         self._barred = [history.barred if history else model.known]
         if settings.exclude is not None:
             self._barred.append(self._excluded(settings.exclude))
