@@ -23,7 +23,9 @@ class ApproximateSearch:
         known: Known,
         k: int,
         most_lists: int | None = None,
+        judged: int | None = None,
     ) -> None:
+        """Recall is of the best `judged`, where the k are only a second stage's shortlist."""
         import faiss
 
         self._product, self._candidates, self._known, self._k = product, candidates, known, k
@@ -48,6 +50,7 @@ class ApproximateSearch:
 
         sample = np.random.default_rng(0).permutation(askers)[: 2 * SAMPLE]
         tuning, fresh = sample[::2], sample[1::2]
+        self._judged = judged or k
         truth = self._exact(tuning)
         self._index.nprobe = 2
         most = min(lists, most_lists or lists)
@@ -90,6 +93,6 @@ class ApproximateSearch:
 
     def _recall(self, askers: np.ndarray, truth: Top) -> float:
         """The share of the exact results that it finds. A node that ties with one counts as it."""
-        found = self(askers)
+        found, truth = (Top(*(a[:, : self._judged] for a in top)) for top in (self(askers), truth))
         same = (found.nodes[:, :, None] == truth.nodes[:, None, :]).any(axis=2)
         return float((same | (found.scores >= truth.scores[:, -1:])).mean())

@@ -56,7 +56,7 @@ class LinkSearch:
         k, scorer = min(k, len(candidates)), self.scorer
         fetched = scorer.shortlist(k, len(candidates))
         self.shortlisted |= scorer is not scorer.retriever and fetched < len(candidates)
-        retrieve = self._approximate(askers, candidates, fetched, most_lists) or partial(
+        retrieve = self._approximate(askers, candidates, fetched, most_lists, k) or partial(
             scorer.retriever.top, candidates=candidates, known=self.known, k=fetched
         )
 
@@ -75,7 +75,12 @@ class LinkSearch:
                 bar.update(part.stop - part.start)
 
     def _approximate(
-        self, askers: np.ndarray, candidates: np.ndarray, k: int, most_lists: int | None
+        self,
+        askers: np.ndarray,
+        candidates: np.ndarray,
+        k: int,
+        most_lists: int | None,
+        judged: int,
     ) -> ApproximateSearch | None:
         if self._exact or len(askers) * len(candidates) <= EXACT_TO_SCORES:
             return None
@@ -83,7 +88,7 @@ class LinkSearch:
             warn("searching exactly, which is slow at this size; install faiss-cpu")
             return None
         search = ApproximateSearch(
-            self.scorer.retriever, askers, candidates, self.known, k, most_lists
+            self.scorer.retriever, askers, candidates, self.known, k, most_lists, judged
         )
         say(
             f"FAISS searches {search.share_searched:.1%} of its index: recall {search.recall:.3f} "
