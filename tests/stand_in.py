@@ -5,6 +5,7 @@ from itertools import count
 from unittest.mock import patch
 
 import torch
+import torch._dynamo  # a dispatch mode imports it on first use, which fails among the patches
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
