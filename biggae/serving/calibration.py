@@ -22,8 +22,9 @@ class Calibration(NamedTuple):
 
         scores = scorer.pairs(*np.hstack([held.edges, held.negatives])).astype(np.float64)
         is_edge = np.arange(len(scores)) < len(held)
-        centre, spread = scores.mean(), scores.std() or 1
-        fitted = LogisticRegression(C=10).fit((scores[:, None] - centre) / spread, is_edge)
+        # At this scale the usual penalty is a light one.
+        centre, spread = scores.mean(), (scores.std() or 1) / 10**0.5
+        fitted = LogisticRegression().fit((scores[:, None] - centre) / spread, is_edge)
         slope = float(fitted.coef_.item() / spread)
         intercept = float(fitted.intercept_.item() - slope * centre)
         return cls(slope, intercept, 1 - float(is_edge.mean()))
