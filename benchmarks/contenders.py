@@ -74,7 +74,11 @@ class Biggae:
         graph, trainer = self.graph, self.trainer
         whole = WholeGraph(graph.adjacency("train"))
         x = FeatureStore(graph.features(graph.transform)) if graph.transform else None
-        return whole.fill(Layerwise(trainer.model, whole, x, trainer.table).embeddings)
+        return whole.fill(
+            Layerwise(
+                trainer.model, whole, x, trainer.table.product if trainer.table else None
+            ).embeddings
+        )
 
 
 class BiggaeVgae(Biggae):

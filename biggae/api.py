@@ -86,7 +86,11 @@ def evaluate(run: PathLike, **settings: Any) -> Summary:
     from biggae.runs.folder import Run
 
     chosen = EvaluateSettings.build(settings)
-    return evaluate_run(EmbeddingCache(Run.open(run, chosen.encoder)), chosen.ks, chosen.embeddings)
+    return evaluate_run(
+        EmbeddingCache(Run.open(run, chosen.encoder), device=chosen.device),
+        chosen.ks,
+        chosen.embeddings,
+    )
 
 
 def score(

@@ -189,7 +189,17 @@ class EncoderSettings(Settings):
 
 
 @dataclass(kw_only=True)
-class TrainSettings(EncoderSettings):
+class DeviceSettings(EncoderSettings):
+    device: str = setting("auto, cpu, cuda or cuda:N.", default="auto", metavar="D")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", self.device):
+            raise UserError(f"--device takes auto, cpu, cuda or cuda:N, not {self.device!r}")
+
+
+@dataclass(kw_only=True)
+class TrainSettings(DeviceSettings):
     """What the user asked of training. The preset fills in what is left as None."""
 
     preset: str = setting(
@@ -221,11 +231,13 @@ class TrainSettings(EncoderSettings):
         "Run exactly this many steps, with no early stop.", int, bounds=(0, math.inf)
     )
     seed: int = setting("Seed of training.", int, 0, bounds=(0, 2**63 - 1))
-    device: str = setting("auto, cpu, cuda or cuda:N.", default="auto", metavar="D")
     sampler: str = setting(
         "What samples neighbours.", default="auto", choices=("auto", "dgl", "torch")
     )
-    bf16: bool = setting("Multiply matrices in bfloat16.", bool, False)
+    bf16: bool | None = setting(
+        "Multiply matrices in bfloat16. [default: large ones, on a processor that has it]", bool
+    )
+    half_table: bool = setting("Store the table in 16 bits.", bool, False)
     checkpoint_every: int | None = setting(
         "Checkpoint by steps too, not only by time.", int, metavar="STEPS", bounds=(1, math.inf)
     )
@@ -240,8 +252,6 @@ class TrainSettings(EncoderSettings):
                     f"--fanout takes up to 16 positive numbers or -1, such as 10,10; "
                     f"got {self.fanout!r}"
                 )
-        if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", self.device):
-            raise UserError(f"--device takes auto, cpu, cuda or cuda:N, not {self.device!r}")
         if self.sampler == "dgl" and find_spec("dgl") is None:
             raise UserError("--sampler dgl needs DGL installed; give --sampler torch")
         if self.no_features and self.no_table:
@@ -249,7 +259,7 @@ class TrainSettings(EncoderSettings):
 
 
 @dataclass(kw_only=True)
-class PropagationSettings(EncoderSettings):
+class PropagationSettings(DeviceSettings):
     edges: EdgeSet = setting(
         "Which edges to propagate over.", default="all", choices=("all", "train")
     )
@@ -263,7 +273,7 @@ class EmbedSettings(PropagationSettings):
 
 
 @dataclass(kw_only=True)
-class EvaluateSettings(EncoderSettings):
+class EvaluateSettings(DeviceSettings):
     k: str = setting("Cut-offs of Hits, Recall and NDCG.", default="10,50", metavar="K,K")
     embeddings: Any = setting("Judge these vectors on the same pairs.", object, metavar="OTHER")
 

@@ -3,6 +3,7 @@
 import sys
 from pathlib import Path
 
+import torch
 from safetensors.torch import save_file
 
 import biggae
@@ -16,14 +17,15 @@ PRESETS = {"default": {}, "paper": {"preset": "paper", "no_features": True}}
 
 def gradients_of(trainer):
     batch = next(trainer.batches(0))
-    _, (rows, grads) = trainer.gradients(*batch)
-    table = trainer.table.new_zeros(trainer.table.shape).index_copy_(0, rows, grads)
+    _, (rows, matrix, grad) = trainer.gradients(*batch)
+    table = torch.zeros_like(trainer.table.rows).index_copy_(0, rows, matrix @ grad)
     return {name: p.grad for name, p in trainer.model.trainable().items()} | {"table": table}
 
 
 def main(graph, folder, device):
     with join_ranks(device) as ranks:
         trainer = trainer_for(Graph.open(graph), ranks=ranks, **FLAGS)
+        save_file({"table": trainer.table.rows}, folder / f"start-{ranks.rank}")
         save_file(gradients_of(trainer), folder / f"gradients-{ranks.rank}")
         for step, batch in zip(range(1, 9), trainer.batches(0), strict=False):
             trainer.step(*batch, step)
@@ -33,6 +35,11 @@ def main(graph, folder, device):
         biggae.train(graph, folder / f"{name}-whole", steps=24, **flags)
         for steps in (7, 24):
             biggae.train(graph, folder / f"{name}-parts", steps=steps, **flags)
+        biggae.embed(folder / f"{name}-whole", folder / f"{name}-embedded", device=device)
+    biggae.train(graph, folder / "from-one", steps=12, **FLAGS, device=device)
+    biggae.train(
+        graph, folder / "carried", steps=0, init_from=folder / "default-whole", device=device
+    )
 
 
 if __name__ == "__main__":

@@ -37,6 +37,15 @@ def test_checkpoints_move_between_devices(graphs, tmp_path, sampler, preset, bf1
     assert_learned(tmp_path)
 
 
+@pytest.mark.parametrize("name", ["sparse", "two-sided", "weighted pair"])
+def test_answers_equal_the_cpus(runs, name):
+    there, here = (biggae.load(runs[name], device=device) for device in ("cuda", "cpu"))
+    assert there.scorer.retriever.device == GPU
+    assert_close(there.z, here.z, rtol=1e-3, atol=1e-4)
+    scores = (model.recommend(top=3)["score"].to_numpy().copy() for model in (there, here))
+    assert_close(*scores, rtol=1e-2, atol=1e-2)
+
+
 def test_only_building_a_batch_waits_for_the_host(graphs):
     trainer = trainer_for(graphs["dense"], ranks=Ranks(device=GPU), home=GPU, dim=17)
     batches = trainer.batches(0)

@@ -6,9 +6,9 @@ from torch.nn.functional import normalize, softplus
 from torch.testing import assert_close
 
 from biggae.nn import losses
-from biggae.nn.optimisers import Adam, LazyAdam, RowAdagrad
+from biggae.nn.optimisers import Adam, LazyAdam, RowAdagrad, RowGradient
 from biggae.ops import kernels
-from biggae.ops.sparse import fetch
+from biggae.ops.sparse import Csr, fetch
 from tests.helpers import dense, feature_matrix, trainer_for
 
 
@@ -31,10 +31,14 @@ def assert_twins(kernel, twin, *inputs):
     assert_close(*results, rtol=1e-4, atol=1e-4)
 
 
+def joined(*tensors):
+    return torch.cat([tensor.flatten() for tensor in tensors])
+
+
 def test_aggregation(trainer):
     block = trainer.source.batch(0).seen.blocks[0]
-    h = torch.randn(len(block.input_nodes), 5)
-    matrix = dense(block.matrix, len(h))
+    h = torch.randn(len(block.inputs.used), 5)
+    matrix = dense(block.inputs.matrix, len(h))
     assert_twins(block.aggregate, lambda h: matrix @ h, h)
     assert_twins(lambda h: block.aggregate(kernels.rectified(h)), lambda h: matrix @ h.relu(), h)
 
@@ -59,9 +63,11 @@ def test_unit_length():
 
 def test_pair_scores(trainer):
     batch = trainer.source.batch(0)
-    pairs, z = batch.pairs, torch.randn(len(batch.seen.nodes), 4)
+    pairs, pool, z = batch.pairs, batch.pools[0].repeat(2), torch.randn(len(batch.seen.nodes), 4)
     assert_twins(
-        lambda z: kernels.pair_scores(z, pairs), lambda z: (z[pairs.src] * z[pairs.dst]).sum(1), z
+        lambda z: joined(*kernels.pair_scores(z, pairs, pool)),
+        lambda z: joined((z[pairs.src] * z[pairs.dst]).sum(1), z[pool]),
+        z,
     )
 
 
@@ -117,7 +123,7 @@ def test_lazy_adam(trainer):
         theirs.zero_grad()
         embedding(rows).backward(grads)
         theirs.step()
-        ours.step(rows, grads, step)
+        ours.step(RowGradient(rows, Csr.selecting(torch.arange(4)), grads), step)
     assert_close(table, embedding.weight)
 
 
@@ -132,5 +138,5 @@ def test_row_adagrad(trainer):
         rows, grads = torch.randperm(9)[:4].sort().values, torch.randn(4, 4)
         squares[rows] += grads.square().sum(1, keepdim=True)
         expected[rows] -= trainer.plan.table_lr * grads / squares[rows].sqrt()
-        optimiser.step(rows, grads, step)
+        optimiser.step(RowGradient(rows, Csr.selecting(torch.arange(4)), grads), step)
     assert_close(table, expected)

@@ -4,9 +4,11 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+import biggae
 from biggae.config import TrainSettings
 from biggae.runs.folder import Run
 from biggae.training.train import train_run
+from tests.helpers import read_embeddings
 from tests.stand_in import DEVICE, standing_in
 
 
@@ -45,3 +47,26 @@ def test_training_there_equals_training_here(graphs, tmp_path, kind, preset, fre
     assert_close(there.weights(4), here.weights(4), atol=1e-4, rtol=1e-3)
     with pytest.raises(AssertionError):
         assert_close(there.weights(4), there.weights(0), atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize("name", ["sparse", "two-sided", "weighted pair"])
+def test_answers_there_equal_answers_here(runs, tmp_path, name):
+    def answers():
+        biggae.embed(runs[name], tmp_path / "z.parquet")
+        model = biggae.load(runs[name])
+        links = model.recommend(top=3)
+        return model, read_embeddings(tmp_path / "z.parquet")[1], links["score"].to_numpy().copy()
+
+    _, *here = answers()
+    with standing_in(2**40):
+        model, *there = answers()
+        assert model.scorer.retriever.device == DEVICE
+        assert "pair" not in name or model.scorer.ranker.scale.device == DEVICE
+    assert_close(there, here, atol=1e-3, rtol=1e-3)
+
+
+def test_a_device_without_room_is_passed_over_unless_it_was_named(runs):
+    with standing_in(0):
+        assert biggae.load(runs["bare"]).scorer.device.type == "cpu"
+        with pytest.raises(biggae.UserError, match="give --device cpu"):
+            biggae.load(runs["bare"], device="cuda")

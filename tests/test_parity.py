@@ -11,7 +11,6 @@ from biggae.nn import dense
 from biggae.nn.autoencoder import Layerwise
 from biggae.nn.dense import DenseReference
 from biggae.nn.losses import reconstruction_loss
-from biggae.ops import propagation
 from biggae.ops.features import FeatureStore
 from biggae.ops.propagation import WholeGraph
 from tests.helpers import SAMPLERS, a_hat, communities, feature_matrix, prepared, trainer_for
@@ -23,7 +22,7 @@ def twin_of(trainer):
     """The dense reference with a trainer's weights."""
     model = trainer.model.encoder
     twin = DenseReference(trainer.graph, model.logstd is not None)
-    twin.first.data = trainer.table if model.first is None else model.first.data
+    twin.first.data = trainer.table.rows if model.first is None else model.first.data
     twin.mu.data = model.mu.data
     if model.logstd is not None:
         twin.logstd.data = model.logstd.data
@@ -33,7 +32,7 @@ def twin_of(trainer):
 def encoded(trainer, nodes, table):
     fanouts, rng = trainer.plan.sampled_fanouts, np.random.default_rng(0)
     seen = trainer.source.neighbourhood(nodes, fanouts, rng)
-    read = None if table is None else trainer.model.read_table(seen, table).requires_grad_()
+    read = table and table.product(trainer.model.table_entries(seen)[0]).requires_grad_()
     return trainer.model.parts(seen, read), seen, read
 
 
@@ -41,7 +40,9 @@ def layerwise(trainer):
     graph = trainer.graph
     whole = WholeGraph(graph.adjacency("train"))
     x = FeatureStore(graph.features(graph.transform)) if trainer.plan.feature_width else None
-    return whole.fill(Layerwise(trainer.model, whole, x, trainer.table).embeddings)
+    return whole.fill(
+        Layerwise(trainer.model, whole, x, trainer.table and trainer.table.product).embeddings
+    )
 
 
 @pytest.mark.parametrize("sampler", SAMPLERS)
@@ -59,8 +60,8 @@ def test_full_fanout_gives_the_dense_output_and_gradients(graphs, sampler, kind,
     if read is None:
         assert_close(trainer.model.encoder.first.grad, twin.first.grad)
     else:
-        rows, grads = trainer.model.table_gradient(seen, read.grad)
-        assert_close(grads, twin.first.grad[rows])
+        rows, matrix, grad = trainer.table.gradient(seen.blocks[-1].inputs, read.grad)
+        assert_close(matrix @ grad, twin.first.grad[rows])
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -123,7 +124,9 @@ def test_mirrored_noise_steadies_the_gradient(tmp_path):
         shared = torch.zeros(16, requires_grad=True)
         mu = shared.expand(len(batch.seen.nodes), -1)
         z = mu + torch.randn(mu.shape, generator=generator)
-        loss = reconstruction_loss(z, batch, model.sizes, 2 * model.edges, mu if mirrored else None)
+        loss = reconstruction_loss(
+            z, batch, model.sizes, 2 * model.edges, mu[torch.cat(batch.pools)] if mirrored else None
+        )
         return torch.autograd.grad(loss, shared)[0]
 
     plain, steady = (torch.stack([gradient(m) for _ in range(100)]).var() for m in (False, True))
@@ -147,8 +150,12 @@ def test_the_two_sided_loss_counts_pairs_across_the_sides(graphs):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_layerwise_equals_the_dense_encoder(graphs, kind, monkeypatch):
-    for name, value in {"SPAN_ROWS": 37, "SPAN_SLOTS": 300, "SPILL_BYTES": 0}.items():
-        monkeypatch.setattr(propagation, name, value)
+    for name, value in {
+        "propagation.SPAN_ROWS": 37,
+        "propagation.SPAN_SLOTS": 300,
+        "memory.SPILL_BYTES": 0,
+    }.items():
+        monkeypatch.setattr(f"biggae.ops.{name}", value)
     trainer = trainer_for(graphs[kind], preset="paper", model="vgae")
     assert_close(layerwise(trainer), twin_of(trainer).encode()[0])
 
@@ -170,4 +177,4 @@ def test_the_default_encoder_is_its_formula(graphs):
     )
     h = normalize(torch.tensor(feature_matrix(graph)) @ trainer.model.encoder.features.weight)
     assert_close(features, normalize(h + a @ h + a @ a @ h))
-    assert_close(table, normalize(a @ trainer.table))
+    assert_close(table, normalize(a @ trainer.table.rows))

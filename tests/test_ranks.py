@@ -6,6 +6,7 @@ from unittest.mock import patch
 
 import pyarrow.parquet as pq
 import pytest
+import torch
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
@@ -26,20 +27,31 @@ from tests.rank_worker import FLAGS, PRESETS, gradients_of
 
 def check_ranks_agree(folder, world):
     weights = [load_file(folder / f"weights-{rank}") for rank in range(world)]
-    assert "table" in weights[0]
+    shares = [len(own.pop("table")) for own in weights]
+    assert sum(shares) == 200 and max(shares) <= 200 // world + 1
     for other in weights[1:]:
         assert_close(other, weights[0], rtol=0, atol=0)
     for name in PRESETS:
         parts, whole = (Run.open(folder / f"{name}-{way}") for way in ("parts", "whole"))
         assert_close(*(run.checkpoints.weights(24) for run in (parts, whole)), rtol=0, atol=0)
         assert embedded_bytes(parts.path) == embedded_bytes(whole.path)
+        apart, one = (
+            pq.read_table(path) for path in (folder / f"{name}-embedded", f"{whole.path}.parquet")
+        )
+        assert apart.equals(one)
+        assert len(list(whole.path.glob("checkpoints/weights-00000024.rows-*"))) == world
         assert [row["step"] for row in parts.metrics()] == [row["step"] for row in whole.metrics()]
 
 
 @pytest.mark.parametrize("world", [2, 3])
 def test_ranks_average_gradients_stay_identical_and_resume_exactly(graphs, tmp_path, world):
     graph = graphs["dense"]
-    finish(torchrun(world, "-m", "tests.rank_worker", graph.path, tmp_path, "cpu"))
+    biggae.train(graph.path, tmp_path / "from-one", steps=6, **FLAGS)
+    said = finish(torchrun(world, "-m", "tests.rank_worker", graph.path, tmp_path, "cpu")).stderr
+    assert "resuming from step 6" in said
+    assert_learned(tmp_path / "from-one")
+    carried, earlier = (Run.open(tmp_path / name) for name in ("carried", "default-whole"))
+    assert carried.weights()["table"].equal(earlier.weights()["table"])
     check_ranks_agree(tmp_path, world)
 
     alone = []
@@ -51,9 +63,20 @@ def test_ranks_average_gradients_stay_identical_and_resume_exactly(graphs, tmp_p
         alone.append(gradients_of(trainer))
     assert not alone[0]["table"].equal(alone[1]["table"])
     mean = {name: sum(own[name] for own in alone) / world for name in alone[0]}
-    assert_close(load_file(tmp_path / "gradients-1"), mean)
+    joined = {
+        name: torch.cat([load_file(tmp_path / f"{name}-{rank}")["table"] for rank in range(world)])
+        for name in ("start", "gradients")
+    }
+    assert_close(joined["start"], trainer.table.rows, atol=1e-4, rtol=1e-3)
+    found = load_file(tmp_path / "gradients-1") | {"table": joined["gradients"]}
+    assert_close(found, mean, atol=1e-4, rtol=1e-3)
 
-    assert biggae.train(graph.path, tmp_path / "default-parts", steps=30, **FLAGS)["steps"] == 30
+    resumed = tmp_path / "default-parts"
+    damaged = next(resumed.glob("checkpoints/weights-00000024.rows-0-*"))
+    damaged.write_bytes(damaged.read_bytes()[:-1])
+    assert biggae.train(graph.path, resumed, steps=30, **FLAGS)["steps"] == 30
+    assert any(resumed.glob("checkpoints/weights-00000024.rows-0-*.set-aside-1"))
+    assert_learned(resumed)
 
 
 def test_the_job_trains_with_fewer_edges_than_ranks(tmp_path):

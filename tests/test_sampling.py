@@ -10,15 +10,15 @@ from hypothesis import strategies as st
 from scipy.stats import chisquare
 
 from biggae.ops.sparse import Groups
-from biggae.sampling.blocks import BlockSampler, HiddenEdges
+from biggae.sampling.blocks import BlockSampler
 from biggae.sampling.edges import EdgeOrder, shuffled
 from tests.helpers import SAMPLERS, a_hat, dense, prepared, trainer_for
 
 
 def spread_out(block, nodes):
     """A block with a column for every node of the graph."""
-    matrix = torch.zeros(len(block.matrix.offsets) - 1, nodes)
-    matrix[:, block.input_nodes] = dense(block.matrix, len(block.input_nodes))
+    matrix = torch.zeros(len(block.inputs.matrix.offsets) - 1, nodes)
+    matrix[:, block.inputs.used] = dense(block.inputs.matrix, len(block.inputs.used))
     return matrix
 
 
@@ -53,16 +53,19 @@ def test_blocks_are_exact_at_full_fanout_and_unbiased_below(graphs, sampler, kin
     blocks = BlockSampler(graph.adjacency("train"), sampler)
     hidden = pairs = None
     if hide:
-        slots = torch.from_numpy(rng.integers(len(blocks.indices), size=200))
-        pairs = torch.searchsorted(blocks.indptr, slots, right=True) - 1, blocks.indices[slots]
-        hidden = HiddenEdges.of(*pairs, None if blocks.weights is None else blocks.weights[slots])
+        slots = torch.from_numpy(rng.integers(len(blocks.a_hat.indices), size=200))
+        pairs = (
+            torch.searchsorted(blocks.a_hat.indptr, slots, right=True) - 1,
+            blocks.a_hat.indices[slots],
+        )
+        hidden = blocks.a_hat.hiding(slots, pairs[0])
     nodes, expected = torch.arange(graph.num_nodes), a_hat(graph, pairs)
 
     def sample(fanout):
         (block,) = blocks.sample(nodes, [fanout], rng, hidden)
-        inputs = len(block.input_nodes)
+        inputs = len(block.inputs.used)
         torch.testing.assert_close(
-            dense(block.transposed, len(nodes)).T, dense(block.matrix, inputs)
+            dense(block.inputs.transposed, len(nodes)).T, dense(block.inputs.matrix, inputs)
         )
         return spread_out(block, len(nodes))
 
@@ -84,7 +87,7 @@ def test_neither_direction_of_a_target_reaches_the_encoder(graphs, sampler):
         matrix[nodes] = spread_out(block, 200)
         assert not matrix[src, dst].any() and not matrix[dst, src].any()
         assert matrix.count_nonzero() > 800
-        nodes = block.input_nodes
+        nodes = block.inputs.used
 
 
 @pytest.mark.parametrize("sampler", SAMPLERS)
@@ -106,7 +109,7 @@ def test_one_threads_hidden_edges_do_not_reach_anothers_blocks(graphs):
     source, nodes = trainer_for(graphs["bare"], dim=9).source, torch.arange(200)
 
     def whole():
-        return source.sampler.sample(nodes, [-1], np.random.default_rng(0))[0].matrix.values
+        return source.sampler.sample(nodes, [-1], np.random.default_rng(0))[0].entries.values
 
     expected = whole()
     with ThreadPoolExecutor(1) as prefetcher:

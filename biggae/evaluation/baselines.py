@@ -10,9 +10,9 @@ from biggae.graph.adjacency import Adjacency
 from biggae.graph.folder import Graph, Side
 from biggae.io.spill import chunks
 from biggae.ops.common_neighbours import sum_over_common
-from biggae.ops.compiled import in_threads
 from biggae.ops.profiles import LENGTH, most_similar, row_norms
 from biggae.ops.search import InnerProduct, Scorer
+from biggae.ops.threads import in_threads
 from biggae.ops.walks import END
 
 DENSE_FROM = 0.05  # the share of non-zeros at which a dense product is quicker

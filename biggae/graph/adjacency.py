@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from biggae.graph.pairs import pack, unpack
+from biggae.graph.types import EdgeTypes
 from biggae.io.spill import Sorter, allocate
 
 if TYPE_CHECKING:
@@ -24,6 +25,8 @@ class Adjacency:
     indices: np.ndarray
     strength: np.ndarray  # each node's summed edge weight: its degree, if there are no weights
     weights: np.ndarray | None = None  # per slot, scaled to a mean of 1
+    kinds: np.ndarray | None = None  # per slot. A node's slots are then sorted by kind first
+    types: EdgeTypes = EdgeTypes()  # noqa: RUF009
 
     @classmethod
     def of(

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import numpy as np
 from filelock import FileLock
@@ -17,7 +18,7 @@ from biggae.files import new_folder, scratch_folder, write_json
 LISTING = "arrays.json"
 ALWAYS_CHECKED_BYTES = 256 << 20  # a larger file is read through only when it has been touched
 
-Arrays = dict[str, np.ndarray]
+Arrays = dict[str, Any]
 Builder = Callable[[Path, Path], None]  # writes .npy files to a folder, and may use a scratch one
 
 

@@ -9,12 +9,13 @@ from torch import Tensor, nn
 
 from biggae.nn.decoders.base import Decoder
 from biggae.nn.encoders.base import Encoder, State
-from biggae.nn.losses import MAX_LOGSTD
+from biggae.ops.draws import MAX_LOGSTD
 from biggae.ops.features import FeatureStore
-from biggae.ops.propagation import Span, WholeGraph
-from biggae.ops.sparse import fetch
+from biggae.ops.propagation import WholeGraph
+from biggae.ops.sparse import Compacted, Csr
 from biggae.sampling.batches import Batch, Neighbourhood
-from biggae.sampling.blocks import Block
+
+Reader = Callable[[Csr], Tensor]  # gives a matrix's product with the table
 
 
 class AutoEncoder(nn.Module):
@@ -31,7 +32,7 @@ class AutoEncoder(nn.Module):
         return {name: parameter for name, parameter in named if parameter.requires_grad}
 
     def forward(self, batch: Batch, table_rows: Tensor | None) -> Tensor:
-        """The loss of a batch. `table_rows` come from `read_table`."""
+        """The loss of a batch. `table_rows` are the product that `table_entries` asks for."""
         with seeded(batch.noise_seed + 1, batch.seen.nodes.device):  # for a user's dropout
             h = self._through_blocks(batch.seen, table_rows)
         means = self.encoder.means(h)
@@ -42,22 +43,14 @@ class AutoEncoder(nn.Module):
         means = self.encoder.means(self._through_blocks(seen, table_rows))
         return self.decoder.parts(means, seen.nodes, seen.degrees)
 
-    def read_table(self, seen: Neighbourhood, table: Tensor) -> Tensor:
-        block = self._table_block(seen)
-        if self.encoder.table_layer is None:
-            return fetch(table, block.input_nodes)
-        return block.gather(table, 0 if self.training else self.encoder.own_weight)
-
-    def table_gradient(self, seen: Neighbourhood, grad: Tensor) -> tuple[Tensor, Tensor]:
-        """The touched rows and their gradient, from that of `read_table`'s result."""
-        block = self._table_block(seen)
-        return (
-            block.input_nodes,
-            grad if self.encoder.table_layer is None else block.transposed @ grad,
-        )
-
-    def _table_block(self, seen: Neighbourhood) -> Block:
-        return seen.blocks[self.encoder.depth - 1 - (self.encoder.table_layer or 0)]
+    def table_entries(self, seen: Neighbourhood) -> tuple[Csr, Compacted | None]:
+        """The matrix whose product with the table the encoder takes, and it compacted, if known."""
+        encoder = self.encoder
+        block = seen.blocks[encoder.depth - 1 - (encoder.table_layer or 0)]
+        if encoder.table_layer is None:
+            return Csr.selecting(block.inputs.used), None
+        weight = encoder.trained_own_weight if self.training else encoder.own_weight
+        return block.plus_identity(weight), None if weight else block.compacted
 
     def _through_blocks(self, seen: Neighbourhood, table_rows: Tensor | None) -> State:
         encoder = self.encoder
@@ -72,7 +65,7 @@ class Layerwise:
 
     @torch.no_grad()
     def __init__(
-        self, model: AutoEncoder, graph: WholeGraph, x: FeatureStore | None, table: Tensor | None
+        self, model: AutoEncoder, graph: WholeGraph, x: FeatureStore | None, table: Reader | None
     ) -> None:
         self.graph, self._model, self._x, self._table = graph, model.eval(), x, table
         self._h = self._for_all_nodes(self._inputs, {})
@@ -82,8 +75,8 @@ class Layerwise:
     @torch.no_grad()
     def embeddings(self, rows: slice) -> Tensor:
         decoder, means = self._model.decoder, self.means(rows)
-        degrees = self.graph.indptr[rows.start : rows.stop + 1].diff()
-        return decoder.joined(decoder.parts(means, torch.arange(rows.start, rows.stop), degrees))
+        nodes = self._nodes(rows)
+        return decoder.joined(decoder.parts(means, nodes, self.graph.a_hat.degrees(nodes)))
 
     @torch.no_grad()
     def means(self, rows: slice) -> list[Tensor]:
@@ -94,7 +87,7 @@ class Layerwise:
     @torch.no_grad()
     def messages(self, rows: slice) -> list[Tensor]:
         h = {name: matrix[rows] for name, matrix in self._h.items()}
-        table = None if self._table is None else self._table[rows]
+        table = self._table and self._table(Csr.selecting(self._nodes(rows)))
         return self._model.encoder.messages(h, table) or self.means(rows)
 
     @torch.no_grad()
@@ -105,19 +98,25 @@ class Layerwise:
         logstds = encoder.logstds(h, encoder.means(h))
         return decoder.joined(decoder.spreads([s.clamp(max=MAX_LOGSTD).exp() for s in logstds]))
 
+    def _nodes(self, rows: slice) -> Tensor:
+        return torch.arange(rows.start, rows.stop, device=self.graph.a_hat.device)
+
     def _inputs(self, rows: slice) -> State:
         encoder, x, table = self._model.encoder, self._x, self._table
         if x and encoder.precomputed:
             assert isinstance(x.matrix, Tensor)
-            return encoder.inputs(Span(self.graph, rows).aggregate(x.matrix), None)
-        own_rows = table[rows] if table is not None and encoder.table_layer is None else None
-        return encoder.inputs(x.span(rows) if x else None, own_rows)
+            return encoder.inputs(self.graph.span(rows).aggregate(x.matrix), None)
+        own = (
+            table(Csr.selecting(self._nodes(rows)))
+            if table and encoder.table_layer is None
+            else None
+        )
+        return encoder.inputs(x.span(rows) if x else None, own)
 
     def _layer(self, index: int, rows: slice) -> State:
-        encoder, span, table = self._model.encoder, Span(self.graph, rows), self._table
-        read = None
-        if table is not None and index == encoder.table_layer:
-            read = span.aggregate(table).add_(table[rows], alpha=encoder.own_weight)
+        encoder, span, read = self._model.encoder, self.graph.span(rows), None
+        if self._table and index == encoder.table_layer:
+            read = self._table(span.plus_identity(encoder.own_weight))
         return encoder.layer(index, span, self._h, read)
 
     def _for_all_nodes(self, compute: Callable[[slice], State], before: State) -> State:

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
-from biggae.ops.kernels import pair_scores, pool_mass
-from biggae.ops.sparse import take
+from biggae.ops.draws import MAX_LOGSTD, draw
+from biggae.ops.kernels import pair_scores
+from biggae.ops.softmax import Choices, choice_loss
+from biggae.ops.sparse import Csr, take
 from biggae.sampling.batches import Batch
-
-MAX_LOGSTD = 10
 
 
 def reconstruction_loss(
@@ -22,15 +22,15 @@ def reconstruction_loss(
 
         Σ_P w·softplus(−s) / 2m  +  Σ_{not P} softplus(s) / 2(N² − m)
 
-    With two sides, only pairs across them count, so there is no diagonal. Pass `mu` where z is a
-    draw around it.
+    With two sides, only pairs across them count, so there is no diagonal. Where z is a draw,
+    `mu` has the pools' means.
     """
-    scores = pair_scores(z, batch.pairs)
-    first, second = _pools_of(z, batch)
+    scores, pooled = pair_scores(z, batch.pairs, torch.cat(batch.pools))
+    first, second = pooled.split(list(map(len, batch.pools)))
     any_pair = softplus((first @ second.T).float()).mean()
     if mu is not None:
         # The ε of these few nodes would drown the gradient; the mirrored draw μ − σ·ε cancels it.
-        first_mu, second_mu = _pools_of(mu, batch)
+        first_mu, second_mu = mu.split(list(map(len, batch.pools)))
         mirrored = (2 * first_mu - first) @ (2 * second_mu - second).T
         any_pair = (any_pair + softplus(mirrored.float()).mean()) / 2
     all_pairs = sizes[0] * sizes[-1] * len(sizes)
@@ -45,37 +45,45 @@ def reconstruction_loss(
 
 def softmax_loss(z: Tensor, prior: Tensor, batch: Batch, temperature: float) -> Tensor:
     """Each end of an edge must pick the other out of the pool, by zᵢ·zⱼ/temperature + priorⱼ."""
-
-    def mass(rows: slice, side: int, own_rows: Tensor | None) -> Tensor:
-        pool = batch.pools[side]
+    pairs, pools, count = batch.pairs, batch.pools, 2 * len(batch.pairs.src)
+    products, pooled = pair_scores(z, pairs, torch.cat(pools))
+    scores = (products / temperature).repeat(2) + take(prior, torch.cat([pairs.dst, pairs.src]))
+    shares = torch.ones_like(scores) if pairs.weights is None else pairs.weights.repeat(2)
+    shares, losses = take(shares, pairs.ends) / count, []
+    askers = z.split([batch.src_rows, len(z) - batch.src_rows]) if pools[1:] else [z]
+    for side, vectors in enumerate(pooled.split(list(map(len, pools)))):
+        pool, asking = pools[side], askers[-1 - side]
+        first = batch.src_rows if pools[1:] and side == 0 else 0
         weights = take(prior, pool).exp() * (batch.pool_weights[side] if batch.pool_weights else 1)
-        return pool_mass(z[rows], take(z, pool) / temperature, weights, own_rows)
+        places, weights = merged(pool, weights, len(z))
+        rows = slice(first, first + len(asking))
+        targets = Csr(pairs.offsets[first : rows.stop + 1], pairs.ends, shares)
+        choices = Choices(targets, torch.zeros_like(places[rows]), places[rows, None])
+        losses.append(choice_loss(asking, vectors / temperature, weights[None], scores, choices))
+    return torch.stack(losses).sum()
 
-    pairs, pools, split = batch.pairs, batch.pools, batch.src_rows
-    if len(pools) == 1:
-        masses = mass(slice(None), 0, pools[0])
-    else:
-        masses = torch.cat([mass(slice(split), 1, None), mass(slice(split, None), 0, None)])
-    negatives = masses.clamp(min=1e-30).log()
-    scores = pair_scores(z, pairs) / temperature
-    both_ways = sum(
-        softplus(take(negatives, chooser) - scores - take(prior, chosen))
-        for chooser, chosen in ((pairs.src, pairs.dst), (pairs.dst, pairs.src))
-    )
-    return _weighted_mean(torch.as_tensor(both_ways), pairs.weights) / 2
+
+def merged(pool: Tensor, weights: Tensor, rows: int) -> tuple[Tensor, Tensor]:
+    """Each row's one place in the pool, or -1, and weights that are 0 at its other places."""
+    order = torch.arange(len(pool), device=pool.device)
+    places = pool.new_full((rows,), -1).scatter_reduce_(0, pool, order, "amax")
+    return places, torch.zeros_like(weights).index_add_(0, take(places, pool), weights)
 
 
 def noise_source(batch: Batch, device: torch.device) -> torch.Generator:
     return torch.Generator(device).manual_seed(batch.noise_seed)
 
 
-def reparametrise(mu: Tensor, logstd: Tensor, generator: torch.Generator) -> Tensor:
-    """z = μ + σ·ε"""
+def reparametrised(
+    mu: Tensor, logstd: Tensor, batch: Batch, sizes: Sequence[int], generator: torch.Generator
+) -> tuple[Tensor, Tensor, Tensor]:
+    """z = μ + σ·ε, the KL term, and the pools' rows of μ."""
     noise = torch.randn(mu.shape, generator=generator, device=mu.device)
-    return torch.addcmul(mu, logstd.clamp(max=MAX_LOGSTD).exp(), noise)
+    z, mu, logstd = draw(mu, logstd, noise, torch.cat(batch.pools))
+    return z, _kl_loss(mu, logstd, batch, sizes), mu
 
 
-def kl_loss(mu: Tensor, logstd: Tensor, batch: Batch, sizes: Sequence[int]) -> Tensor:
+def _kl_loss(mu: Tensor, logstd: Tensor, batch: Batch, sizes: Sequence[int]) -> Tensor:
     """(1/N)·meanᵢ KL(q(zᵢ) ‖ N(0, I)), over the pools, since the ends of edges favour hubs."""
 
     def divergence(mean: Tensor, log: Tensor, weights: Tensor | None) -> Tensor:
@@ -85,14 +93,10 @@ def kl_loss(mu: Tensor, logstd: Tensor, batch: Batch, sizes: Sequence[int]) -> T
 
     shares = sizes if len(sizes) == len(batch.pools) else [sizes[0] / 2] * 2
     weights: Sequence[Tensor | None] = batch.pool_weights or [None] * len(shares)
-    by_pool = map(divergence, _pools_of(mu, batch), _pools_of(logstd, batch), weights)
+    lengths = list(map(len, batch.pools))
+    by_pool = map(divergence, mu.split(lengths), logstd.split(lengths), weights)
     total = sum(share * value for share, value in zip(shares, by_pool, strict=True))
     return torch.as_tensor(total) / sum(sizes) ** 2
-
-
-def _pools_of(matrix: Tensor, batch: Batch) -> Sequence[Tensor]:
-    """Each pool's rows, in one gather, since every gather's backward fills a whole matrix."""
-    return take(matrix, torch.cat(batch.pools)).split([len(pool) for pool in batch.pools])
 
 
 def _weighted_mean(values: Tensor, weights: Tensor | None) -> Tensor:

@@ -1,14 +1,17 @@
 """Optimisers whose state is a flat dictionary of tensors. A table's cost the rows touched."""
 
-from typing import Protocol
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
 from torch.optim.adam import adam
 
-from biggae.ops.sparse import fetch, take
-
-BETA1, BETA2, EPSILON = 0.9, 0.999, 1e-8
+from biggae.ops import updates
+from biggae.ops.compiled import arrays, compiles
+from biggae.ops.sparse import ROWS_AT_ONCE, Csr, fetch, take
+from biggae.ops.threads import in_threads
+from biggae.ops.updates import BETA1, BETA2, EPSILON
 
 
 class Adam:
@@ -38,11 +41,26 @@ class Adam:
             parameter.grad = None
 
 
+class RowGradient(NamedTuple):
+    """The gradient of some distinct rows of a table, as a product that is yet to be made."""
+
+    rows: Tensor
+    matrix: Csr
+    dense: Tensor
+
+    def apply(self, kernel: Callable[..., None], state: list[Tensor], *rates: float) -> None:
+        entries, (rows, dense, *own) = self.matrix.in_parts(), arrays(self.rows, self.dense, *state)
+
+        def update(at: slice) -> None:
+            kernel(entries(at), rows[at], dense, *arrays(torch.empty(dense.shape[1])), *own, *rates)
+
+        in_threads(update, len(rows), 4 * ROWS_AT_ONCE)
+
+
 class TableOptimiser(Protocol):
     state: dict[str, Tensor]
 
-    def step(self, rows: Tensor, grads: Tensor, step: int) -> None:
-        """Update distinct rows. It may overwrite `grads`."""
+    def step(self, gradient: RowGradient, step: int) -> None: ...
 
 
 class LazyAdam:
@@ -51,19 +69,23 @@ class LazyAdam:
     def __init__(self, table: Tensor, lr: float) -> None:
         self._table, self._lr = table, lr
         self.state = {
-            "table.mean": torch.zeros_like(table),
-            "table.square": torch.zeros_like(table),
+            f"table.{name}": torch.zeros_like(table, dtype=torch.float32)
+            for name in ("mean", "square")
         }
 
-    def step(self, rows: Tensor, grads: Tensor, step: int) -> None:
-        means, squares = self.state.values()
+    def step(self, gradient: RowGradient, step: int) -> None:
+        (means, squares), table = self.state.values(), self._table
+        size = self._lr * (1 - BETA2**step) ** 0.5 / (1 - BETA1**step)
+        if compiles(table):
+            gradient.apply(updates.adam, [table, means, squares], size)
+            return
+        rows, grads = gradient.rows, gradient.matrix @ gradient.dense
         mean = fetch(means, rows).lerp_(grads, 1 - BETA1)
         square = fetch(squares, rows).lerp_(grads.square_(), 1 - BETA2)
         means.index_copy_(0, rows, mean)
         squares.index_copy_(0, rows, square)
-        size = self._lr * (1 - BETA2**step) ** 0.5 / (1 - BETA1**step)
-        updated = fetch(self._table, rows).addcdiv_(mean, square.sqrt_().add_(EPSILON), value=-size)
-        self._table.index_copy_(0, rows, updated)
+        updated = fetch(table, rows).addcdiv_(mean, square.sqrt_().add_(EPSILON), value=-size)
+        table.index_copy_(0, rows, updated.to(table.dtype))
 
 
 class RowAdagrad:
@@ -73,12 +95,16 @@ class RowAdagrad:
         self._table, self._lr = table, lr
         # Keeps a row that a batch barely grazes from taking a whole first step.
         self._floor = 1e-3 / (2 * batch_size) ** 2
-        self.state = {"table.square": table.new_zeros(len(table))}
+        self.state = {"table.square": table.new_zeros(len(table), dtype=torch.float32)}
 
-    def step(self, rows: Tensor, grads: Tensor, step: int) -> None:
-        squares = self.state["table.square"]
+    def step(self, gradient: RowGradient, step: int) -> None:
+        squares, table = self.state["table.square"], self._table
+        if compiles(table):
+            gradient.apply(updates.adagrad, [table, squares], float(self._lr), self._floor)
+            return
+        rows, grads = gradient.rows, gradient.matrix @ gradient.dense
         total = torch.linalg.vector_norm(grads, dim=1).square_().add_(take(squares, rows))
         squares.scatter_(0, rows, total)
         rates = total.add_(self._floor).rsqrt_()[:, None]
-        updated = fetch(self._table, rows).addcmul_(grads, rates, value=-self._lr)
-        self._table.index_copy_(0, rows, updated)
+        updated = fetch(table, rows).addcmul_(grads, rates, value=-self._lr)
+        table.index_copy_(0, rows, updated.to(table.dtype))

@@ -1,19 +1,18 @@
-"""Loops that numpy cannot express, compiled by Numba on first use."""
+"""Loops that numpy cannot express. Numba compiles each on first use, and keeps it on disk."""
 
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numba
+import numpy as np
 import torch
-
-from biggae.io.spill import chunks
+from torch import Tensor
 
 
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """It cannot allocate. Counting references to arrays would cost more than the loops do."""
     options: dict[str, Any] = {"nogil": True, "_nrt": False, "error_model": "numpy"}
-    options["fastmath"] = {"reassoc"}  # lets sums use vector instructions, in a fixed order
+    options["fastmath"] = {"reassoc", "contract"}  # vector instructions, in a fixed order
     try:
         return numba.njit(function, cache=True, **options)
     except RuntimeError:  # neither the package's folder nor the user's cache can be written
@@ -21,14 +20,16 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def inlined(function: Callable[..., Any]) -> Callable[..., Any]:
-    """For a helper of compiled loops that returns a view."""
+    """For a helper of compiled loops that returns a view, or whose call would cost too much."""
     return numba.njit(function, inline="always")
 
 
-def in_threads(work: Callable[[slice], None], count: int, at_once: int) -> None:
-    """Run a compiled loop over chunks, on as many threads as torch has. Each fills its own rows."""
-    if count <= at_once:
-        work(slice(0, count))
-        return
-    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        list(pool.map(work, chunks(count, at_once)))
+def compiles(tensor: Tensor) -> bool:
+    """Whether kernels can work on it. Elsewhere their twins in plain torch do."""
+    return tensor.device.type == "cpu"
+
+
+def arrays(*tensors: Tensor) -> list[np.ndarray]:
+    """As kernels take them. numpy has no bfloat16, so they get its bits."""
+    plain = (t.view(torch.uint16) if t.dtype == torch.bfloat16 else t for t in tensors)
+    return [tensor.detach().contiguous().numpy() for tensor in plain]

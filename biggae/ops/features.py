@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from biggae.graph.features import Features
-from biggae.ops.memory import as_tensor
+from biggae.ops.memory import as_tensor, held
 from biggae.ops.sparse import Csr, fetch
 
 
@@ -19,7 +19,14 @@ class SparseRows:
     chosen: Tensor | None = None  # the rows wanted, if the matrix has more
 
 
-FeatureRows = Tensor | SparseRows
+@dataclass(frozen=True)
+class AllRows:
+    """Dense features of the whole graph, for a kernel that gathers by itself."""
+
+    matrix: Tensor
+
+
+FeatureRows = Tensor | SparseRows | AllRows
 
 
 class FeatureStore:
@@ -39,6 +46,14 @@ class FeatureStore:
             return SparseRows(self.matrix, self._transposed, nodes)
         rows = self.matrix.rows(nodes)
         return SparseRows(rows, rows.transposed(self.width))
+
+    def whole(self) -> AllRows:
+        assert isinstance(self.matrix, Tensor)
+        return AllRows(self.matrix)
+
+    def hold(self, dtype: torch.dtype) -> None:
+        assert isinstance(self.matrix, Tensor)
+        self.matrix = held(self.matrix, dtype)
 
     def span(self, nodes: slice) -> FeatureRows:
         """Consecutive rows, for inference."""

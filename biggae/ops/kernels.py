@@ -1,4 +1,4 @@
-"""Fused operations with their gradients. Each docstring is the plain torch that tests hold it to.
+"""Operations with their gradients. Each docstring is the plain torch that tests hold it to.
 
 None adds floats in an order that depends on timing, so a seed gives the same bytes.
 """
@@ -9,11 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import Function
+from torch.nn.functional import normalize
 
-from biggae.ops.features import FeatureRows
-from biggae.ops.sparse import Csr, Groups, take
+from biggae.ops import rows as kernels
+from biggae.ops.compiled import arrays, compiles
+from biggae.ops.features import FeatureRows, SparseRows
+from biggae.ops.rows import TINY_NORM
+from biggae.ops.sparse import Csr, Groups, fetch, offsets_of, take
+from biggae.ops.threads import in_threads
 
-TINY_NORM = 1e-6
+TILE_ROWS = 2048
 
 
 @dataclass(frozen=True)
@@ -23,9 +28,9 @@ class Pairs:
     src: Tensor
     dst: Tensor
     weights: Tensor | None
-    # Row r is an end of `edges[offsets[r]:offsets[r + 1]]`, whose other ends are `others`.
+    # Row r is the `ends[offsets[r]:offsets[r + 1]]` of src and then dst, opposite the `others`.
     offsets: Tensor
-    edges: Tensor
+    ends: Tensor
     others: Tensor
 
     @classmethod
@@ -34,18 +39,30 @@ class Pairs:
         counts = torch.zeros(rows + 1, dtype=torch.int64, device=src.device)
         offsets = counts.scatter_(0, ends.distinct + 1, ends.offsets.diff()).cumsum(0)
         others = take(torch.cat([dst, src]), ends.order)
-        return cls(src, dst, weights, offsets, ends.order % len(src), others)
+        return cls(src, dst, weights, offsets, ends.order, others)
+
+    def gradient(self, grad: Tensor) -> Csr:
+        """The matrix that takes z to its gradient, from that of the edges' inner products."""
+        return Csr(self.offsets, self.others, take(grad.repeat(2), self.ends))
 
 
-def sparse_product(matrix: Csr, transposed: Csr | None, h: Tensor) -> Tensor:
-    """`dense(matrix) @ h`"""
-    return _SparseProduct.apply(h, matrix, transposed)
+def sparse_product(
+    matrix: Csr, transposed: Csr | None, h: Tensor, plus: Tensor | None = None
+) -> Tensor:
+    """`dense(matrix) @ h + plus`"""
+    return _SparseProduct.apply(h, plus, matrix, transposed)
+
+
+def dense_product(x: Tensor, weight: Tensor) -> Tensor:
+    """`x @ weight`, for many rows"""
+    return _DenseProduct.apply(x, weight) if compiles(x) else (x @ weight).float()
 
 
 def project(x: FeatureRows, weight: Tensor) -> Tensor:
     """`dense(x) @ weight`"""
     if isinstance(x, Tensor):
-        return x @ weight
+        return dense_product(x, weight)
+    assert isinstance(x, SparseRows)
     product = sparse_product(x.matrix, x.transposed, weight)
     return product if x.chosen is None else distinct_rows(product, x.chosen)
 
@@ -62,28 +79,76 @@ def rectified(h: Tensor) -> Tensor:
 
 def unit(h: Tensor) -> Tensor:
     """`normalize(h, eps=TINY_NORM)`"""
-    return _Unit.apply(h.float())
+    return _Unit.apply(h.float()) if compiles(h) else normalize(h.float(), eps=TINY_NORM)
 
 
-def pair_scores(z: Tensor, pairs: Pairs) -> Tensor:
-    """`(z[pairs.src] * z[pairs.dst]).sum(1)`"""
-    return _PairScores.apply(z.float(), pairs)
+def pair_scores(z: Tensor, pairs: Pairs, pool: Tensor) -> tuple[Tensor, Tensor]:
+    """`(z[pairs.src] * z[pairs.dst]).sum(1), z[pool]`, whose gradients fill one matrix"""
+    return _PairScores.apply(z.float(), pairs, pool)
 
 
-def pool_mass(z: Tensor, pool: Tensor, weights: Tensor, own_rows: Tensor | None) -> Tensor:
-    """`exp(z @ pool.T) @ weights`, less the terms (own_rows[j], j). The scores must be bounded."""
-    return _PoolMass.apply(z, pool, weights, own_rows)
+def product_type() -> torch.dtype:
+    """What kernels multiply matrices in. They sum in float32 either way."""
+    return torch.bfloat16 if torch.is_autocast_enabled("cpu") else torch.float32
+
+
+def padded(rows: int, width: int, dtype: torch.dtype) -> Tensor:
+    """Room for these rows, then rows of zeros. oneDNN compiles a product for each new shape."""
+    matrix = torch.empty(rows + -rows % 64, width, dtype=dtype)
+    arrays(matrix)[0][rows:] = 0
+    return matrix
+
+
+def tile_of(rows: Tensor, dtype: torch.dtype) -> Tensor:
+    if dtype == rows.dtype:
+        return rows.detach()
+    tile = padded(len(rows), rows.shape[1], dtype)
+    tile[: len(rows)] = rows
+    return tile
+
+
+def summed(parts: list[Tensor]) -> Tensor:
+    return torch.stack(parts).sum(dim=0, dtype=torch.float32)
 
 
 class _SparseProduct(Function):
     @staticmethod
-    def forward(ctx: Any, dense: Tensor, matrix: Csr, transposed: Csr | None) -> Tensor:
+    def forward(
+        ctx: Any, dense: Tensor, plus: Tensor | None, matrix: Csr, transposed: Csr | None
+    ) -> Tensor:
         ctx.transposed = transposed
-        return matrix @ dense
+        return matrix @ dense if plus is None else matrix.times(dense, plus.clone(), add=True)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        return ctx.transposed @ grads[0], None, None
+        return ctx.transposed @ grads[0], grads[0] if ctx.needs_input_grad[1] else None, None, None
+
+
+class _DenseProduct(Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        result, ctx.weight = x.new_empty(len(x), weight.shape[1]), weight.to(product_type())
+
+        def tile(at: slice) -> Tensor:
+            rows = tile_of(x[at], ctx.weight.dtype)
+            result[at] = (rows @ ctx.weight)[: at.stop - at.start]
+            return rows
+
+        ctx.tiles = in_threads(tile, len(x), TILE_ROWS)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        grad, weight = grads[0], ctx.weight
+        of_x = grad.new_empty(len(grad), len(weight)) if ctx.needs_input_grad[0] else None
+
+        def tile(at: slice) -> Tensor:
+            own = tile_of(grad[at], weight.dtype)
+            if of_x is not None:
+                of_x[at] = (own @ weight.T)[: at.stop - at.start]
+            return ctx.tiles[at.start // TILE_ROWS].T @ own
+
+        return of_x, summed(in_threads(tile, len(grad), TILE_ROWS))
 
 
 class _Rectified(Function):
@@ -102,57 +167,55 @@ class _Rectified(Function):
 class _DistinctRows(Function):
     @staticmethod
     def forward(ctx: Any, h: Tensor, rows: Tensor) -> Tensor:
-        ctx.shape, ctx.rows = h.shape, rows
-        return take(h, rows)
+        ctx.height, ctx.rows = len(h), rows
+        return fetch(h, rows)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        return grads[0].new_zeros(ctx.shape).index_copy_(0, ctx.rows, grads[0]), None
+        chosen, each = (
+            ctx.rows.new_zeros(ctx.height).index_fill_(0, ctx.rows, 1),
+            Csr.selecting(ctx.rows),
+        )
+        return Csr(offsets_of(chosen), each.offsets[:-1], each.values) @ grads[0], None
 
 
 class _Unit(Function):
     @staticmethod
     def forward(ctx: Any, h: Tensor) -> Tensor:
-        inverse = (
-            torch.linalg.vector_norm(h, dim=1, keepdim=True).clamp_(min=TINY_NORM).reciprocal_()
-        )
-        z = h * inverse
-        ctx.save_for_backward(z, inverse)
+        z, factors = torch.empty(h.shape), torch.empty(len(h))
+        by_rows(kernels.normalise, h, z, factors)
+        ctx.save_for_backward(z, factors)
         return z
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Tensor:
-        (z, inverse), grad = ctx.saved_tensors, grads[0]
-        result = grad * z
-        along = result.sum(dim=1, keepdim=True)
-        return torch.addcmul(grad, z, along, value=-1, out=result).mul_(inverse)
+        by_rows(
+            kernels.normalise_back,
+            *ctx.saved_tensors,
+            grads[0],
+            result := torch.empty(grads[0].shape),
+        )
+        return result
 
 
 class _PairScores(Function):
     @staticmethod
-    def forward(ctx: Any, z: Tensor, pairs: Pairs) -> Tensor:
-        ctx.pairs = pairs
+    def forward(ctx: Any, z: Tensor, pairs: Pairs, pool: Tensor) -> tuple[Tensor, Tensor]:
+        ctx.pairs, ctx.pool = pairs, pool
         ctx.save_for_backward(z)
-        return take(z, pairs.src).mul_(take(z, pairs.dst)).sum(dim=1)
+        if not compiles(z):
+            return take(z, pairs.src).mul_(take(z, pairs.dst)).sum(dim=1), take(z, pool)
+        scores = torch.empty(len(pairs.src))
+        kernels.pair_dots(*arrays(z, pairs.src, pairs.dst, scores))
+        return scores, take(z, pool)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        pairs, (z,) = ctx.pairs, ctx.saved_tensors
-        return Csr(pairs.offsets, pairs.others, take(grads[0], pairs.edges)) @ z, None
+        of_z = ctx.pairs.gradient(grads[0]) @ ctx.saved_tensors[0]
+        return of_z.index_add_(0, ctx.pool, grads[1]), None, None
 
 
-class _PoolMass(Function):
-    @staticmethod
-    def forward(ctx: Any, z: Tensor, pool: Tensor, weights: Tensor, own: Tensor | None) -> Tensor:
-        with torch.autocast(z.device.type, enabled=False):  # exp would magnify bfloat16's error
-            terms = (z @ pool.T).exp_()
-            if own is not None:
-                terms.scatter_(0, own[None], 0)
-            ctx.save_for_backward(z, pool, weights, terms)
-            return terms @ weights
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        z, pool, weights, terms = ctx.saved_tensors
-        grad, weights = grads[0][:, None], weights[:, None]
-        return (terms @ (pool * weights)).mul_(grad), (terms.T @ (z * grad)) * weights, None, None
+def by_rows(kernel: Any, *tensors: Tensor) -> None:
+    """Run a kernel whose arguments all have a row per node."""
+    given = arrays(*tensors)
+    in_threads(lambda at: kernel(*(array[at] for array in given)), len(given[0]), TILE_ROWS)

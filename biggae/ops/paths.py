@@ -10,8 +10,9 @@ from biggae.graph.adjacency import Adjacency
 from biggae.graph.derived import Arrays
 from biggae.graph.folder import Graph
 from biggae.io.spill import allocate
-from biggae.ops.compiled import compiled, in_threads
+from biggae.ops.compiled import compiled
 from biggae.ops.profiles import FACTS, LENGTH, Profiles, profiles_of, row_norms
+from biggae.ops.threads import in_threads
 from biggae.ops.walks import (
     END,
     Edges,

@@ -11,7 +11,8 @@ import numpy as np
 from numba.cpython.unsafe import numbers
 
 from biggae.graph.adjacency import Adjacency
-from biggae.ops.compiled import compiled, in_threads
+from biggae.ops.compiled import compiled
+from biggae.ops.threads import in_threads
 from biggae.ops.walks import (
     END,
     TINY,

@@ -2,86 +2,73 @@
 
 import itertools
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from biggae.graph.adjacency import Adjacency
-from biggae.io.spill import scratch_array
-from biggae.ops.memory import as_tensor, large_matrix
-from biggae.ops.sparse import Csr, take
+from biggae.ops.a_hat import AHat, Messages, Rows
+from biggae.ops.memory import large_matrix, spilling_matrix
 
 SPAN_ROWS = 1 << 14
-SPAN_SLOTS = 1 << 21
-SPILL_BYTES = 1 << 30  # a larger layer is backed by a file
+SPAN_SLOTS = 1 << 20
 
-Rows = Callable[[slice], Tensor]  # a matrix over all nodes, computed span by span
-
-
-class Messages(NamedTuple):
-    """A block as a list of edges, self loops included."""
-
-    inputs: Tensor  # per edge, the row of the layer's input that it starts from
-    outputs: Tensor  # and the row of its output that it leads to
-    weights: Tensor  # its entry of Â
-    nodes: Tensor  # the node that it starts from
-    degrees: Tensor  # and that node's degree
-    own: Tensor  # per output, its own row of the input
+BySpan = Callable[[slice], Tensor]  # a matrix over all nodes, computed span by span
 
 
 class WholeGraph:
-    def __init__(self, adjacency: Adjacency, scratch: Path | None = None) -> None:
-        self.adjacency = adjacency
-        self.num_nodes = adjacency.num_nodes
-        self._scratch = scratch
-        self.indptr, self.indices = as_tensor(adjacency.indptr), as_tensor(adjacency.indices)
-        self.scale = (as_tensor(adjacency.strength) + 1).rsqrt_()
-        by_slots = adjacency.indptr.searchsorted(np.arange(0, len(adjacency.indices), SPAN_SLOTS))
-        cuts = sorted({*range(0, self.num_nodes, SPAN_ROWS), *by_slots.tolist(), self.num_nodes})
-        self.spans = list(itertools.starmap(slice, itertools.pairwise(cuts)))
+    def __init__(self, edges: Adjacency | AHat, scratch: Path | None = None) -> None:
+        self.a_hat = edges if isinstance(edges, AHat) else AHat(edges)
+        self.num_nodes, self.scratch = edges.num_nodes, scratch
+        self.spans = self.spans_of(slice(0, self.num_nodes))
 
-    def propagated(self, h: Tensor) -> Rows:
-        return lambda rows: Span(self, rows).aggregate(h)
+    def spans_of(self, nodes: slice) -> list[slice]:
+        indptr = self.a_hat.adjacency.indptr
+        slots = SPAN_SLOTS // (1 if self.a_hat.kinds is None else 8)  # a bag takes a whole row
+        by_slots = indptr.searchsorted(
+            np.arange(indptr[nodes.start] + 1, indptr[nodes.stop], slots)[1:]
+        )
+        cuts = sorted({*range(nodes.start, nodes.stop, SPAN_ROWS), *by_slots.tolist(), nodes.stop})
+        return list(itertools.starmap(slice, itertools.pairwise(cuts)))
 
-    def fill(self, matrix: Rows, into: Tensor | None = None) -> Tensor:
+    def span(self, rows: slice) -> "Span":
+        nodes = torch.arange(rows.start, rows.stop, device=self.a_hat.device)
+        return Span(**vars(self.a_hat.rows(nodes)), a_hat=self.a_hat, rows=rows)
+
+    def propagated(self, h: Tensor) -> BySpan:
+        return lambda rows: self.span(rows).aggregate(h)
+
+    def fill(self, matrix: BySpan, into: Tensor | None = None) -> Tensor:
+        """On the host, wherever the spans are computed."""
         for rows in self.spans:
             part = matrix(rows)
-            into = self.empty(part.shape[1]) if into is None else into
-            into[rows] = part
+            if into is None:
+                into = spilling_matrix(self.num_nodes, part.shape[1], self.scratch)
+            into[rows].copy_(part)
         assert into is not None
         return into
 
     def empty(self, width: int) -> Tensor:
-        if 4 * self.num_nodes * width <= SPILL_BYTES:
-            return large_matrix(self.num_nodes, width)
-        return torch.from_numpy(scratch_array(self._scratch, (self.num_nodes, width), np.float32))
+        if self.a_hat.device.type == "cpu":
+            return spilling_matrix(self.num_nodes, width, self.scratch)
+        return large_matrix(self.num_nodes, width, self.a_hat.device)
 
 
-class Span:
+@dataclass(frozen=True)
+class Span(Rows):
     """Consecutive rows of Â, as a block whose inputs are all nodes."""
 
-    def __init__(self, graph: WholeGraph, rows: slice) -> None:
-        self.graph, self.rows = graph, rows
-        offsets = graph.indptr[rows.start : rows.stop + 1]
-        slots = slice(int(offsets[0]), int(offsets[-1]))
-        neighbours, own = graph.indices[slots], graph.scale[rows]
-        weights = take(graph.scale, neighbours) * own.repeat_interleave(offsets.diff())
-        if graph.adjacency.weights is not None:
-            weights *= as_tensor(graph.adjacency.weights[slots])
-        self._matrix, self._loops = Csr(offsets - offsets[0], neighbours, weights), own.square()
+    a_hat: AHat
+    rows: slice
 
-    def aggregate(self, h: Tensor) -> Tensor:
-        return (self._matrix @ h).addcmul_(h[self.rows], self._loops[:, None])
+    def aggregate(self, h: Tensor, plus: Tensor | None = None) -> Tensor:
+        return self.entries @ h if plus is None else (self.entries @ h).add_(plus)
 
     def own(self, h: Tensor) -> Tensor:
         return h[self.rows]
 
     def messages(self) -> Messages:
-        matrix, own = self._matrix, torch.arange(self.rows.start, self.rows.stop)
-        outputs = torch.cat([torch.repeat_interleave(matrix.offsets.diff()), own - self.rows.start])
-        inputs, weights = torch.cat([matrix.columns, own]), torch.cat([matrix.values, self._loops])
-        degrees = take(self.graph.indptr, inputs + 1) - take(self.graph.indptr, inputs)
-        return Messages(inputs, outputs, weights, inputs, degrees, own)
+        return self.as_messages(self.entries.columns, self.a_hat.degrees(self.entries.columns))

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from copy import copy
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,6 +12,8 @@ from torch import Tensor
 from biggae.graph.adjacency import Adjacency
 from biggae.graph.pairs import locate
 from biggae.io.spill import chunks
+from biggae.ops.devices import CPU
+from biggae.ops.quantised import Quantised
 from biggae.ops.sparse import take
 
 ASKERS_AT_ONCE = 1024
@@ -29,6 +31,8 @@ class Top(NamedTuple):
 
 
 class Scorer(ABC):
+    device = CPU  # of exact search
+
     @abstractmethod
     def pairs(self, src: np.ndarray, dst: np.ndarray) -> np.ndarray:
         """The float32 score of each pair of nodes."""
@@ -37,6 +41,10 @@ class Scorer(ABC):
     def matrix(self, askers: np.ndarray, candidates: np.ndarray) -> Tensor:
         """The scores of all askers × candidates."""
 
+    def _matrix_there(self, askers: np.ndarray, candidates: np.ndarray) -> Tensor:
+        """The same, left on the device that made them."""
+        return self.matrix(askers, candidates)
+
     def top(self, askers: np.ndarray, candidates: np.ndarray, known: Known, k: int) -> Top:
         """Each asker's best of the sorted candidates, but for itself and its known neighbours."""
         k = min(k, len(candidates))
@@ -44,16 +52,20 @@ class Scorer(ABC):
         for part in chunks(len(askers), ASKERS_AT_ONCE):
             asking = askers[part]
             rows, columns = _barred(asking, candidates, known)
-            best = torch.empty(len(asking), 0)
-            places = torch.empty(len(asking), 0, dtype=torch.int64)
+            best = torch.empty(len(asking), 0, device=self.device)
+            places = best.long()
             for block in chunks(len(candidates), max(CANDIDATES_AT_ONCE, k)):
-                matrix = self.matrix(asking, candidates[block])
+                matrix = self._matrix_there(asking, candidates[block]).contiguous()
                 barred = slice(*columns.searchsorted([block.start, block.stop]))
-                matrix.numpy()[rows[barred], columns[barred] - block.start] = -np.inf
+                cells = rows[barred] * matrix.shape[1] + columns[barred] - block.start
+                matrix.view(-1).index_fill_(0, torch.from_numpy(cells).to(self.device), -np.inf)
                 values, at = _contenders(matrix, k)
                 best, kept = torch.cat([best, values], dim=1).topk(k)
                 places = torch.cat([places, at + block.start], dim=1).gather(1, kept)
-            found.nodes[part], found.scores[part] = candidates[places.numpy()], best.numpy()
+            found.nodes[part], found.scores[part] = (
+                candidates[places.cpu().numpy()],
+                best.cpu().numpy(),
+            )
         return found
 
 
@@ -75,6 +87,10 @@ class Searchable(Scorer):
     def asked(self, popularity: np.ndarray | float, visitors: Visitors | None) -> "Searchable":
         """With the degree term scaled, by one number or by one per visitor."""
 
+    @abstractmethod
+    def on(self, device: torch.device) -> "Searchable":
+        """With its heavy work on that device. Answers still come to the host."""
+
     def exhaustive(self) -> "Searchable":
         """With every candidate on the shortlist."""
         return self
@@ -92,8 +108,9 @@ class Searchable(Scorer):
 class InnerProduct(Searchable):
     def __init__(self, z: Tensor) -> None:
         self.z, self._last_scale = z, 1.0  # of the askers' last coordinate, the degree term's
+        self._there = z
         self._visitors: Tensor | None = None
-        self._quantised: Any = None
+        self._quantised: Quantised | None = None
 
     @property
     def retriever(self) -> "InnerProduct":  # type: ignore[override]
@@ -107,6 +124,11 @@ class InnerProduct(Searchable):
             asked._visitors = visitors.z.clone()
             asked._visitors.numpy()[:, -1] *= popularity
         return asked
+
+    def on(self, device: torch.device) -> "InnerProduct":
+        moved = copy(self)
+        moved.device, moved._there = device, self.z.to(device)
+        return moved
 
     def queries(self, askers: np.ndarray) -> np.ndarray:
         if self._visitors is not None:
@@ -128,11 +150,16 @@ class InnerProduct(Searchable):
         return scores
 
     def matrix(self, askers: np.ndarray, candidates: np.ndarray) -> Tensor:
-        return torch.from_numpy(self.queries(askers)) @ take(self.z, torch.from_numpy(candidates)).T
+        return self._matrix_there(askers, candidates).cpu()
+
+    def _matrix_there(self, askers: np.ndarray, candidates: np.ndarray) -> Tensor:
+        queries, rows = (
+            torch.from_numpy(a).to(self.device) for a in (self.queries(askers), candidates)
+        )
+        return queries @ take(self._there, rows).T
 
     def serve(self) -> None:
         """Get ready for many requests of one asker each."""
-        from biggae.ops.quantised import Quantised  # Numba is slow to import
 
         self._quantised = Quantised(self.z.numpy())
 
@@ -178,6 +205,6 @@ def _contenders(matrix: Tensor, k: int) -> tuple[Tensor, Tensor]:
         return tuple(matrix.topk(min(k, width)))  # type: ignore[return-value]
     groups = width // GROUP
     chosen = matrix.view(rows, GROUP, groups).amax(dim=1).topk(k, sorted=False).indices
-    columns = (chosen[:, :, None] + groups * torch.arange(GROUP)).flatten(1)
+    columns = (chosen[:, :, None] + groups * torch.arange(GROUP, device=matrix.device)).flatten(1)
     values, kept = matrix.gather(1, columns).topk(k, sorted=False)
     return values, columns.gather(1, kept)

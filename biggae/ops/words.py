@@ -10,7 +10,8 @@ from biggae.config import EdgeSet
 from biggae.graph.adjacency import Adjacency
 from biggae.graph.folder import Graph, Transform, digest
 from biggae.io.spill import allocate, chunks
-from biggae.ops.compiled import compiled, in_threads
+from biggae.ops.compiled import compiled
+from biggae.ops.threads import in_threads
 from biggae.ops.walks import END, find_common, read_only
 
 LENGTH = 64

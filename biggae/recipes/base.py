@@ -4,7 +4,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from biggae.config import TrainSettings
@@ -35,7 +34,8 @@ class Recipe(ABC):
     def table_optimiser(self, plan: Plan, table: Tensor) -> TableOptimiser: ...
 
     @abstractmethod
-    def fill_table(self, table: Tensor, generator: torch.Generator) -> None: ...
+    def table_bound(self, nodes: int, width: int) -> float:
+        """The table starts as uniform noise within ± this."""
 
     def sampling(self, plan: Plan) -> Sampling:
         return Sampling(
@@ -53,7 +53,8 @@ class Recipe(ABC):
 def as_asked(settings: TrainSettings, shape: Shape) -> dict[str, Any]:
     """The fields of a plan that no recipe has a say in."""
     asked = {
-        name: getattr(settings, name) for name in ("preset", "model", "decoder", "seed", "bf16")
+        name: getattr(settings, name)
+        for name in ("preset", "model", "decoder", "seed", "bf16", "half_table")
     }
     return asked | {"feature_width": shape.feature_width, "sparse_features": shape.sparse_features}
 

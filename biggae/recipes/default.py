@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from biggae.config import TrainSettings
@@ -14,7 +13,6 @@ from biggae.nn.optimisers import RowAdagrad
 from biggae.recipes.base import Recipe, as_asked, between, fanouts_of
 from biggae.recipes.plan import Plan, Shape
 
-MAX_DEFAULT_TABLE_NODES = 4_000_000  # past this, a graph with features gets no table beside them
 SMALL_EDGES = 250_000
 USUAL_EDGES = 2000 * 4096  # trained on by all ranks together, unless a table needs more
 
@@ -30,9 +28,8 @@ class DefaultRecipe(Recipe):
         featured, dim = shape.feature_width > 0, settings.dim or _width(shape)
         popularity = dim >= 4
         free = dim - popularity
-        table = not featured or (
-            not settings.no_table and shape.nodes <= MAX_DEFAULT_TABLE_NODES and free >= 2
-        )
+        fits = shape.nodes * (free // 2) * (2 if settings.half_table else 4) <= shape.room
+        table = not featured or (not settings.no_table and fits and free >= 2)
         large_table = table and shape.edges >= 50_000
         most = 8192 if table and shape.edges >= 500_000 else 4096
         batch_size = settings.batch_size or between(1, shape.edges // (4 * shape.ranks), most)
@@ -80,9 +77,8 @@ class DefaultRecipe(Recipe):
     def table_optimiser(self, plan: Plan, table: Tensor) -> RowAdagrad:
         return RowAdagrad(table, plan.table_lr, plan.batch_size)
 
-    def fill_table(self, table: Tensor, generator: torch.Generator) -> None:
-        bound = math.sqrt(3 / table.shape[1])  # rows of about unit length
-        table.uniform_(-bound, bound, generator=generator)
+    def table_bound(self, nodes: int, width: int) -> float:
+        return math.sqrt(3 / width)  # rows of about unit length
 
 
 def _is_rich(shape: Shape) -> bool:

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-import torch
 from torch import Tensor
 
 from biggae.config import TrainSettings
@@ -48,8 +47,8 @@ class PaperRecipe(Recipe):
     def table_optimiser(self, plan: Plan, table: Tensor) -> LazyAdam:
         return LazyAdam(table, plan.table_lr)
 
-    def fill_table(self, table: Tensor, generator: torch.Generator) -> None:
-        torch.nn.init.xavier_uniform_(table, generator=generator)
+    def table_bound(self, nodes: int, width: int) -> float:
+        return (6 / (nodes + width)) ** 0.5  # Glorot's
 
     def sampling(self, plan: Plan) -> Sampling:
         return replace(super().sampling(plan), two_pools=True)  # its loss multiplies them

@@ -1,9 +1,12 @@
 """Every setting of a run, as a recipe resolved it from the flags and the graph's shape."""
 
+import math
+import os
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from biggae.graph.folder import Graph, Transform
+from biggae.limits import available_bytes
 
 
 @dataclass(frozen=True)
@@ -15,13 +18,16 @@ class Shape:
     feature_width: int = 0
     sparse_features: bool = False
     ranks: int = 1  # that share the work
+    room: float = math.inf  # bytes that they have for a table beside the features
 
     @classmethod
     def of(cls, graph: Graph, transform: Transform | None, ranks: int = 1) -> Self:
         columns = [c for side in transform["sides"].values() for c in side] if transform else []
         width = sum(column["width"] for column in columns)
         sparse = bool(transform and transform["sparse"])
-        return cls(graph.num_nodes, graph.summary["train_edges"], width, sparse, ranks)
+        machines = max(1, ranks // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+        room = machines * available_bytes() / 3  # a spare copy and the graph need the rest
+        return cls(graph.num_nodes, graph.summary["train_edges"], width, sparse, ranks, room)
 
     @property
     def mean_degree(self) -> float:
@@ -35,7 +41,7 @@ class Plan:
     preset: str
     model: str
     seed: int
-    bf16: bool
+    bf16: bool | None  # None leaves it to the hardware
     dim: int
     hidden: int  # 0 without a hidden layer
     feature_width: int  # 0 without features
@@ -60,6 +66,7 @@ class Plan:
     table_temperature: float = 0.0  # in the table's loss, if not `temperature`
     own_weight: float = 0.0  # outside training, the table is read by Â + own_weight·I
     hub_negatives: int = 0  # further nodes per pool, drawn by degree
+    half_table: bool = False
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:

@@ -1,27 +1,31 @@
 """Checkpoint storage: checksummed safetensors files, written whole or not at all."""
 
 import json
+import os
 import re
 import shutil
 import zlib
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
 from biggae.errors import BiggaeError, UserError
 from biggae.files import entries, new_file
+from biggae.ops.memory import spilling_matrix
 
 Tensors = dict[str, Tensor]
 UNTRAINED = "untrained"  # after --init-from, the first run's step 0, carried over
 START = "start"  # a table's start, while it is being computed
 RANKER = "ranker"  # the pair decoder's network
 NAMES = UNTRAINED, START, RANKER
+_PART = r"\.rows-\d+-\d+-[0-9a-f]{8}"
 
 
 class Damaged(UserError):
@@ -50,7 +54,10 @@ class Progress:
 
 
 class Checkpoints:
-    """`weights-STEP` holds a model. `state-STEP`, written after it, makes that step resumable."""
+    """`weights-STEP` holds a model. `state-STEP`, written after it, makes that step resumable.
+
+    After several ranks, the table lies in a part from each, which those files list.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -58,35 +65,65 @@ class Checkpoints:
 
     def steps(self) -> list[int]:
         """Resumable steps, newest first."""
-        return sorted(self._files("state"), reverse=True)
+        return sorted(dict(self._files("state", parts="")), reverse=True)
 
     def progress(self, step: int) -> Progress:
-        return Progress(**_read(self._path("state", step), with_tensors=False)[1])
+        return Progress(**_read(self._path(state_name(step)), with_tensors=False)[1]["facts"])
 
     def state(self, step: int) -> Tensors:
-        return _read(self._path("state", step))[0]
+        return self.read(state_name(step))[0]
 
     def weights(self, step: int) -> Tensors:
-        return _read(self._path("weights", step))[0]
+        return self.read(weights_name(step))[0]
 
     def has(self, name: str) -> bool:
-        return self._named(name).exists()
+        return self._path(name).exists()
 
-    def read(self, name: str) -> tuple[Tensors, dict[str, Any]]:
-        """Tensors that belong to no step, and the facts stored with them."""
-        return _read(self._named(name))
+    def read(self, name: str, rows: slice = slice(None)) -> tuple[Tensors, dict[str, Any]]:
+        """Its tensors and facts. Of the table, only these rows, from the parts that hold them."""
+        tensors, stored = _read(self._path(name))
+        pieces = [_in_rows(tensors, rows)]
+        if parts := stored.get("parts"):
+            first, stop, _ = rows.indices(parts[-1]["stop"])
+            wanted = [p for p in parts if p["start"] < stop and first < p["stop"]] or parts[:1]
+            pieces = [
+                _in_rows(self._part(p), slice(max(0, first - p["start"]), stop - p["start"]))
+                for p in wanted
+            ]
+        joined = {key: self._joined([piece[key] for piece in pieces]) for key in pieces[0]}
+        return tensors | joined, stored["facts"]
 
-    def write(self, name: str, tensors: Tensors, facts: dict[str, Any] | None = None) -> None:
-        _write(self._named(name), tensors, facts or {})
+    def write(
+        self,
+        name: str,
+        tensors: Tensors,
+        facts: dict[str, Any] | None = None,
+        parts: list[dict[str, Any]] | None = None,
+    ) -> None:
+        """`parts` come from `write_part`, and hold the table."""
+        _write(
+            self._path(name), tensors, {"facts": facts or {}} | ({"parts": parts} if parts else {})
+        )
+        listed = [part["name"] for part in parts or []]
+        for path in self._parts(name):
+            if path.stem not in listed:
+                path.unlink()
+
+    def write_part(self, name: str, tensors: Tensors, rows: slice) -> dict[str, Any]:
+        """Its name follows its bytes, so that it never replaces one that is still listed."""
+        checksum = _checksum(tensors := _on_host(tensors))
+        name = f"{name}.rows-{rows.start}-{rows.stop}-{checksum:08x}"
+        _write(self._path(name), tensors, {"facts": {}}, checksum)
+        return {"name": name, "start": rows.start, "stop": rows.stop}
 
     def remove(self, name: str) -> None:
-        self._named(name).unlink(missing_ok=True)
+        for path in [self._path(name), *self._parts(name)]:
+            path.unlink(missing_ok=True)
 
-    def save_weights(self, step: int, weights: Tensors) -> None:
-        _write(self._path("weights", step), weights, {"step": step})
-
-    def save_state(self, progress: Progress, state: Tensors) -> None:
-        _write(self._path("state", progress.step), state, asdict(progress))
+    @property
+    def scratch(self) -> Path | None:
+        """Where a large array may spill."""
+        return self.folder.parent if os.access(self.folder.parent, os.W_OK) else None
 
     def prune(self) -> None:
         """Keep the last two, the model that each had kept, and step 0: the untrained control."""
@@ -96,14 +133,16 @@ class Checkpoints:
             with suppress(Damaged):
                 needed.add(self.progress(step).kept_step)
         for kind, kept in (("state", resumable), ("weights", needed)):
-            for step, path in self._files(kind).items():
+            for step, path in self._files(kind):
                 if step not in kept:
                     path.unlink()
         self.remove(START)
 
     def discard(self) -> None:
-        for path in [*self._after(-1), *map(self._named, NAMES)]:
+        for path in self._after(-1):
             path.unlink(missing_ok=True)
+        for name in NAMES:
+            self.remove(name)
         shutil.rmtree(self.folds, ignore_errors=True)
 
     def rewind(self, step: int) -> None:
@@ -118,20 +157,50 @@ class Checkpoints:
             for leftover in self.folder.glob(pattern):
                 leftover.unlink()
 
-    def _after(self, step: int) -> list[Path]:
-        files = [*self._files("state").items(), *self._files("weights").items()]
-        return [path for later, path in files if later > step]
+    def _part(self, part: dict[str, Any]) -> Tensors:
+        return _read(self._path(Path(part["name"]).name))[0]
 
-    def _named(self, name: str) -> Path:
+    def _parts(self, name: str) -> list[Path]:
+        found = (re.fullmatch(rf"{name}{_PART}\.safetensors", own) for own in entries(self.folder))
+        return [self.folder / match[0] for match in found if match]
+
+    def _joined(self, pieces: list[Tensor]) -> Tensor:
+        if len(pieces) == 1 or pieces[0].ndim == 1:
+            return torch.cat(pieces) if pieces[1:] else pieces[0]
+        shape = sum(map(len, pieces)), pieces[0].shape[1]
+        return torch.cat(pieces, out=spilling_matrix(*shape, self.scratch, pieces[0].dtype))
+
+    def _after(self, step: int) -> list[Path]:
+        return [
+            path for later, path in self._files("state") + self._files("weights") if later > step
+        ]
+
+    def _path(self, name: str) -> Path:
         return self.folder / f"{name}.safetensors"
 
-    def _path(self, kind: str, step: int) -> Path:
-        return self.folder / f"{kind}-{step:08}.safetensors"
-
-    def _files(self, kind: str) -> dict[int, Path]:
+    def _files(self, kind: str, parts: str = f"({_PART})?") -> list[tuple[int, Path]]:
+        """Each step's own file comes before its parts, so that a removal takes it first."""
         # Not by glob, which finds nothing in a folder that it may not read.
-        found = (re.fullmatch(rf"{kind}-(\d+)\.safetensors", name) for name in entries(self.folder))
-        return {int(match[1]): self.folder / match[0] for match in found if match}
+        names = reversed(entries(self.folder))
+        found = (re.fullmatch(rf"{kind}-(\d+){parts}\.safetensors", name) for name in names)
+        return [(int(match[1]), self.folder / match[0]) for match in found if match]
+
+
+def weights_name(step: int) -> str:
+    return f"weights-{step:08}"
+
+
+def state_name(step: int) -> str:
+    return f"state-{step:08}"
+
+
+def of_table(name: str) -> bool:
+    """Whether a tensor has a row per node: the table, or its optimiser's state."""
+    return name.partition(".")[0] == "table"
+
+
+def _in_rows(tensors: Tensors, rows: slice) -> Tensors:
+    return {name: tensor[rows] for name, tensor in tensors.items() if of_table(name)}
 
 
 def load_into(live: Tensors, stored: Tensors) -> None:
@@ -151,13 +220,19 @@ def _checksum(tensors: Tensors) -> int:
     checksum = 0
     for name, tensor in sorted(tensors.items()):
         checksum = zlib.crc32(f"{name}{list(tensor.shape)}".encode(), checksum)
-        checksum = zlib.crc32(tensor.numpy().ravel().data, checksum)
+        checksum = zlib.crc32(tensor.reshape(-1).view(torch.uint8).numpy().data, checksum)
     return checksum
 
 
-def _write(path: Path, tensors: Tensors, facts: dict[str, Any]) -> None:
-    tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
-    text = json.dumps({"facts": facts, "tensors_crc32": _checksum(tensors)})
+def _on_host(tensors: Tensors) -> Tensors:
+    return {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+
+
+def _write(
+    path: Path, tensors: Tensors, stored: dict[str, Any], checksum: int | None = None
+) -> None:
+    tensors = _on_host(tensors)
+    text = json.dumps(stored | {"tensors_crc32": checksum or _checksum(tensors)})
     with new_file(path) as partial:
         partial.touch()
         usual_mode = partial.stat().st_mode  # safetensors ignores the umask
@@ -183,4 +258,4 @@ def _read(path: Path, with_tensors: bool = True) -> tuple[Tensors, dict[str, Any
     stored = json.loads(text)
     if with_tensors and stored["tensors_crc32"] != _checksum(tensors):
         raise Damaged(path)
-    return tensors, stored["facts"]
+    return tensors, stored

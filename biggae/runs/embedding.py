@@ -1,8 +1,6 @@
 """Exact embeddings from a run, layer by layer and in bounded memory."""
 
-import os
-from functools import cached_property
-from pathlib import Path
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 import torch
@@ -11,11 +9,14 @@ from torch import Tensor
 from biggae.config import EdgeSet
 from biggae.errors import BiggaeError
 from biggae.graph.folder import Graph
-from biggae.nn.autoencoder import Layerwise
+from biggae.nn.autoencoder import Layerwise, Reader
+from biggae.ops.a_hat import AHat
+from biggae.ops.devices import CPU, fitting_device
 from biggae.ops.features import FeatureStore
 from biggae.ops.memory import tune_process
 from biggae.ops.propagation import WholeGraph
 from biggae.ops.search import InnerProduct, Searchable
+from biggae.ops.sparse import Csr
 from biggae.runs.checkpoints import Tensors
 from biggae.runs.folder import Run
 from biggae.runs.transfer import check_compatible, transferred_weights
@@ -24,24 +25,55 @@ if TYPE_CHECKING:
     from biggae.nn.decoders.pair import PairDecoder
 
 
+def device_for(name: str, run: Run, graph: Graph) -> torch.device:
+    """Room for the edges, the features, the table, and a layer's input and output."""
+    plan, features = run.plan, graph.summary["feature_nonzeros"]
+    width = (
+        plan.table_width
+        + 3 * max(plan.dim, plan.hidden)
+        + plan.feature_width * (not plan.sparse_features)
+    )
+    return fitting_device(
+        name, 4 * graph.num_nodes * width + 32 * graph.summary["edges"] + 12 * features
+    )
+
+
 class Embeddings:
-    """The kept model's, or with `weights` those of another stored one."""
+    """The kept model's, or with `weights` those of another stored one. They come to the host."""
 
     def __init__(
-        self, run: Run, edges: EdgeSet, other: Graph | None = None, weights: str | None = None
+        self,
+        run: Run,
+        edges: EdgeSet,
+        other: Graph | None = None,
+        weights: str | None = None,
+        device: torch.device = CPU,
+        shared: tuple[Tensors, Reader | None] | None = None,
     ) -> None:
+        """`shared` are the weights, and the way to a table that lies with several ranks."""
         tune_process()
         graph = other or run.graph
         if other:
             check_compatible(run, other)
-        tensors = transferred_weights(run, other, edges) if other else run.weights(weights)
-        x = FeatureStore(graph.features(run.transform)) if run.transform else None
-        scratch: Path | None = run.path if os.access(run.path, os.W_OK) else None
-        self._whole = WholeGraph(graph.adjacency(edges), scratch)
-        model = run.model(graph, tensors)
-        self._layers = Layerwise(model, self._whole, x, tensors.get("table"))
-        self.decoder = model.decoder
-        self.spans, self.sigmas = self._whole.spans, self._layers.sigmas
+        if shared:
+            tensors, reader = shared
+        else:
+            tensors = (
+                transferred_weights(run, other, edges, weights) if other else run.weights(weights)
+            )
+            reader = (
+                partial(Csr.times, dense=tensors["table"].to(device))
+                if "table" in tensors
+                else None
+            )
+        x = FeatureStore(graph.features(run.transform), device) if run.transform else None
+        self._whole = WholeGraph(AHat(graph.adjacency(edges), device), run.checkpoints.scratch)
+        self.model = run.model(graph, tensors).to(device)
+        self._layers = Layerwise(self.model, self._whole, x, reader)
+        self.decoder, self.spans = self.model.decoder, self._whole.spans
+
+    def sigmas(self, span: slice) -> Tensor:
+        return self._layers.sigmas(span).cpu()
 
     @cached_property
     def widths(self) -> list[int]:
@@ -49,8 +81,8 @@ class Embeddings:
         return [part.shape[1] for part in self._layers.means(slice(0, 1))]
 
     def rows(self, span: slice) -> Tensor:
-        z = self._layers.embeddings(span)
-        if not z.sum(dtype=torch.float64).isfinite():
+        z = self._layers.embeddings(span).cpu()
+        if not (z.sum().isfinite() or z.isfinite().all()):
             raise BiggaeError("the embeddings overflow; rescale the features or lower --lr")
         return z
 
@@ -69,8 +101,9 @@ class Embeddings:
 class EmbeddingCache:
     """A run's matrices for one command, each computed once. `other` is a later graph."""
 
-    def __init__(self, run: Run, other: Graph | None = None) -> None:
+    def __init__(self, run: Run, other: Graph | None = None, device: str = "cpu") -> None:
         self.run, self.graph, self._other = run, other or run.graph, other
+        self.device = device_for(device, run, self.graph)
         self._matrices: dict[tuple[EdgeSet, str], Tensor] = {}
         self._scorers: dict[EdgeSet, Searchable] = {}
         self._latest: dict[tuple[EdgeSet, str], Embeddings] = {}  # one, since it holds a table
@@ -83,7 +116,7 @@ class EmbeddingCache:
     def layers(self, edges: EdgeSet, weights: str | None = None) -> Embeddings:
         if (key := self._key(edges, weights)) not in self._latest:
             self._latest.clear()
-            self._latest[key] = Embeddings(self.run, key[0], self._other, key[1])
+            self._latest[key] = Embeddings(self.run, key[0], self._other, key[1], self.device)
         return self._latest[key]
 
     def scorer(self, edges: EdgeSet) -> Searchable:
@@ -93,11 +126,11 @@ class EmbeddingCache:
             found = (
                 self.pair_decoder(edges, self.run.ranker()) if pair else InnerProduct(self(edges))
             )
-            self._scorers[edges] = found
+            self._scorers[edges] = found.on(self.device)
         return self._scorers[edges]
 
     def pair_decoder(self, edges: EdgeSet, weights: Tensors | None) -> "PairDecoder":
-        from biggae.nn.decoders.pair import PairDecoder  # Numba is slow to import
+        from biggae.nn.decoders.pair import PairDecoder
         from biggae.ops.paths import Paths
         from biggae.ops.words import Words
 

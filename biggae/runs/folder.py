@@ -40,6 +40,7 @@ from biggae.runs.checkpoints import (
     Progress,
     Tensors,
     load_into,
+    weights_name,
 )
 from biggae.runs.migrations import FORMAT_VERSION, upgraded
 
@@ -157,11 +158,11 @@ class Run:
             warn(f"training of {self.path} is unfinished, at step {progress.step:,}")
         return progress
 
-    def weights(self, name: str | None = None) -> Tensors:
-        """The kept model, or one that `controls` names."""
-        if name == UNTRAINED:
-            return self.checkpoints.read(name)[0]
-        return self.checkpoints.weights(self.progress.kept_step if name is None else int(name))
+    def weights(self, name: str | None = None, rows: slice = slice(None)) -> Tensors:
+        """The kept model, or one that `controls` names, with these rows of its table."""
+        if name != UNTRAINED:
+            name = weights_name(self.progress.kept_step if name is None else int(name))
+        return self.checkpoints.read(name, rows)[0]
 
     def ranker(self) -> Tensors:
         if not self.checkpoints.has(RANKER):

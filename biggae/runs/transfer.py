@@ -10,7 +10,7 @@ from biggae.errors import UserError
 from biggae.graph.adjacency import Adjacency
 from biggae.graph.folder import Graph
 from biggae.graph.ids import find_ids
-from biggae.ops.memory import large_matrix
+from biggae.ops.memory import spilling_matrix
 from biggae.ops.sparse import Csr, take
 from biggae.runs.checkpoints import Tensors
 from biggae.runs.folder import Run
@@ -52,8 +52,9 @@ def transferred_weights(run: Run, graph: Graph, edges: EdgeSet, name: str | None
             raise UserError(
                 f"{graph.path} shares no id with {run.path}, which has no features to go by"
             )
-        table = large_matrix(graph.num_nodes, run.plan.table_width)
-        torch.index_select(weights["table"], 0, torch.from_numpy(old_rows.clip(min=0)), out=table)
+        stored, rows = weights["table"], torch.from_numpy(old_rows.clip(min=0))
+        table = spilling_matrix(len(rows), stored.shape[1], run.checkpoints.scratch, stored.dtype)
+        torch.index_select(stored, 0, rows, out=table)
         table[torch.from_numpy(~known)] = 0
         if (stranded := _spread(table, known, graph.adjacency(edges))) and tell:
             say(f"{stranded:,} new nodes have no path to a known one; their table rows are zero")
@@ -72,7 +73,7 @@ def _spread(table: Tensor, known: np.ndarray, adjacency: Adjacency) -> int:
         parts = np.append(0, counts.cumsum()), neighbours[informed], shares
         reached = torch.from_numpy(np.flatnonzero(counts))
         means = take(Csr(*map(torch.from_numpy, parts)) @ table, reached)
-        table[torch.from_numpy(frontier[counts > 0])] = means
+        table[torch.from_numpy(frontier[counts > 0])] = means.to(table.dtype)
         known[frontier[counts > 0]] = True
         frontier = np.unique(neighbours[(counts[rows] > 0) & ~known[neighbours]])
     return int((~known).sum())

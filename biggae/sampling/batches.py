@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from biggae.graph.folder import Side
+from biggae.ops.a_hat import HiddenEdges
 from biggae.ops.features import FeatureRows, FeatureStore
 from biggae.ops.kernels import Pairs
 from biggae.ops.sparse import Groups, move, take
-from biggae.sampling.blocks import Block, BlockSampler, HiddenEdges
+from biggae.sampling.blocks import Block, BlockSampler
 from biggae.sampling.edges import EdgeOrder
 
 POOL_WORTH = 4096  # how many uniform nodes a weighted pool stands for
@@ -50,6 +51,7 @@ class Sampling:
     hide_targets: bool = False
     two_pools: bool = False  # even where there is one side
     input_degrees: bool = False
+    in_place: bool = False  # the innermost block reads its features or table where they lie
 
 
 class BatchSource:
@@ -65,7 +67,7 @@ class BatchSource:
         self.sampling, self.sides, self.sampler, self.features = sampling, sides, sampler, features
         self._rank = rank
         self._order = EdgeOrder(
-            len(sampler.indices),
+            len(sampler.a_hat.indices),
             sampling.batch_size,
             sampling.run_length,
             sampling.seed,
@@ -75,24 +77,22 @@ class BatchSource:
         self._pool_sides = [sides[0], sides[-1]] if sampling.two_pools else sides
 
     def batch(self, step: int) -> Batch:
-        sampling, sampler = self.sampling, self.sampler
+        sampling, a_hat = self.sampling, self.sampler.a_hat
         rng = np.random.default_rng([sampling.seed, step, self._rank])
         pools = [
             rng.choice(len(side), min(sampling.negatives, len(side)), replace=False) + side.start
             for side in self._pool_sides
         ]
         drawn = list(map(torch.from_numpy, [np.sort(self._order.slots(step)), *pools]))
-        slots, *pool_nodes = move(drawn, sampler.indptr.device)
+        slots, *pool_nodes = move(drawn, a_hat.device)
         pool_weights = None
         if sampling.hub_negatives:
             mixed = [self._with_hubs(*own, rng) for own in zip(pool_nodes, self.sides, strict=True)]
             pool_nodes, pool_weights = map(list, zip(*mixed, strict=True))
-        src = torch.searchsorted(sampler.indptr, slots, right=True) - 1
-        dst = take(sampler.indices, slots)
-        weights = None if sampler.weights is None else take(sampler.weights, slots)
-
+        src, dst = a_hat.owners(slots), take(a_hat.indices, slots)
+        weights = None if a_hat.weights is None else take(a_hat.weights, slots)
         seeds = Groups.of(torch.cat([src, dst, *pool_nodes]))
-        hidden = HiddenEdges.of(src, dst, weights) if sampling.hide_targets else None
+        hidden = a_hat.hiding(slots, src) if sampling.hide_targets else None
         src, dst, *pool_rows = seeds.labels.split([len(slots), len(slots), *map(len, pool_nodes)])
         nodes = seeds.distinct
         return Batch(
@@ -111,12 +111,12 @@ class BatchSource:
 
         Hubs make most of a softmax's mass, and a uniform pool seldom holds one.
         """
-        sampler, count, uniform = self.sampler, self.sampling.hub_negatives, len(pool)
-        slots = len(sampler.indices) // len(self.sides)
+        a_hat, count, uniform = self.sampler.a_hat, self.sampling.hub_negatives, len(pool)
+        slots = len(a_hat.indices) // len(self.sides)
         first = 0 if side == self.sides[-1] else slots  # of the slots that point at this side
         drawn = move(torch.from_numpy(first + rng.integers(slots, size=count)), pool.device)
-        pool = torch.cat([pool, take(sampler.indices, drawn)])
-        return pool, POOL_WORTH / (uniform + sampler.degrees(pool) * (count * len(side) / slots))
+        pool = torch.cat([pool, take(a_hat.indices, drawn)])
+        return pool, POOL_WORTH / (uniform + a_hat.degrees(pool) * (count * len(side) / slots))
 
     def neighbourhood(
         self,
@@ -125,11 +125,14 @@ class BatchSource:
         rng: np.random.Generator,
         hidden: HiddenEdges | None = None,
     ) -> Neighbourhood:
-        blocks = self.sampler.sample(nodes, fanouts, rng, hidden)
+        a_hat, in_place = self.sampler.a_hat, self.sampling.in_place
+        blocks = self.sampler.sample(nodes, fanouts, rng, hidden, in_place)
         if self.sampling.input_degrees:
             blocks = [
-                replace(block, input_degrees=self.sampler.degrees(block.input_nodes, hidden))
+                replace(block, input_degrees=a_hat.degrees(block.inputs.used, hidden))
                 for block in blocks
             ]
-        x = self.features.rows(blocks[-1].input_nodes) if self.features else None
-        return Neighbourhood(nodes, self.sampler.degrees(nodes, hidden), blocks, x)
+        x: FeatureRows | None = None
+        if features := self.features:
+            x = features.whole() if in_place else features.rows(blocks[-1].inputs.used)
+        return Neighbourhood(nodes, a_hat.degrees(nodes, hidden), blocks, x)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from biggae.ops.propagation import Messages
+from biggae.ops.a_hat import Messages
 from biggae.ops.sparse import Groups, take
 from biggae.sampling.neighbours import import_dgl
 
@@ -28,6 +28,8 @@ def to_dgl(messages: Messages) -> tuple[Any, Tensor]:
         return per_edge.new_zeros(len(firsts)).scatter_(0, sources, per_edge)
 
     block.edata["weight"] = messages.weights
+    if messages.kinds is not None:
+        block.edata[dgl.ETYPE] = messages.kinds
     block.srcdata[dgl.NID] = nodes = per_source(messages.nodes)
     block.dstdata[dgl.NID] = nodes[:count]
     # GraphConv divides by these. A block's own would depend on which other nodes are in it.

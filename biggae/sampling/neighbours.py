@@ -1,23 +1,25 @@
-"""Choosing neighbours: by DGL where it can, else by plain torch."""
+"""Choosing neighbours: by DGL where it can, else by Floyd's algorithm."""
 
 import os
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from functools import cache, cached_property
 from importlib.util import find_spec
 from types import ModuleType
-from typing import Protocol
+from typing import Any, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from biggae.ops.sparse import expand, take
+from biggae.ops.compiled import arrays, compiled, compiles
+from biggae.ops.sparse import move, take
 
 
 class NeighbourPicker(Protocol):
     def __call__(self, nodes: Tensor, fanout: int, seed: int) -> Tensor:
-        """The slots of min(degree, fanout) distinct uniform neighbours, node after node.
+        """The slots of `fanout` distinct uniform neighbours, node after node.
 
-        A fan-out of -1 takes all. `seed` is below 2³¹.
+        Each node has more than that. `seed` is below 2³¹.
         """
 
 
@@ -30,17 +32,19 @@ def import_dgl() -> ModuleType:
 
 class DglPicker:
     def __init__(self, indptr: Tensor, indices: Tensor) -> None:
-        self._dgl = dgl = import_dgl()
-        # With CSC as its only format the graph wraps the mapped arrays, and an edge id is a slot.
-        self._graph = dgl.graph(
-            ("csc", (indptr, indices, indices[:0])), num_nodes=len(indptr) - 1
-        ).formats("csc")
+        self._adjacency = indptr, indices, indices[:0]
+
+    @cached_property
+    def _graph(self) -> Any:
+        """With CSC as its only format it wraps the mapped arrays, and an edge's id is its slot."""
+        count = len(self._adjacency[0]) - 1
+        return import_dgl().graph(("csc", self._adjacency), num_nodes=count).formats("csc")
 
     def __call__(self, nodes: Tensor, fanout: int, seed: int) -> Tensor:
         return _sampling_thread(os.getpid()).submit(self._pick, nodes, fanout, seed).result()
 
     def _pick(self, nodes: Tensor, fanout: int, seed: int) -> Tensor:
-        dgl = self._dgl
+        dgl = import_dgl()
         torch.get_num_threads()  # torch sets a thread's OpenMP count on first use; let it be first
         dgl.utils.set_num_threads(1)  # for this thread alone
         dgl.seed(seed)
@@ -61,25 +65,36 @@ class TorchPicker:
     def __call__(self, nodes: Tensor, fanout: int, seed: int) -> Tensor:
         starts = take(self._indptr, nodes)
         degrees = take(self._indptr, nodes + 1) - starts
-        offsets, _, slots = expand(starts, degrees if fanout < 0 else degrees.clamp(max=fanout))
-        crowded = (degrees > fanout).nonzero().flatten()
-        if fanout > 0 and len(crowded):
-            generator = torch.Generator(nodes.device).manual_seed(seed)
-            chosen = _distinct_below(take(degrees, crowded), fanout, generator)
-            places = take(offsets, crowded) + torch.arange(fanout, device=nodes.device)[:, None]
-            slots.scatter_(0, places.flatten(), (chosen + take(starts, crowded)).flatten())
-        return slots
+        device = nodes.device
+        draws = torch.from_numpy(np.random.default_rng(seed).random((len(nodes), fanout)))
+        if not compiles(nodes):
+            return (_distinct_below(degrees, move(draws, device)) + starts[:, None]).flatten()
+        slots = torch.empty(draws.shape, dtype=torch.int64)
+        _pick(*arrays(starts, degrees, draws, slots))
+        return slots.flatten()
 
 
-def _distinct_below(limits: Tensor, count: int, generator: torch.Generator) -> Tensor:
-    """Floyd's algorithm for all limits at once: a column is a uniform subset of its range."""
-    tops = limits - count + torch.arange(count, device=limits.device)[:, None]
-    chosen = torch.randint(2**62, tops.shape, generator=generator, device=limits.device)
-    chosen %= tops + 1
+def _distinct_below(limits: Tensor, draws: Tensor) -> Tensor:
+    """Floyd's algorithm for all limits at once: a row is a uniform subset of its range."""
+    count = draws.shape[1]
+    tops = limits[:, None] - count + torch.arange(count, device=limits.device)
+    chosen = (draws * (tops + 1)).long()
     for draw in range(1, count):
-        repeated = (chosen[:draw] == chosen[draw]).any(dim=0)
-        chosen[draw] = torch.where(repeated, tops[draw], chosen[draw])
+        repeated = (chosen[:, :draw] == chosen[:, draw, None]).any(dim=1)
+        chosen[:, draw] = torch.where(repeated, tops[:, draw], chosen[:, draw])
     return chosen
+
+
+@compiled
+def _pick(starts: np.ndarray, degrees: np.ndarray, draws: np.ndarray, slots: np.ndarray) -> None:
+    count = slots.shape[1]
+    for row in range(len(slots)):
+        for draw in range(count):
+            top = degrees[row] - count + draw
+            slot, repeated = starts[row] + np.int64(draws[row, draw] * (top + 1)), False
+            for earlier in range(draw):
+                repeated |= slots[row, earlier] == slot
+            slots[row, draw] = starts[row] + top if repeated else slot
 
 
 def choose_picker(name: str, indptr: Tensor, indices: Tensor) -> NeighbourPicker:

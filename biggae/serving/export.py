@@ -26,6 +26,7 @@ from biggae.graph.adjacency import Adjacency
 from biggae.graph.derived import LISTING, Arrays, list_arrays, map_checked
 from biggae.graph.folder import Graph, Reading
 from biggae.graph.store import write_table
+from biggae.ops.devices import fitting_device
 from biggae.ops.memory import as_tensor
 from biggae.ops.search import InnerProduct, Searchable
 from biggae.runs.embedding import EmbeddingCache
@@ -54,13 +55,18 @@ def open_model(
             settings.graph and Graph.open(settings.graph),
         )
         return TrainedModel.of(
-            EmbeddingCache(run, other or None), settings.edges, calibrated, detailed
+            EmbeddingCache(run, other or None, settings.device),
+            settings.edges,
+            calibrated,
+            detailed,
         )
     if settings.edges != "all" or settings.graph:
         raise UserError(
             f"{path} has one graph's embeddings; --edges train and --graph need the RUN"
         )
-    return _read(path)
+    model = _read(path)
+    model.scorer = model.scorer.on(fitting_device(settings.device, model.z.nbytes))
+    return model
 
 
 def is_exported(path: Path) -> bool:
@@ -148,7 +154,7 @@ def _read(path: Path) -> TrainedModel:
     sums, z = NeighbourSums(arrays["messages"], **manifest["sums"]), as_tensor(arrays["embeddings"])
     scorer: Searchable = InnerProduct(z)
     if "parts" in arrays:
-        from biggae.nn.decoders.pair import PairDecoder  # Numba is slow to import
+        from biggae.nn.decoders.pair import PairDecoder
         from biggae.ops.paths import Paths
         from biggae.ops.words import Words
 

@@ -82,7 +82,8 @@ class LinkSearch:
         most_lists: int | None,
         judged: int,
     ) -> ApproximateSearch | None:
-        if self._exact or len(askers) * len(candidates) <= EXACT_TO_SCORES:
+        on_gpu = self.scorer.retriever.device.type != "cpu"
+        if self._exact or on_gpu or len(askers) * len(candidates) <= EXACT_TO_SCORES:
             return None
         if find_spec("faiss") is None:
             warn("searching exactly, which is slow at this size; install faiss-cpu")

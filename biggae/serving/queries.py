@@ -123,7 +123,7 @@ class Recommendation(Query):
             yield from super().tables()
 
     def _overall(self, count: int) -> pa.Table:
-        from biggae.ops.common_neighbours import sum_over_common  # Numba is slow to import
+        from biggae.ops.common_neighbours import sum_over_common
 
         candidates = self._candidates()
         links = self.search.overall(self.askers, candidates, count)

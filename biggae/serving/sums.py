@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from biggae.graph.adjacency import Adjacency
-from biggae.ops.kernels import TINY_NORM
+from biggae.ops.rows import TINY_NORM
 from biggae.ops.search import Visitors
 
 REASONS = 3

@@ -18,11 +18,12 @@ from biggae.graph.folder import Graph, Side, chosen_sides
 from biggae.io.outputs import EMBEDDINGS, kind_of, write_tables
 from biggae.io.spill import chunks
 from biggae.ops.propagation import SPAN_ROWS
-from biggae.runs.embedding import Embeddings
+from biggae.runs.embedding import Embeddings, device_for
 from biggae.runs.folder import Run
 from biggae.serving.export import is_exported, open_model
 from biggae.serving.naming import Directory
 from biggae.training.ranks import Ranks, join_ranks
+from biggae.training.table import Table
 
 WROTE = "{rows:,} embeddings of width {dim}"
 
@@ -33,7 +34,6 @@ class _Vectors:
     dim: int
     spans: list[slice]
     columns: Mapping[str, Callable[[slice], Tensor]]
-    identity: Any  # what all ranks must agree on
 
     def tables(self, sides: list[Side], part: int, parts: int) -> Iterator[pa.Table]:
         """One of several equal parts of the output's rows."""
@@ -71,11 +71,16 @@ def write_parts(given: PathLike, output: Path, settings: EmbedSettings) -> dict[
 
 
 def _write(given: PathLike, settings: EmbedSettings, path: Path, ranks: Ranks) -> dict[str, Any]:
-    vectors = (_of_model if is_exported(local_path(given)) else _of_run)(given, settings)
-    ranks.check_same("run", vectors.identity)
-    sides = chosen_sides(vectors.directory.sides, settings.side)
-    notes = {"metric": "inner_product", "edges": settings.edges}
-    write_tables(path, EMBEDDINGS, vectors.tables(sides, ranks.rank, ranks.world), notes)
+    with ExitStack() as stack:
+        exported = is_exported(local_path(given))
+        vectors = (
+            _of_model(given, settings, ranks)
+            if exported
+            else _of_run(given, settings, ranks, stack)
+        )
+        sides = chosen_sides(vectors.directory.sides, settings.side)
+        notes = {"metric": "inner_product", "edges": settings.edges}
+        write_tables(path, EMBEDDINGS, vectors.tables(sides, ranks.rank, ranks.world), notes)
     return {"rows": sum(map(len, sides)), "dim": vectors.dim}
 
 
@@ -84,22 +89,30 @@ def check_sigma(settings: EmbedSettings, model: str) -> None:
         raise UserError("--sigma needs a variational model; train with --model vgae")
 
 
-def _of_run(given: PathLike, settings: EmbedSettings) -> _Vectors:
-    run = Run.open(given, settings.encoder)
+def _of_run(given: PathLike, settings: EmbedSettings, ranks: Ranks, stack: ExitStack) -> _Vectors:
+    run, shared = Run.open(given, settings.encoder), None
     check_sigma(settings, run.plan.model)
+    ranks.check_same("run", [run.manifest, run.progress.kept_step])
     other = None if settings.graph is None else Graph.open(settings.graph)
-    found = Embeddings(run, settings.edges, other)
+    graph = other or run.graph
+    device = device_for(settings.device, run, graph)
+    if ranks.world > 1 and run.plan.table_width and not other:
+        weights = run.weights(rows=ranks.share(graph.num_nodes))
+        table = Table(weights["table"].to(device), graph.num_nodes, ranks)
+        stack.enter_context(table.shared())
+        shared = weights, table.exact_product
+    found = Embeddings(run, settings.edges, other, device=device, shared=shared)
     columns = {"embedding": found.rows} | ({"sigma": found.sigmas} if settings.sigma else {})
-    identity = [run.manifest, run.progress.kept_step]
-    return _Vectors(Directory.of(other or run.graph), run.plan.dim, found.spans, columns, identity)
+    return _Vectors(Directory.of(graph), run.plan.dim, found.spans, columns)
 
 
-def _of_model(given: PathLike, settings: EmbedSettings) -> _Vectors:
+def _of_model(given: PathLike, settings: EmbedSettings, ranks: Ranks) -> _Vectors:
     if settings.graph or settings.sigma:
         raise UserError(f"{given} holds no encoder; --graph and --sigma need the RUN")
-    model = open_model(given, ModelSettings(edges=settings.edges))
+    model = open_model(given, ModelSettings(edges=settings.edges, device="cpu"))
     z, spans = model.z, list(chunks(len(model.z), SPAN_ROWS))
-    return _Vectors(model.directory, z.shape[1], spans, {"embedding": z.__getitem__}, z[0].tolist())
+    ranks.check_same("run", z[0].tolist())
+    return _Vectors(model.directory, z.shape[1], spans, {"embedding": z.__getitem__})
 
 
 def _claim_folder(output: Path) -> Path:

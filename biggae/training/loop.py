@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import asdict
 
 import torch
@@ -10,9 +11,17 @@ from torch import Tensor
 
 from biggae.console import progress as progress_bar
 from biggae.errors import BiggaeError, Interrupted
+from biggae.ops.memory import spare_like
+from biggae.ops.threads import own_threads
 from biggae.recipes.plan import Plan
-from biggae.runs.checkpoints import Checkpoints, Progress, Tensors
+from biggae.runs.checkpoints import (
+    Progress,
+    Tensors,
+    state_name,
+    weights_name,
+)
 from biggae.runs.folder import Run
+from biggae.training.saving import JointCheckpoints
 from biggae.training.stopping import CheckpointClock, stop_signals
 from biggae.training.trainer import Trainer
 from biggae.training.validation import FIGURES, Validation
@@ -24,12 +33,13 @@ Callback = Callable[[dict[str, float]], bool | None]  # gets a row of metrics; T
 
 
 class Loop:
-    """Only rank 0 has a `run`. It validates and writes, and tells the others when to stop."""
+    """Only rank 0 has a `run`, whose log it writes. It tells the others when to stop."""
 
     def __init__(
         self,
         trainer: Trainer,
         run: Run | None,
+        checkpoints: JointCheckpoints,
         progress: Progress,
         steps: int | None,
         checkpoint_every: int | None = None,
@@ -37,7 +47,7 @@ class Loop:
     ) -> None:
         self.trainer, self.plan, self.run, self.progress = trainer, trainer.plan, run, progress
         self._steps, self._checkpoint_every = steps, checkpoint_every
-        self._callback = callback
+        self._checkpoints, self._callback = checkpoints, callback
         self._losses: list[Tensor] = []
         self._best: Tensors = {}
         self._best_is_saved = True
@@ -54,6 +64,8 @@ class Loop:
         batches = self.trainer.batches(progress.step)
         total = plan.step_budget if self._steps is None else self._steps
         with (
+            own_threads(plan.encoder is None),  # a user's layers are torch's to run
+            closing(batches),
             stop_signals() as signals,
             progress_bar("train", total, "steps", progress.step) as bar,
         ):
@@ -106,14 +118,14 @@ class Loop:
         if progress.loss_steps:
             row["loss"] = progress.loss_sum / progress.loss_steps
         progress.loss_sum, progress.loss_steps = 0.0, 0
-        if self.run and trainer.validator:
-            found = trainer.validator(trainer.model, trainer.table, progress.untrained_auc)
+        if trainer.validates:
+            found = trainer.validate(trainer.model, trainer.table, progress.untrained_auc)
             if progress.step == 0:
                 progress.untrained_auc = found.auc
             row |= {f"val_{key}": getattr(found, key) for key in FIGURES}
             trainer.model.decoder.blend.copy_(torch.tensor(found.blend))
             count_staleness(progress, found.quality, self.plan.validate_every)
-            if self._keeps_best and self._is_best(found, trainer.validator.noise):
+            if self._keeps_best and self._is_best(found, trainer.validation_noise):
                 progress.kept_step = progress.step
                 progress.kept = asdict(found)
                 self._remember_best()
@@ -121,9 +133,7 @@ class Loop:
             logged = {"step": progress.step, **row, "seconds": round(self._seconds(), 3)}
             self.run.log(logged)
             progress.stopped = bool(self._callback and self._callback(logged))
-        progress.stale, progress.stopped = trainer.ranks.exchange(
-            [progress.stale, progress.stopped]
-        )[0]
+        progress.stopped = trainer.ranks.exchange(progress.stopped)[0]
         return row
 
     def _is_best(self, found: Validation, noise: float) -> bool:
@@ -133,36 +143,38 @@ class Loop:
 
     @property
     def _keeps_best(self) -> bool:
-        return self.plan.patience > 0 and self.trainer.validator is not None
+        return self.plan.patience > 0 and self.trainer.validates
 
     def _remember_best(self) -> None:
         if self.progress.step > 0:  # step 0 goes to disk at once
             for name, tensor in self.trainer.weights().items():
                 if name not in self._best:
-                    self._best[name] = torch.empty_like(tensor, device="cpu")
+                    self._best[name] = spare_like(tensor, self._checkpoints.scratch)
                 self._best[name].copy_(tensor)
             self._best_is_saved = False
 
     def _checkpoint(self) -> None:
         self.progress.finished = is_done(self.progress, self.plan, self._steps)
         with self.clock.saving():
-            if self.run:
-                self._save(self.run.checkpoints)
+            self._save(self._checkpoints)
             self.trainer.ranks.exchange(None)  # no rank leaves before the checkpoint is safe
 
-    def _save(self, checkpoints: Checkpoints) -> None:
+    def _save(self, checkpoints: JointCheckpoints) -> None:
         progress, weights = self.progress, self.trainer.weights()
-        if not all(tensor.sum().isfinite() for tensor in weights.values()):
+        finite = all(tensor.sum().isfinite() for tensor in weights.values())
+        if not all(self.trainer.ranks.exchange(finite)):
             raise self._diverged("the weights are")
         if not self._keeps_best:
             progress.kept_step = progress.step
-        if not self._best_is_saved and progress.kept_step != progress.step:
-            checkpoints.save_weights(progress.kept_step, self._best)
-        if progress.step not in checkpoints.steps():
-            checkpoints.save_weights(progress.step, weights)
+        step, kept = progress.step, progress.kept_step
+        if not self._best_is_saved and kept != step:
+            checkpoints.write(weights_name(kept), self._best, {"step": kept})
+        if step not in checkpoints.steps():
+            checkpoints.write(weights_name(step), weights, {"step": step})
         progress.seconds, progress.asked_steps = self._seconds(), self._steps
-        checkpoints.save_state(progress, self.trainer.optimiser_state())
-        checkpoints.prune()
+        checkpoints.write(state_name(step), self.trainer.optimiser_state(), asdict(progress))
+        if self.run:
+            checkpoints.files.prune()
         self._best_is_saved = True
 
     def _seconds(self) -> float:

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import reduce
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from biggae.errors import BiggaeError, UserError
-from biggae.ops.sparse import Csr, Groups
+from biggae.ops import devices
 
 # A dead rank is noticed at once. This is how long the others wait for a busy rank 0.
 TIMEOUT = timedelta(hours=2)
@@ -32,14 +33,6 @@ class Ranks:
     @property
     def leads(self) -> bool:
         return self.rank == 0
-
-    def broadcast(self, tensor: Tensor) -> None:
-        """Overwrite a tensor, wherever it lies, with rank 0's."""
-        if self.world > 1:
-            for part in tensor.detach().view(-1).split(1 << 24):
-                staged = part.to(self.device)
-                dist.broadcast(staged, 0, self.group)
-                part.copy_(staged)
 
     def gather(self, tensor: Tensor, lengths: list[int] | None = None) -> list[Tensor]:
         """Every rank's tensor, in rank order. They may differ in the given `lengths`."""
@@ -69,15 +62,16 @@ class Ranks:
         if odd := [rank for rank, other in enumerate(values) if other != values[0]]:
             raise UserError(f"rank {odd[0]} sees another {what} than rank 0; give all the same")
 
-    def mean_of_rows(self, rows: Tensor, grads: Tensor) -> tuple[Tensor, Tensor]:
-        """The mean of sparse gradients. NCCL cannot reduce them, so they are gathered."""
-        if self.world == 1:
-            return rows, grads
-        lengths = self.lengths(rows)
-        groups = Groups.of(torch.cat(self.gather(rows, lengths)))
-        shares = grads.new_full((len(groups.order),), 1 / self.world)
-        summed = Csr(groups.offsets, groups.order, shares) @ torch.cat(self.gather(grads, lengths))
-        return groups.distinct, summed
+    def all_to_all(self, tensor: Tensor, sent: list[int], received: list[int]) -> Tensor:
+        """Deal out so many rows to each rank, and join what they deal to this one."""
+        result = tensor.new_empty(sum(received), *tensor.shape[1:], device=self.device)
+        dist.all_to_all_single(result, tensor.to(self.device), received, sent, self.group)
+        return result.to(tensor.device)
+
+    def share(self, count: int, rank: int | None = None) -> slice:
+        """A rank's consecutive part of range(count)."""
+        rank = self.rank if rank is None else rank
+        return slice(count * rank // self.world, count * (rank + 1) // self.world)
 
     def data_parallel(self, model: nn.Module, some_unused: bool) -> nn.Module:
         if self.world == 1 or not any(parameter.requires_grad for parameter in model.parameters()):
@@ -89,6 +83,7 @@ class Ranks:
                 broadcast_buffers=False,
                 process_group=self.group,
                 find_unused_parameters=some_unused,
+                bucket_cap_mb=1,  # each is sent while the backward pass goes on
             )
         wrapped.register_comm_hook(self, _mean_in_rank_order)
         return wrapped
@@ -98,33 +93,20 @@ def _mean_in_rank_order(ranks: Ranks, bucket: dist.GradBucket) -> torch.futures.
     """A ring adds each element in an order that follows its place in the bucket, and DDP lays the
     buckets out anew after its first step. A resumed run would then differ from an unbroken one.
     """
-    total, *others = ranks.gather(bucket.buffer())
-    for other in others:
-        total += other
-    devices = [ranks.device] if ranks.device.type == "cuda" else None
-    done: torch.futures.Future[Tensor] = torch.futures.Future(devices=devices)  # type: ignore[arg-type]
-    done.set_result(bucket.buffer().copy_(total.div_(ranks.world)))
-    return done
+    own = bucket.buffer()
+    parts = [torch.empty_like(own) for _ in range(ranks.world)]
 
+    def mean(gathered: torch.futures.Future[Any]) -> Tensor:
+        gathered.wait()  # which raises if it failed
+        return own.copy_(reduce(Tensor.add_, parts).div_(ranks.world))
 
-def choose_device(name: str) -> torch.device:
-    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
-        return torch.device("cpu")
-    index = int(name.partition(":")[2] or os.environ.get("LOCAL_RANK", "0"))
-    if index >= torch.cuda.device_count():
-        raise UserError(
-            f"--device {name} needs GPU {index}, and torch sees {torch.cuda.device_count()} GPUs; "
-            "run one rank per GPU, or give --device cpu"
-        )
-    if ":" in name and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > 1:
-        raise UserError(f"--device {name} would put every rank on one GPU; give --device cuda")
-    return torch.device("cuda", index)
+    return dist.all_gather(parts, own, ranks.group, async_op=True).get_future().then(mean)
 
 
 @contextmanager
 def join_ranks(device_name: str) -> Iterator[Ranks]:
     """Join the job that torchrun started, if it started one."""
-    device = choose_device(device_name)
+    device = devices.choose_device(device_name)
     if device.type == "cuda":
         torch.cuda.set_device(device)
     if "RANK" not in os.environ or "WORLD_SIZE" not in os.environ:

@@ -8,6 +8,7 @@ import torch
 from biggae.errors import UserError
 from biggae.graph.folder import Graph
 from biggae.limits import available_bytes
+from biggae.ops.memory import SPILL_BYTES
 from biggae.recipes.plan import Plan
 from biggae.recipes.presets import recipe_of
 from biggae.training.validation import MAX_EDGES, WIDE_FANOUT
@@ -19,16 +20,17 @@ BASE_BYTES = 500 << 20  # Python, torch and DGL
 class Needs:
     """Bytes per rank."""
 
-    table: int  # with its optimiser's state
-    leader: int  # rank 0's second table: for smoothing, then for the best step
+    table: int  # its share, with the optimiser's state
+    spare: int  # for smoothing, then for the best step. On the host a large one is a file
     step: int
     validation: int  # rank 0's fixed blocks, and a pass over them
     mapped: int  # adjacency and features, which the host pages from disk
 
     @classmethod
-    def of(cls, plan: Plan, graph: Graph) -> "Needs":
+    def of(cls, plan: Plan, graph: Graph, ranks: int = 1) -> "Needs":
         nodes, slots = graph.num_nodes, 2 * graph.summary["train_edges"]
-        table = 4 * nodes * plan.table_width
+        numbers = -(-nodes // ranks) * plan.table_width
+        table = (2 if plan.half_table else 4) * numbers
         nonzeros = graph.summary["feature_nonzeros"]
         features = 12 * nonzeros if plan.sparse_features else 4 * nodes * plan.feature_width
         features = features if plan.feature_width else 0
@@ -50,8 +52,8 @@ class Needs:
         validation += rows * (8 * (plan.hidden or plan.dim) + features // nodes)
 
         return cls(
-            table=recipe_of(plan).table_copies * table + 28 * nodes,
-            leader=table * bool(plan.patience or plan.smoothing) + 4 * slots * bool(plan.smoothing),
+            table=table + 4 * numbers * (recipe_of(plan).table_copies - 1) + 28 * nodes,
+            spare=table * bool(plan.patience or plan.smoothing),
             step=step,
             validation=validation,
             mapped=8 * (nodes + slots) + 4 * slots * graph.summary["weighted"] + features,
@@ -59,11 +61,11 @@ class Needs:
 
     @property
     def on_device(self) -> int:
-        """With everything on a GPU but rank 0's second table, which stays on the host."""
-        return self.table + self.step + self.validation + self.mapped
+        return self.table + self.spare + self.step + self.validation + self.mapped
 
     def on_host(self, ranks: int) -> int:
-        return ranks * (BASE_BYTES + self.table + self.step) + self.leader + self.validation
+        spare = self.spare * (self.spare <= SPILL_BYTES)
+        return ranks * (BASE_BYTES + self.table + spare + self.step) + self.validation
 
 
 def place(needs: Needs, device: torch.device, sampler: str) -> torch.device:
@@ -74,14 +76,14 @@ def place(needs: Needs, device: torch.device, sampler: str) -> torch.device:
         free = torch.cuda.mem_get_info(device)[0]
         if sampler != "dgl" and needs.on_device < 0.8 * free:
             # A checkpoint passes through the host.
-            home, required = device, ranks * BASE_BYTES + needs.table + needs.leader
+            home, required = device, ranks * (BASE_BYTES + needs.table)
     if required > (available := available_bytes()):
         flags = "--batch-size or --fanout"
         if needs.table > needs.step:
-            flags = "--dim (--hidden in the paper preset), or with features give --no-table"
+            flags = "--dim (the paper's --hidden), give --half-table, or with features --no-table"
         raise UserError(
             f"training needs about {gibibytes(required)} of memory for {ranks} rank(s), and "
-            f"{gibibytes(available)} is free; lower {flags}, or run fewer ranks"
+            f"{gibibytes(available)} is free; lower {flags}, or use more machines"
         )
     return home
 

@@ -2,32 +2,54 @@
 
 from dataclasses import replace
 
+import numpy as np
 import torch
-from torch import Tensor
 
 from biggae.console import progress, say, warn
 from biggae.errors import Interrupted
 from biggae.nn.autoencoder import AutoEncoder
 from biggae.ops.propagation import WholeGraph
-from biggae.ops.smoothing import smooth
+from biggae.ops.threads import in_threads, own_threads
 from biggae.recipes.presets import build_model
-from biggae.runs.checkpoints import START, Checkpoints, Damaged, set_aside
+from biggae.runs.checkpoints import START, Damaged, set_aside
+from biggae.training.saving import JointCheckpoints
+from biggae.training.smoothing import smooth
 from biggae.training.stopping import CheckpointClock, stop_signals
+from biggae.training.table import Table
 from biggae.training.trainer import Trainer
 
 CHECKED_ROUNDS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96)
 WORTHWHILE_GAIN = 0.002
+NOISE_ROWS = 1 << 14
 
 
-def initialise(trainer: Trainer, checkpoints: Checkpoints | None = None) -> None:
-    model, features = trainer.model, trainer.source.features
+def initialise(trainer: Trainer, checkpoints: JointCheckpoints | None = None) -> None:
+    """All ranks do this together."""
+    model, features, table = trainer.model, trainer.source.features, trainer.table
     model.decoder.fit(trainer.graph.adjacency("train").degrees)
     if features:
         model.encoder.fit(features)
-    if trainer.table is not None:
-        table = trainer.table.cpu()
-        trainer.recipe.fill_table(table, torch.Generator().manual_seed(trainer.plan.seed + 1))
-        trainer.table.copy_(_smoothed(trainer, table, checkpoints))
+    if table:
+        with own_threads():
+            _fill_with_noise(trainer, table)
+            if trainer.plan.smoothing:
+                table.rows.copy_(_smoothed(trainer, table, checkpoints).rows)
+
+
+def _fill_with_noise(trainer: Trainer, table: Table) -> None:
+    """Each chunk has its own seed, so that the ranks' shares make no difference."""
+    own, width = table.own, table.rows.shape[1]
+    bound, skipped = trainer.recipe.table_bound(table.num_nodes, width), own.start % NOISE_ROWS
+
+    def fill(at: slice) -> None:
+        rng = np.random.default_rng([trainer.plan.seed, (own.start + at.start) // NOISE_ROWS, 0, 1])
+        noise = torch.from_numpy(rng.random((at.stop - at.start, width), np.float32))
+        first = at.start - skipped
+        table.rows[max(0, first) : at.stop - skipped].copy_(
+            noise[max(0, -first) :].mul_(2 * bound).sub_(bound)
+        )
+
+    in_threads(fill, len(table.rows) + skipped, NOISE_ROWS)
 
 
 def _table_alone(trainer: Trainer) -> AutoEncoder:
@@ -46,37 +68,33 @@ def _table_alone(trainer: Trainer) -> AutoEncoder:
     return model
 
 
-def _smoothed(trainer: Trainer, table: Tensor, checkpoints: Checkpoints | None) -> Tensor:
+def _smoothed(trainer: Trainer, table: Table, checkpoints: JointCheckpoints | None) -> Table:
     """Propagate for as long as validation gains, or, with no validation, more at low degrees."""
-    graph, most = trainer.graph, trainer.plan.smoothing
-    if not most:
-        return table
-    assert trainer.table is not None
-    if trainer.validator is None:
+    graph, most, ranks = trainer.graph, trainer.plan.smoothing, trainer.ranks
+    if not trainer.validates:
         degree = 2 * graph.summary["train_edges"] / graph.num_nodes
         most = min(most, max(3, round(250 / degree**1.5)))
     model, (rounds, qualities) = _table_alone(trainer), _restore(table, checkpoints)
-    tables, clock = (
-        smooth(table, WholeGraph(graph.adjacency("train")), graph.bipartite),
-        CheckpointClock(),
-    )
+    whole = WholeGraph(trainer.source.sampler.a_hat, checkpoints.scratch if checkpoints else None)
+    tables, clock = smooth(table, whole, graph.bipartite), CheckpointClock()
     with stop_signals() as signals, progress("smooth", most, "rounds", rounds) as bar:
         while rounds < most and not _has_levelled(qualities):
             table, rounds = next(tables), rounds + 1
             bar.update()
-            if trainer.validator and rounds in CHECKED_ROUNDS:
-                at_home = table if table.device == trainer.home else trainer.table.copy_(table)
-                qualities.append(trainer.validator(model, at_home).quality)
-            if checkpoints and (signals or clock.overdue):
+            if trainer.validates and rounds in CHECKED_ROUNDS:
+                qualities.append(trainer.validate(model, table).quality)
+            stop, overdue = map(
+                max, zip(*ranks.exchange([max(signals, default=0), clock.overdue]), strict=True)
+            )
+            if checkpoints and (stop or overdue):
                 with clock.saving():
-                    checkpoints.write(
-                        START, {"table": table}, {"rounds": rounds, "qualities": qualities}
-                    )
-            if signals:
+                    facts = {"rounds": rounds, "qualities": qualities}
+                    checkpoints.write(START, {"table": table.rows}, facts)
+            if stop:
                 raise Interrupted(
                     "stopped while computing the table's start, after a checkpoint; run the same "
                     "command to go on",
-                    signals[0],
+                    stop,
                 )
     say(f"the table starts from noise propagated {rounds} times")
     return table
@@ -86,16 +104,17 @@ def _has_levelled(qualities: list[float]) -> bool:
     return len(qualities) > 2 and qualities[-1] < qualities[-3] + WORTHWHILE_GAIN
 
 
-def _restore(table: Tensor, checkpoints: Checkpoints | None) -> tuple[int, list[float]]:
-    """The rounds and validations of a start that was stopped, whose table is read into `table`."""
-    if not (checkpoints and checkpoints.has(START)):
+def _restore(table: Table, checkpoints: JointCheckpoints | None) -> tuple[int, list[float]]:
+    """The rounds and validations of a start that was stopped, whose rows are read into `table`."""
+    if not (checkpoints and table.ranks.exchange(checkpoints.files.has(START))[0]):
         return 0, []
     try:
         stored, facts = checkpoints.read(START)
     except Damaged as damaged:
         warn(f"{damaged.path} is damaged; setting it aside")
-        set_aside(damaged.path)
+        if table.ranks.leads and damaged.path.exists():
+            set_aside(damaged.path)
         return 0, []
-    table.copy_(stored["table"])
+    table.rows.copy_(stored["table"])
     say(f"resuming the table's start from round {facts['rounds']}")
     return facts["rounds"], facts["qualities"]

@@ -14,14 +14,25 @@ from biggae.errors import BiggaeError, UserError
 from biggae.graph.folder import Graph, Transform
 from biggae.graph.lineage import inherit
 from biggae.nn.encoders.custom import find_encoder
+from biggae.ops.devices import choose_device
 from biggae.recipes.plan import Plan, Shape
 from biggae.recipes.presets import continued, recipe_of, resolve
-from biggae.runs.checkpoints import RANKER, UNTRAINED, Damaged, Progress, load_into
+from biggae.runs.checkpoints import (
+    RANKER,
+    START,
+    UNTRAINED,
+    Damaged,
+    Progress,
+    load_into,
+    state_name,
+    weights_name,
+)
 from biggae.runs.folder import Run, locked
 from biggae.runs.transfer import check_compatible, transferred_weights
 from biggae.training.launch import Launch
 from biggae.training.loop import Callback, Loop, is_done
-from biggae.training.ranks import Ranks, choose_device, join_ranks, repeatable
+from biggae.training.ranks import Ranks, join_ranks, repeatable
+from biggae.training.saving import JointCheckpoints
 from biggae.training.sizing import Needs, gibibytes, place
 from biggae.training.start import initialise
 from biggae.training.trainer import Trainer
@@ -63,7 +74,9 @@ def train_run(
                 run.set_decoder(settings.decoder, trainer.plan.decoder)
                 run.point_at(graph)
                 launch.record(output)
-            loop = _resumed_or_begun(trainer, run, settings, callback)
+            ranks.exchange(None)  # the folder exists
+            checkpoints = JointCheckpoints(output, ranks, graph.num_nodes)
+            loop = _resumed_or_begun(trainer, run, checkpoints, settings, callback)
             if not loop.progress.finished:
                 loop.train()
         except torch.cuda.OutOfMemoryError:
@@ -80,7 +93,7 @@ def train_run(
 def _second_stage(
     graph: Graph, plan: Plan, output: Path, ranks: Ranks, settings: TrainSettings
 ) -> None:
-    from biggae.training.second_stage import train_pair_decoder  # Numba is slow to import
+    from biggae.training.second_stage import train_pair_decoder
 
     def train_fold(fold: Graph, folder: Path, changes: dict[str, Any]) -> None:
         train_run(fold, folder, replace(settings, steps=None, decoder="dot"), changes=changes)
@@ -112,6 +125,11 @@ def _asked(settings: TrainSettings) -> dict[str, Any]:
     }
 
 
+def _given(value: Any) -> Any:
+    """A switch that was left out is stored as null, or by an older run as false."""
+    return None if value is False else value
+
+
 def _plan(
     graph: Graph, settings: TrainSettings, run: Run | None, output: Path, ranks: int
 ) -> tuple[Plan, Transform | None]:
@@ -120,7 +138,8 @@ def _plan(
     if run and run.manifest["graph"]["hash"] != graph.hash:
         raise UserError(f"{output} was trained on another graph than {graph.path}; {mend}")
     asked = _asked(settings)
-    changed = [name for name in asked if run and run.manifest["asked"].get(name) != asked[name]]
+    before = run.manifest["asked"] if run else asked
+    changed = [name for name in asked if _given(before.get(name)) != _given(asked[name])]
     if run and not changed:
         return run.plan, run.transform
     if run and changed == ["decoder"] and not (settings.init_from or run.checkpoints.has(RANKER)):
@@ -143,7 +162,6 @@ def _plan(
         transform = earlier.transform
         plan = continued(settings, Shape.of(graph, transform, ranks), earlier.plan)
     if run and (plan != run.plan or "init_from" in changed):
-        before = run.manifest["asked"]
         differences = (f"{flag(name)} was {before.get(name) or 'not given'}" for name in changed)
         raise UserError(f"{output} has other settings ({', '.join(differences)}); {mend}")
     return plan, transform
@@ -152,7 +170,7 @@ def _plan(
 def _trainer(
     graph: Graph, plan: Plan, transform: Transform | None, ranks: Ranks, settings: TrainSettings
 ) -> Trainer:
-    needs = Needs.of(plan, graph)
+    needs = Needs.of(plan, graph, ranks.world)
     home = place(needs, ranks.device, settings.sampler)
     say(plan.describe())
     memory = gibibytes(needs.on_host(ranks.world))
@@ -170,17 +188,20 @@ def _trainer(
 
 
 def _resumed_or_begun(
-    trainer: Trainer, run: Run | None, settings: TrainSettings, callback: Callback | None
+    trainer: Trainer,
+    run: Run | None,
+    checkpoints: JointCheckpoints,
+    settings: TrainSettings,
+    callback: Callback | None,
 ) -> Loop:
-    """Rank 0 restores or initialises its tensors, and the others copy them."""
-    started, ranks = time.monotonic(), trainer.ranks
-    restored = _restore(trainer, run) if run else None
-    if run and restored is None:
-        _begin(trainer, run, settings)
-    stored = ranks.exchange(restored and asdict(restored))[0]
-    for tensor in (*trainer.weights().values(), *trainer.optimiser_state().values()):
-        ranks.broadcast(tensor)
-    progress = Progress(**stored) if stored else Progress(seconds=time.monotonic() - started)
+    started, stored = time.monotonic(), _restore(trainer, checkpoints)
+    if run:
+        run.rewind(stored.step if stored else -1)
+        trainer.inherited = run.inherited if stored else None
+    trainer.ranks.exchange(None)  # no rank writes while rank 0 clears away
+    if stored is None:
+        _begin(trainer, run, checkpoints, settings)
+    progress = stored or Progress(seconds=time.monotonic() - started)
     if settings.steps is not None and settings.steps < progress.step:
         raise UserError(
             f"--steps {settings.steps} is fewer than the {progress.step:,} already taken; choose "
@@ -188,7 +209,9 @@ def _resumed_or_begun(
         )
     progress.stopped &= settings.steps == progress.asked_steps
     progress.finished &= is_done(progress, trainer.plan, settings.steps)
-    loop = Loop(trainer, run, progress, settings.steps, settings.checkpoint_every, callback)
+    loop = Loop(
+        trainer, run, checkpoints, progress, settings.steps, settings.checkpoint_every, callback
+    )
     if not stored:
         loop.begin()
     elif progress.finished:
@@ -198,41 +221,44 @@ def _resumed_or_begun(
     return loop
 
 
-def _restore(trainer: Trainer, run: Run) -> Progress | None:
+def _restore(trainer: Trainer, checkpoints: JointCheckpoints) -> Progress | None:
     """Load the newest whole checkpoint, if there is one."""
-    checkpoints = run.checkpoints
     for step in checkpoints.steps():
         try:
-            progress = checkpoints.progress(step)
-            if progress.kept_step != step:
-                checkpoints.weights(progress.kept_step)
-            load_into(trainer.weights(), checkpoints.weights(step))
-            state = checkpoints.state(step)
+            state, facts = checkpoints.read(state_name(step))
+            if facts["kept_step"] != step:
+                checkpoints.read(weights_name(facts["kept_step"]))
+            load_into(trainer.weights(), checkpoints.read(weights_name(step))[0])
         except Damaged as damaged:
             warn(f"{damaged.path} is missing or damaged; setting that checkpoint aside")
             continue
         load_into(trainer.optimiser_state(), state)
-        trainer.inherited = run.inherited
-        run.rewind(step)
-        return progress
+        return Progress(**facts)
     return None
 
 
-def _begin(trainer: Trainer, run: Run, settings: TrainSettings) -> None:
-    run.rewind(-1)
+def _begin(
+    trainer: Trainer, run: Run | None, checkpoints: JointCheckpoints, settings: TrainSettings
+) -> None:
     if settings.init_from is None:
-        initialise(trainer, run.checkpoints)
+        initialise(trainer, checkpoints)
     else:
-        earlier = Run.open(settings.init_from)
-        trainer.inherited = inherit(earlier.graph, earlier.inherited, trainer.graph)
-        if untrained := earlier.controls().get("untrained"):
-            run.checkpoints.write(
-                UNTRAINED, transferred_weights(earlier, trainer.graph, "train", untrained)
-            )
-        if earlier.plan.decoder == "pair":
-            run.checkpoints.write(RANKER, earlier.ranker())
-        load_into(trainer.weights(), transferred_weights(earlier, trainer.graph, "train"))
-    run.begin(trainer.graph, trainer.inherited)
+        if run:
+            _carry_over(Run.open(settings.init_from), trainer, run)
+        trainer.ranks.exchange(None)
+        load_into(trainer.weights(), checkpoints.read(START)[0])
+    if run:
+        run.begin(trainer.graph, trainer.inherited)
+
+
+def _carry_over(earlier: Run, trainer: Trainer, run: Run) -> None:
+    graph, checkpoints = trainer.graph, run.checkpoints
+    trainer.inherited = inherit(earlier.graph, earlier.inherited, graph)
+    if untrained := earlier.controls().get("untrained"):
+        checkpoints.write(UNTRAINED, transferred_weights(earlier, graph, "train", untrained))
+    if earlier.plan.decoder == "pair":
+        checkpoints.write(RANKER, earlier.ranker())
+    checkpoints.write(START, transferred_weights(earlier, graph, "train"))
 
 
 def _summary(loop: Loop, output: Path) -> dict[str, Any]:

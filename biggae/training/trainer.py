@@ -1,7 +1,10 @@
 """One rank's model, table and optimisers, and the step that updates them."""
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from dataclasses import asdict, replace
 from functools import cached_property
 from itertools import count
 from pathlib import Path
@@ -14,20 +17,24 @@ from torch import Tensor
 from biggae.graph.folder import Graph, Transform, digest
 from biggae.io.spill import allocate
 from biggae.metrics.heldout import HeldOut
+from biggae.nn.autoencoder import AutoEncoder
 from biggae.nn.encoders.custom import EncoderClass
-from biggae.nn.optimisers import Adam, TableOptimiser
+from biggae.nn.optimisers import Adam, RowGradient, TableOptimiser
+from biggae.ops.devices import CPU
 from biggae.ops.features import FeatureStore
 from biggae.ops.memory import large_matrix, tune_process
 from biggae.ops.propagation import WholeGraph
 from biggae.ops.sparse import move
+from biggae.ops.threads import own_threads, thread_count
 from biggae.recipes.plan import Plan
 from biggae.recipes.presets import build_model, recipe_of
 from biggae.sampling.batches import Batch, BatchSource
 from biggae.sampling.blocks import BlockSampler
 from biggae.training.ranks import Ranks
-from biggae.training.validation import Validator
+from biggae.training.table import Table
+from biggae.training.validation import Validation, Validator
 
-CPU = torch.device("cpu")
+BF16_FROM_BATCH = 2048
 T = TypeVar("T")
 
 
@@ -52,70 +59,120 @@ class Trainer:
         features = _input_features(graph, plan, transform or graph.transform, home)
         blocks = BlockSampler(graph.adjacency("train"), sampler, home)
         self.recipe = recipe_of(plan)
-        sampling = self.recipe.sampling(plan)
+        sampling = replace(self.recipe.sampling(plan), in_place=_reads_in_place(plan, graph, ranks))
         self.source = BatchSource(sampling, graph.sides, blocks, features, ranks.rank, ranks.world)
         self.model = build_model(plan, graph, encoder).to(ranks.device)
         self._objective = ranks.data_parallel(self.model, some_unused=encoder is not None)
         self._optimiser = Adam(self.model.trainable(), plan.lr)
-        self.table: Tensor | None = None
+        self.bf16 = multiplies_in_bf16(plan, ranks.device)
+        if features and sampling.in_place:
+            features.hold(torch.bfloat16 if self.bf16 else torch.float32)
+        self.table: Table | None = None
         self._table_optimiser: TableOptimiser | None = None
         if plan.table_width:
-            self.table = large_matrix(graph.num_nodes, plan.table_width, home)
-            self._table_optimiser = self.recipe.table_optimiser(plan, self.table)
+            own, stored = (
+                ranks.share(graph.num_nodes),
+                torch.bfloat16 if plan.half_table else torch.float32,
+            )
+            rows = large_matrix(own.stop - own.start, plan.table_width, home, stored)
+            self.table = Table(rows, graph.num_nodes, ranks)
+            self._table_optimiser = self.recipe.table_optimiser(plan, rows)
+            narrow = all(ranks.exchange(self.bf16))
+            self._wire = torch.bfloat16 if narrow else torch.float32
 
     @cached_property
-    def validator(self) -> Validator | None:
+    def _validator(self) -> Validator | None:
+        """Rank 0's."""
+        if not self.ranks.leads:
+            return None
         held = HeldOut.of(self.graph, "val", self.inherited)
         usable = len(held) and held.negatives.size
         return Validator(self.graph, held, self.source, self.ranks.device) if usable else None
 
+    @cached_property
+    def validation_noise(self) -> float:
+        """In a difference of two qualities; 0 if there is no validation."""
+        return self.ranks.exchange(self._validator.noise if self._validator else 0)[0]
+
+    @property
+    def validates(self) -> bool:
+        return self.validation_noise > 0
+
+    def validate(
+        self, model: AutoEncoder, table: Table | None, untrained_auc: float = 0
+    ) -> Validation:
+        """Rank 0 judges, on sums that every rank makes of its rows."""
+        found, validator, read = None, self._validator, None
+        with table.shared() if table else nullcontext():
+            if table and validator:
+                read = table.product(model.eval().table_entries(validator.seen)[0])
+        if validator:
+            with own_threads(False):
+                found = asdict(validator(model, read, untrained_auc))
+        return Validation(**self.ranks.exchange(found)[0])
+
     def weights(self) -> dict[str, Tensor]:
-        """The live tensors, not copies."""
-        return self.model.weights() | ({} if self.table is None else {"table": self.table})
+        """The live tensors, not copies. Of the table, this rank's rows."""
+        return self.model.weights() | ({"table": self.table.rows} if self.table else {})
 
     def optimiser_state(self) -> dict[str, Tensor]:
-        return self._optimiser.state | (
-            self._table_optimiser.state if self._table_optimiser else {}
-        )
+        of_table = self._table_optimiser.state if self._table_optimiser else {}
+        return self._optimiser.state | of_table
 
-    def batches(self, first_step: int) -> Iterator[tuple[Batch, Batch]]:
-        """Each step's batch, at home and on the device. The host works ahead of a GPU."""
+    def batches(self, first_step: int) -> Generator[tuple[Batch, Batch], None, None]:
+        """Each step's batch, at home and on the device. A spare thread of the host works ahead."""
+        device = self.ranks.device
 
         def load(step: int) -> tuple[Batch, Batch]:
             batch = self.source.batch(step)
-            return batch, batch if self.home == self.ranks.device else move(
-                batch, self.ranks.device
-            )
+            return batch, batch if self.home == device else move(batch, device)
 
-        if self.home == self.ranks.device:
-            yield from map(load, count(first_step))
-        else:
+        if self.home == CPU and (device != CPU or thread_count() > 1):
             yield from prefetched(load, first_step)
+        else:
+            yield from map(load, count(first_step))
 
-    def gradients(
-        self, batch: Batch, on_device: Batch
-    ) -> tuple[Tensor, tuple[Tensor, Tensor] | None]:
-        """This rank's loss, and the table's touched rows with their gradient. Dense gradients are
-        left in the parameters. All gradients are means over the ranks.
+    def gradients(self, batch: Batch, on_device: Batch) -> tuple[Tensor, RowGradient | None]:
+        """This rank's loss, and the gradient of its rows of the table. Dense gradients are left in
+        the parameters. All gradients are means over the ranks.
         """
         device, model, read = self.ranks.device, self.model.train(), None
-        if self.table is not None:
-            read = move(model.read_table(batch.seen, self.table), device).requires_grad_()
-        with torch.autocast(device.type, torch.bfloat16, enabled=self.plan.bf16):
+        if table := self.table and replace(self.table, wire=self._wire):
+            entries, compacted = model.table_entries(batch.seen)
+            sums, order = table.read(entries)
+            read = move(sums, device).requires_grad_()
+        with torch.autocast(device.type, torch.bfloat16, enabled=self.bf16):
             loss = self._objective(on_device, read)
         loss.backward()
-        if read is None:
+        if not table or read is None:
             return loss.detach(), None
-        touched = model.table_gradient(batch.seen, read.grad.to(self.home))
-        return loss.detach(), self.ranks.mean_of_rows(*touched)
+        return loss.detach(), table.gradient(
+            order or compacted or entries.compacted(), read.grad.to(self.home)
+        )
 
     def step(self, batch: Batch, on_device: Batch, step: int) -> Tensor:
         """Take step number `step`, counted from 1. Returns the loss, unread."""
         loss, touched = self.gradients(batch, on_device)
         self._optimiser.step()
         if touched and self._table_optimiser:
-            self._table_optimiser.step(*touched, step)
+            self._table_optimiser.step(touched, step)
         return loss
+
+
+def multiplies_in_bf16(plan: Plan, device: torch.device) -> bool:
+    """By itself only where the processor has the instructions, and the products are large."""
+    if plan.bf16 is not None:
+        return plan.bf16
+    native = device == CPU and getattr(torch.cpu, "_is_avx512_bf16_supported", bool)()
+    return native and plan.encoder is None and plan.batch_size >= BF16_FROM_BATCH
+
+
+def _reads_in_place(plan: Plan, graph: Graph, ranks: Ranks) -> bool:
+    """Whether the innermost block can do without a list of its distinct inputs."""
+    if plan.precompute:  # in a small graph they repeat too often for that to pay
+        entries = plan.batch_size * math.prod(abs(fanout) for fanout in plan.sampled_fanouts)
+        return ranks.device == CPU and min(plan.fanouts) > 0 and entries < graph.num_nodes
+    return ranks.world > 1 and not (plan.feature_width or plan.encoder)
 
 
 def prefetched(load: Callable[[int], T], first: int) -> Iterator[T]:

@@ -65,19 +65,18 @@ class Validator:
 
         first, *inner = source.sampling.fanouts
         fanouts = [-1 if first < 0 else max(first, WIDE_FANOUT), *inner]
-        if len(source.sampler.indices) <= EXACT_TO_SLOTS:
+        if len(source.sampler.a_hat.indices) <= EXACT_TO_SLOTS:
             fanouts = [-1] * len(fanouts)
-        seeds = nodes.distinct.to(source.sampler.indptr.device)
-        self._seen = source.neighbourhood(seeds, fanouts, np.random.default_rng(0))
-        self._on_device, self._device = move(self._seen, device), device
+        seeds = nodes.distinct.to(source.sampler.a_hat.device)
+        self.seen = source.neighbourhood(seeds, fanouts, np.random.default_rng(0))
+        self._on_device, self._device = move(self.seen, device), device
 
     @torch.no_grad()
     def __call__(
-        self, model: AutoEncoder, table: Tensor | None, untrained_auc: float = 0
+        self, model: AutoEncoder, read: Tensor | None, untrained_auc: float = 0
     ) -> Validation:
         """The model's quality under the best blend of its parts, found one number at a time."""
         decoder = model.eval().decoder
-        read = None if table is None else model.read_table(self._seen, table)
         parts = [p.float().cpu() for p in model.parts(self._on_device, move(read, self._device))]
         start = [
             min(options, key=lambda option: abs(option - now))  # float32 has rounded it

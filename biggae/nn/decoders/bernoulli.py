@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from biggae.nn.decoders.base import Decoder
-from biggae.nn.losses import kl_loss, noise_source, reconstruction_loss, reparametrise
+from biggae.nn.losses import noise_source, reconstruction_loss, reparametrised
 from biggae.sampling.batches import Batch
 
 
@@ -18,6 +18,7 @@ class BernoulliDecoder(Decoder):
         (mu,) = means
         if not logstds:
             return reconstruction_loss(mu, batch, self.sizes, 2 * self.edges)
-        z = reparametrise(mu, logstds[0], noise_source(batch, mu.device))
-        kl = kl_loss(mu, logstds[0], batch, self.sizes)
+        z, kl, mu = reparametrised(
+            mu, logstds[0], batch, self.sizes, noise_source(batch, mu.device)
+        )
         return reconstruction_loss(z, batch, self.sizes, 2 * self.edges, mu) + kl

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from biggae.nn.decoders.base import Decoder
 from biggae.nn.decoders.popularity import Popularity
-from biggae.nn.losses import kl_loss, noise_source, reparametrise, softmax_loss
+from biggae.nn.losses import noise_source, reparametrised, softmax_loss
 from biggae.ops.kernels import unit
 from biggae.sampling.batches import Batch
 
@@ -49,8 +49,9 @@ class CosineDecoder(Decoder):
         for index, z in enumerate(means):
             if logstds:
                 mu = z * math.sqrt(z.shape[1])  # as long as a draw from the prior
-                losses.append(kl_loss(mu, logstds[index], batch, self.sizes))
-                z = unit(reparametrise(mu, logstds[index], noise))
+                drawn, kl, _ = reparametrised(mu, logstds[index], batch, self.sizes, noise)
+                z = unit(drawn)
+                losses.append(kl)
             losses.append(softmax_loss(z, prior, batch, self._loss_temperatures[index]))
         return torch.stack(losses).sum()
 

@@ -1,6 +1,6 @@
 """`--decoder pair`: the embeddings and the paths propose links, and a small network ranks them."""
 
-from copy import copy
+from copy import copy, deepcopy
 from functools import cached_property
 from typing import NamedTuple
 
@@ -11,9 +11,10 @@ from torch import Tensor, nn
 from biggae.graph.adjacency import Adjacency
 from biggae.graph.folder import Side
 from biggae.io.spill import chunks
-from biggae.ops.compiled import compiled, in_threads
+from biggae.ops.compiled import compiled, compiles
 from biggae.ops.paths import PER_END, WIDTH, Ends, Paths
 from biggae.ops.search import InnerProduct, Known, Searchable, Top, Visitors
+from biggae.ops.threads import in_threads
 from biggae.ops.walks import END, read_only
 from biggae.ops.words import COSINES, Words
 
@@ -76,6 +77,12 @@ class PairDecoder(Searchable):
         self._visitors: Evidence | None = None
         self._popularity, self._all_ranked_to = 1.0, ALL_RANKED_TO
 
+    def on(self, device: torch.device) -> "PairDecoder":
+        """Paths are always counted on the host."""
+        moved = copy(self)
+        moved.retriever, moved.ranker = self.retriever.on(device), deepcopy(self.ranker).to(device)
+        return moved
+
     def exhaustive(self) -> "PairDecoder":
         whole = copy(self)
         whole._all_ranked_to = len(self.parts)
@@ -126,8 +133,11 @@ class PairDecoder(Searchable):
     def pairs(self, src: np.ndarray, dst: np.ndarray) -> np.ndarray:
         scores = np.empty(len(src), np.float32)
         for part in chunks(len(src), PAIRS_AT_ONCE):
-            features = self.features(src[part], dst[part]).split(4096)  # which stay in the cache
-            scores[part] = torch.cat([self.ranker(self.ranker.standardised(f)) for f in features])
+            features = self.features(src[part], dst[part]).to(self.ranker.scale.device)
+            tiles = features.split(4096 if compiles(features) else PAIRS_AT_ONCE)  # for the cache
+            scores[part] = torch.cat(
+                [self.ranker(self.ranker.standardised(f)) for f in tiles]
+            ).cpu()
         if self._popularity != 1:
             term = self._degree_term[dst] + (0 if self._visitors else self._degree_term[src])
             scores += (self._popularity - 1) * term

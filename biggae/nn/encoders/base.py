@@ -6,8 +6,10 @@ from typing import Protocol
 import torch
 from torch import Tensor, nn
 
+from biggae.ops.a_hat import Bags, Messages
 from biggae.ops.features import FeatureRows, FeatureStore
-from biggae.ops.propagation import Messages
+from biggae.ops.kernels import dense_product
+from biggae.ops.sparse import Csr
 
 INITIAL_LOGSTD = -2.0
 
@@ -17,8 +19,14 @@ State = dict[str, Tensor]  # what passes from layer to layer: matrices with a ro
 class Hop(Protocol):
     """The edges from one layer's input nodes to its output nodes: a `Block` or a `Span`."""
 
-    def aggregate(self, h: Tensor) -> Tensor:
-        """The outputs' rows of Âh."""
+    @property
+    def entries(self) -> Csr: ...
+
+    @property
+    def bags(self) -> Bags | None: ...
+
+    def aggregate(self, h: Tensor, plus: Tensor | None = None) -> Tensor:
+        """The outputs' rows of Âh + plus. Where edges have kinds, a row for each bag."""
 
     def own(self, h: Tensor) -> Tensor:
         """The outputs' rows of h."""
@@ -36,6 +44,7 @@ class Encoder(nn.Module, ABC):
     depth: int
     table_layer: int | None = None
     own_weight = 0.0  # outside training, that layer is handed ÂT + own_weight·T
+    trained_own_weight = 0.0  # and in training
     precomputed = False  # whether `inputs` takes ÂX in place of X
 
     def fit(self, x: FeatureStore) -> None:
@@ -72,4 +81,4 @@ class LogStdHeads(nn.ParameterList):
 
     def of(self, means: list[Tensor]) -> list[Tensor]:
         pairs = zip(means, self, strict=False)
-        return [(mu @ head[:-1]).float() + head[-1] + INITIAL_LOGSTD for mu, head in pairs]
+        return [dense_product(mu, head[:-1]) + head[-1] + INITIAL_LOGSTD for mu, head in pairs]

@@ -20,7 +20,7 @@ from biggae.graph.adjacency import Adjacency
 from biggae.nn.encoders.base import Encoder, Hop, LogStdHeads, State
 from biggae.ops.features import FeatureRows
 from biggae.ops.kernels import project, unit
-from biggae.ops.propagation import Span, WholeGraph
+from biggae.ops.propagation import WholeGraph
 from biggae.ops.sparse import take
 from biggae.sampling.dgl_blocks import to_dgl
 from biggae.sampling.neighbours import import_dgl
@@ -119,6 +119,6 @@ def tried_depth(kind: EncoderClass, in_dim: int, out_dim: int) -> int:
     edge = WholeGraph(Adjacency(np.arange(3), np.array([1, 0]), np.ones(2, np.float32)))
     h = {"h": torch.ones(2, in_dim)}
     for index in range(encoder.depth):
-        h = encoder.layer(index, Span(edge, slice(0, 2)), h, None)
+        h = encoder.layer(index, edge.span(slice(0, 2)), h, None)
     encoder.means(h)
     return encoder.depth

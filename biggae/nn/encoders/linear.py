@@ -41,7 +41,7 @@ class FeatureMap(nn.Module):
         if self.bias is None:
             return unit(project(x, self.weight))
         assert isinstance(x, Tensor)
-        return unit(torch.addmm(self.bias, x - self.centre, self.weight / self.spread))
+        return unit(project(x - self.centre, self.weight / self.spread) + self.bias)
 
 
 class LinearEncoder(Encoder):
@@ -71,7 +71,7 @@ class LinearEncoder(Encoder):
         out = {}
         if self.features:  # Horner's rule: h + Â(h + Â(h + …))
             out["mapped"] = hop.own(h["mapped"])
-            out["features"] = hop.aggregate(h.get("features", h["mapped"])).add_(out["mapped"])
+            out["features"] = hop.aggregate(h.get("features", h["mapped"]), out["mapped"])
         if table is not None:
             out["table"] = table
         elif "table" in h:

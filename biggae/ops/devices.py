@@ -1,0 +1,36 @@
+"""From --device to a device."""
+
+import os
+
+import torch
+
+from biggae.errors import UserError
+
+CPU = torch.device("cpu")
+
+
+def choose_device(name: str) -> torch.device:
+    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    index = int(name.partition(":")[2] or os.environ.get("LOCAL_RANK", "0"))
+    if index >= torch.cuda.device_count():
+        raise UserError(
+            f"--device {name} needs GPU {index}, and torch sees {torch.cuda.device_count()} GPUs; "
+            "run one rank per GPU, or give --device cpu"
+        )
+    if ":" in name and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > 1:
+        raise UserError(f"--device {name} would put every rank on one GPU; give --device cuda")
+    return torch.device("cuda", index)
+
+
+def fitting_device(name: str, needed_bytes: int) -> torch.device:
+    """For work that the host can always do instead."""
+    device = choose_device(name)
+    if device == CPU or needed_bytes < 0.8 * (free := torch.cuda.mem_get_info(device)[0]):
+        return device
+    if name == "auto":
+        return CPU
+    raise UserError(
+        f"this needs about {needed_bytes / 2**30:.1f} GiB, and --device {name} has "
+        f"{free / 2**30:.1f} GiB free; give --device cpu"
+    )

@@ -1,0 +1,112 @@
+"""The table, with each row on one rank.
+
+A rank asks for a sparse matrix's product with the table. Each owner gets the entries of its rows,
+and returns their sums; the gradient goes back the same way. Sums are far fewer than rows.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from biggae.nn.optimisers import RowGradient
+from biggae.ops.sparse import Compacted, Csr, Groups, fetch, offsets_of, take
+from biggae.training.ranks import Ranks
+
+
+class Order(NamedTuple):
+    """One product's traffic, as this rank sees it."""
+
+    rows: Tensor  # of the product, for each sum that it asked for
+    asked: list[int]  # how many sums, by owner
+    served: Csr  # a row for each sum that it makes
+    made: list[int]  # how many of those, by asker
+    finished: bool  # whether no rank wants more
+
+
+@dataclass(frozen=True)
+class Table:
+    rows: Tensor  # this rank's
+    num_nodes: int
+    ranks: Ranks
+    wire: torch.dtype = torch.float32  # what sums and gradients travel as
+
+    @property
+    def own(self) -> slice:
+        return self.ranks.share(self.num_nodes)
+
+    def read(self, entries: Csr) -> tuple[Tensor, Order | None]:
+        """`entries @ table`. All ranks read together, or wait at the end of `shared`."""
+        if self.ranks.world == 1:
+            return entries @ self.rows, None
+        order = self._order(entries)
+        return Csr.selecting(order.rows).transposed(entries.height) @ self._serve(order), order
+
+    def product(self, entries: Csr) -> Tensor:
+        return self.read(entries)[0]
+
+    def exact_product(self, entries: Csr) -> Tensor:
+        """With the bytes of one process, since the rows themselves travel."""
+        compact = entries.compacted()
+        return compact.matrix @ self.product(Csr.selecting(compact.used))
+
+    def gradient(self, read: Compacted | Order, grad: Tensor) -> RowGradient:
+        """Of this rank's rows, as the mean over the ranks. `grad` is that of the product."""
+        if isinstance(read, Compacted):
+            return RowGradient(read.used, read.transposed, grad)
+        grads = self.ranks.all_to_all(fetch(grad, read.rows, self.wire), read.asked, read.made)
+        compact = replace(read.served, values=read.served.values / self.ranks.world).compacted()
+        return RowGradient(compact.used, compact.transposed, grads)
+
+    @contextmanager
+    def shared(self) -> Iterator[None]:
+        """Within this, each rank reads as often as it likes."""
+        yield
+        none = Csr.selecting(torch.arange(0, device=self.rows.device))
+        while self.ranks.world > 1 and not (order := self._order(none, True)).finished:
+            self._serve(order)
+
+    def _serve(self, order: Order) -> Tensor:
+        sums = self.rows.new_empty(order.served.height, self.rows.shape[1], dtype=self.wire)
+        return self.ranks.all_to_all(order.served.times(self.rows, sums), order.made, order.asked)
+
+    def _order(self, entries: Csr, finished: bool = False) -> Order:
+        ranks, each, device = self.ranks, [1] * self.ranks.world, self.rows.device
+        owners = ((entries.columns + 1) * ranks.world - 1) // self.num_nodes
+        by_owner = Groups.of(owners).order
+        sums = take(owners * entries.height + entries.entry_rows, by_owner)
+        sums, lengths = sums.unique_consecutive(return_counts=True)
+        firsts = torch.searchsorted(
+            sums, torch.arange(ranks.world + 1, device=device) * entries.height
+        )
+        counts = [firsts.diff(), take(offsets_of(lengths), firsts).diff()]
+        sent = torch.stack([*counts, torch.full_like(counts[0], finished)], dim=1)
+        asked, posted, _ = sent.T.tolist()
+        made, received, done = ranks.all_to_all(sent, each, each).T.tolist()
+        # One message per owner: its sums' lengths, then their columns, then their values.
+        fields = (
+            lengths.int(),
+            take(entries.columns, by_owner).int(),
+            take(entries.values, by_owner).view(torch.int32),
+        )
+        split = (
+            field.split(sizes) for field, sizes in zip(fields, (asked, posted, posted), strict=True)
+        )
+        sizes = [
+            [a + 2 * b for a, b in zip(*pair, strict=True)]
+            for pair in ((asked, posted), (made, received))
+        ]
+        mail = ranks.all_to_all(
+            torch.cat([part for own in zip(*split, strict=True) for part in own]), *sizes
+        )
+        parts = mail.split(
+            [size for a, b in zip(made, received, strict=True) for size in (a, b, b)]
+        )
+        lengths, columns, values = (torch.cat(parts[field::3]) for field in range(3))
+        served = Csr(
+            offsets_of(lengths), columns.long() - self.own.start, values.view(torch.float32)
+        )
+        return Order(sums % max(1, entries.height), asked, served, made, all(done))
