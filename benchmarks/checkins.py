@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-import torch
 from scipy.sparse import csr_matrix
 
 from benchmarks.harness import Row, data_folder
@@ -40,13 +39,26 @@ def judged(lists: np.ndarray, wanted: csr_matrix) -> Row:
     }
 
 
-def fitted_als(train: csr_matrix, seed: int) -> Any:
+def fitted_als(train: csr_matrix, seed: int, threads: int, iterations: int = 15) -> Any:
     from implicit.cpu.als import AlternatingLeastSquares
     from threadpoolctl import threadpool_limits
 
     with threadpool_limits(1, "blas"):  # as implicit asks
         model = AlternatingLeastSquares(
-            128, regularization=10, alpha=60, num_threads=torch.get_num_threads(), random_state=seed
+            128,
+            regularization=10,
+            alpha=60,
+            num_threads=threads,
+            iterations=iterations,
+            random_state=seed,
         )
         model.fit(train, show_progress=False)
     return model
+
+
+def write_als(output: str, iterations: int) -> None:
+    """Users and then places, on all cores."""
+    model = fitted_als(matrix_of("train"), 0, 0, iterations)
+    z = np.vstack([model.user_factors, model.item_factors])
+    table = pa.table({"embedding": pa.FixedSizeListArray.from_arrays(z.ravel(), z.shape[1])})
+    pq.write_table(table, output, compression="none", use_dictionary=False)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 import subprocess
 import sys
 import tempfile
@@ -26,6 +27,17 @@ def torchrun(options: str, *arguments: Any) -> list[str]:
     return [sys.executable, *launcher.split(), *map(str, arguments)]
 
 
+def two_agents(ranks_each: int, *arguments: Any) -> list[list[str]]:
+    """Two machines' commands, on loopback."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        endpoint = f"127.0.0.1:{probe.getsockname()[1]}"
+    options = (
+        f"--nnodes 2 --nproc-per-node {ranks_each} --rdzv-backend c10d --rdzv-endpoint {endpoint}"
+    )
+    return [torchrun(options, *arguments)] * 2
+
+
 def watched(command: list[str]) -> Row:
     """Run a command with --json. Memory is that of its largest process, read every 50 ms."""
     peaks = {"VmHWM": 0, "RssAnon": 0}
@@ -46,4 +58,4 @@ def watched(command: list[str]) -> Row:
             raise subprocess.CalledProcessError(process.returncode, command)
         output.seek(0)
         memory = {"peak_gib": peaks["VmHWM"] / 2**20, "own_gib": peaks["RssAnon"] / 2**20}
-        return {"seconds": seconds, **memory, "result": json.load(output)}
+        return {"seconds": seconds, **memory, "result": json.loads(output.read() or "null")}

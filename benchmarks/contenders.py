@@ -5,6 +5,7 @@ import os
 import shutil
 import tempfile
 import time
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -27,8 +28,10 @@ CLASSES = {
     "dense reference": "benchmarks.contenders:Dense",
     "biggae VGAE": "benchmarks.contenders:BiggaeVgae",
     "biggae VGAE, single edges": "benchmarks.contenders:BiggaeSingleEdges",
+    "biggae VGAE, single edges, float32": "benchmarks.contenders:BiggaeFloat32",
     "biggae table": "benchmarks.contenders:BiggaeTable",
     "biggae default": "benchmarks.contenders:Biggae",
+    "biggae default, 128 wide": "benchmarks.contenders:BiggaeWide",
 }
 
 
@@ -40,6 +43,7 @@ class Biggae:
         self, graph: Path, nodes: Path | None, batch_size: int | None, seed: int = 0
     ) -> None:
         from biggae.config import TrainSettings
+        from biggae.ops.threads import own_threads
         from biggae.recipes.plan import Shape
         from biggae.recipes.presets import resolve
         from biggae.training.ranks import join_ranks
@@ -52,13 +56,15 @@ class Biggae:
         plan = replace(resolve(asked, Shape.of(opened, opened.transform)), **self.changes)
         with join_ranks(os.environ.get("BIGGAE_DEVICE", "cpu")) as ranks:
             home = place(Needs.of(plan, opened), ranks.device, "auto")
-            self.trainer = Trainer(opened, plan, ranks, home=home)
+            self.trainer = Trainer(opened, plan, ranks, home=home, sampler=asked.sampler)
         initialise(self.trainer)
         self.batch_size, self.negatives = (
             plan.batch_size * ranks.world,
             f"pools of {plan.negatives}",
         )
         self.batches, self.steps = self.trainer.batches(0), 0
+        self._threads = ExitStack()
+        self._threads.enter_context(own_threads())  # as the loop does, here until the process ends
 
     def step(self) -> None:
         self.steps += 1
@@ -90,11 +96,20 @@ class BiggaeSingleEdges(BiggaeVgae):
     changes = {"run_length": 1}  # noqa: RUF012  (as the peers draw them)
 
 
+class BiggaeFloat32(BiggaeSingleEdges):
+    settings = VGAE | {"bf16": False}  # as the peers multiply
+
+
 class BiggaeTable(Biggae):
     """The model of `peers/plain_torch.py`: a table of 64 and the degree, and uniform negatives."""
 
     settings = {"dim": 65, "fanout": str(FANOUT)}  # noqa: RUF012
     changes = {"smoothing": 0, "hub_negatives": 0, "own_weight": 0, "table_lr": 0.4}  # noqa: RUF012
+
+
+class BiggaeWide(Biggae):
+    settings = {"dim": 128}  # noqa: RUF012
+    changes = {"smoothing": 0}  # noqa: RUF012
 
 
 class Dense:
@@ -207,7 +222,7 @@ def stages(name: str, graph: str, batch_size: int) -> Row:
     contender = _imported(name, allocator=True)(Path(graph), None, batch_size)
     trainer, totals = (
         contender.trainer,
-        dict.fromkeys(["sample", "blocks", "features", "model", "update"], 0.0),
+        dict.fromkeys(["sample", "blocks", "model", "update"], 0.0),
     )
 
     def timed(owner: Any, method: str, stage: str) -> None:
@@ -221,43 +236,42 @@ def stages(name: str, graph: str, batch_size: int) -> Row:
 
         setattr(owner, method, call)
 
-    for _ in range(10):
+    for _ in range(30):
         contender.step()
     timed(trainer.source.sampler, "picker", "sample")
     timed(trainer.source, "batch", "blocks")
     timed(trainer, "gradients", "model")
     timed(trainer, "step", "update")
-    if trainer.source.features:
-        timed(trainer.source.features, "rows", "features")
     for _ in range(100):
         contender.step()
-    totals["blocks"] -= totals["sample"] + totals["features"]
+    totals["blocks"] -= totals["sample"]
     totals["update"] -= totals["model"]
     found = {stage: 10 * total for stage, total in totals.items()}
 
     with torch.profiler.profile(with_flops=True) as profile:
         contender.step()
     flops = sum(event.flops for event in profile.key_averages() if event.key == "aten::mm")
-    rows = len(next(contender.batches)[0].seen.blocks[-1].input_nodes) * (
-        1 if trainer.table is None else 3
+    rows = len(next(contender.batches)[0].seen.blocks[-1].entries.columns.unique())
+    matrix = trainer.table.rows if trainer.table else trainer.source.features.matrix
+    rows *= 3 if trainer.table else 1  # a table's are read, and then read and written
+    peak_flops, peak_rows = _machine_limits(
+        matrix, torch.bfloat16 if trainer.bf16 else torch.float32
     )
-    peak_flops, peak_rows = _machine_limits()
     limit = 1000 * (flops / peak_flops + rows / peak_rows)
     return found | {"limit": limit, "gflops": peak_flops / 1e9, "million_rows": peak_rows / 1e6}
 
 
-def _machine_limits() -> tuple[float, float]:
-    """Floating-point operations, and random rows of 256 bytes, a second."""
-    from biggae.ops.memory import large_matrix
-    from biggae.ops.sparse import fetch
+def _machine_limits(matrix: Tensor, dtype: torch.dtype) -> tuple[float, float]:
+    """Operations in the step's own precision, and random rows of its own matrix, a second."""
+    from biggae.ops.sparse import Csr
 
-    square, table = torch.randn(1024, 1024), large_matrix(2_000_000, 64).fill_(1)
-    products, reads = [], []
-    for rows in torch.randint(len(table), (20, 50_000)):
+    square, products, reads = torch.randn(1024, 1024).to(dtype), [], []
+    for rows in torch.randint(len(matrix), (20, 50_000)):
+        sums = Csr(torch.arange(0, len(rows) + 1, 50), rows, torch.ones(len(rows)))
         started = _now()
         square @ square
         between = _now()
-        fetch(table, rows)
+        sums @ matrix
         products.append(between - started)
         reads.append(_now() - between)
     return 2 * 1024**3 / min(products), 50_000 / min(reads)

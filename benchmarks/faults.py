@@ -1,11 +1,9 @@
-"""Jobs that are killed, and jobs on two machines."""
+"""Jobs that are killed."""
 
 import os
 import shutil
-import socket
 import subprocess
 import time
-from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -15,7 +13,7 @@ import psutil
 
 import biggae
 from benchmarks.commands import LOOPBACK, alone, torchrun
-from benchmarks.harness import ROOT, WORK, Results, Row, markdown_table, run_parts, split_of
+from benchmarks.harness import ROOT, WORK, Results, Row, markdown_table, run_parts
 from biggae.runs.checkpoints import Checkpoints
 
 RESULTS = Results("faults")
@@ -172,40 +170,5 @@ def kills() -> str:
     return markdown_table(["killed in", "ranks", "threads", "kills", "same bytes"], lines)
 
 
-def _one_process(*arguments: Path | str) -> list[list[str]]:
-    return [alone("train", *arguments)]
-
-
-def _two_machines(*arguments: Path | str) -> list[list[str]]:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    options = f"--nnodes 2 --nproc-per-node 1 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:{port}"
-    return [torchrun(options, "jobs/train_ddp.py", *arguments)] * 2
-
-
-def machines() -> str:
-    """Test AUC / Recall@10 of one process, and of two torchrun agents on loopback."""
-
-    def measure(dataset: str, commands: Callable[..., list[list[str]]]) -> Row:
-        with TemporaryDirectory(dir=WORK) as run:
-            started = time.perf_counter()
-            for process in list(map(_launch, commands(split_of(dataset, 0), "-o", run))):
-                errors = process.communicate()[1]
-                assert process.returncode == 0, errors
-            seconds, found = time.perf_counter() - started, biggae.evaluate(run)["test"]
-            return {"auc": found["auc"], "recall": found["recall@10_all"], "seconds": seconds}
-
-    ways = {"one process": _one_process, "two agents": _two_machines}
-    lines = []
-    for dataset in ("pubmed", "facebook-pages"):
-        key: Row = {"part": "machines", "dataset": dataset}
-        rows = [RESULTS.once(partial(measure, dataset, ways[way]), **key, way=way) for way in ways]
-        lines.append(
-            [dataset, *("{auc:.3f} / {recall:.3f}, {seconds:.0f} s".format(**row) for row in rows)]
-        )
-    return markdown_table(["", *ways], lines)
-
-
 if __name__ == "__main__":
-    run_parts(__doc__, RESULTS, kills, machines)
+    run_parts(__doc__, RESULTS, kills)

@@ -21,6 +21,13 @@ PEERS = {"pycleora": "cleora", "torchbiggraph": "biggraph"}  # package: module i
 ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(256 << 20), "MALLOC_TRIM_THRESHOLD_": str(512 << 20)}
 
 
+def training_file(graph: Graph) -> Path:
+    ends = [graph.ids(graph.sides[0]).take(nodes) for nodes in graph.pairs("train")]
+    options = pyarrow.csv.WriteOptions(include_header=False, delimiter=" ")
+    pyarrow.csv.write_csv(pa.table(ends, ["src", "dst"]), WORK / "train.txt", options)
+    return WORK / "train.txt"
+
+
 def whole_job(dataset: str, split: int, tool: str, **flags: Any) -> Row:
     """Time one tool in a process of its own, start-up included, and judge it."""
     graph, output = Graph.open(split_of(dataset, split)), WORK / "embeddings.parquet"
@@ -29,10 +36,7 @@ def whole_job(dataset: str, split: int, tool: str, **flags: Any) -> Row:
         output.unlink(missing_ok=True)
         arguments: Row
         if tool in PEERS:
-            ends = [graph.ids(graph.sides[0]).take(nodes) for nodes in graph.pairs("train")]
-            edges = WORK / "train.txt"
-            options = pyarrow.csv.WriteOptions(include_header=False, delimiter=" ")
-            pyarrow.csv.write_csv(pa.table(ends, ["src", "dst"]), edges, options)
+            edges = training_file(graph)
             job, env, arguments = "run_peer", ALLOCATOR, {"peer": tool}
         else:
             edges = data_files(dataset)[0]

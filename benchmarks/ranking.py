@@ -96,7 +96,9 @@ def checkins() -> str:
             lists = scorer.top(users, places, model.known.neighbours, protocol.K).nodes - places[0]
             found[name] = protocol.judged(lists, test) | {"seconds": time.perf_counter() - started}
         started = time.perf_counter()
-        lists = protocol.fitted_als(train, seed).recommend(users, train, protocol.K)[0]
+        lists = protocol.fitted_als(train, seed, torch.get_num_threads()).recommend(
+            users, train, protocol.K
+        )[0]
         return found | {
             "ALS": protocol.judged(lists, test) | {"seconds": time.perf_counter() - started}
         }

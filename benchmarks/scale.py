@@ -1,17 +1,20 @@
-"""Time and memory of whole commands on large graphs. It needs about 20 GB of disk."""
+"""Time and memory of whole commands on large graphs. `huge` needs 60 GB of disk, the rest 20."""
 
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import numpy as np
+import psutil
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet as pq
 
 import biggae
-from benchmarks.commands import alone, torchrun, watched
+from benchmarks.commands import alone, torchrun, two_agents, watched
 from benchmarks.harness import WORK, Results, Row, data_files, markdown_table, run_parts
 from benchmarks.runs import graph_of
 from biggae.io.spill import chunks
@@ -147,5 +150,75 @@ def hubs() -> str:
     return markdown_table(["", *COST], [[title, *_cost(row)] for title, row in commands.items()])
 
 
+def shards() -> str:
+    """4M nodes with a table 128 wide, which is 1.9 GiB. Four ranks are two agents on loopback."""
+    folder = WORK / "shards"
+
+    def job(world: int, *arguments: Any) -> Row:
+        several = [torchrun(f"--standalone --nproc-per-node {world}", *arguments)]
+        commands = two_agents(2, *arguments) if world == 4 else several
+        sent = psutil.net_io_counters(pernic=True)["lo"].bytes_sent
+        with ThreadPoolExecutor() as pool:
+            rows = list(pool.map(watched, commands))
+        sent = psutil.net_io_counters(pernic=True)["lo"].bytes_sent - sent
+        return {name: max(row[name] for row in rows) for name in ("seconds", "own_gib")} | {
+            "sent": sent
+        }
+
+    def measure(world: int) -> Row:
+        if not (folder / "graph").exists():
+            biggae.dataset("synthetic", folder, nodes=4_000_000, edges=41_000_000, features=0)
+            biggae.prepare(folder / "edges.parquet", folder / "graph")
+        with TemporaryDirectory(dir=folder) as run:
+            train = "jobs/train_ddp.py", folder / "graph", "-o", f"{run}/run", "--dim=129"
+            # No validation falls between these steps, so the second job's traffic is the steps' own.
+            found = {
+                "train": job(world, *train, "--steps=62"),
+                "more": job(world, *train, "--steps=82"),
+            }
+            return found | {
+                "embed": job(world, "jobs/embed_ddp.py", f"{run}/run", "-o", f"{run}/z")
+            }
+
+    lines = []
+    for world in (1, 2, 4):
+        row = RESULTS.once(partial(measure, world), part="shards", world=world)
+        peaks = max(row[job]["own_gib"] for job in ("train", "more")), row["embed"]["own_gib"]
+        traffic = f"{row['more']['sent'] / 20 / world / 2**20:.1f}"
+        lines.append(
+            [world, f"{4e6 * 512 / world / 2**30:.2f}", *(f"{peak:.2f}" for peak in peaks), traffic]
+        )
+    return markdown_table(
+        ["ranks", "table's share, GiB", "train", "embed", "MiB sent per rank and step"], lines
+    )
+
+
+def huge() -> str:
+    """30M nodes and 300M edges without features: prepare, 2,000 steps and embed."""
+
+    def measure() -> Row:
+        with TemporaryDirectory(dir=WORK) as name:
+            folder = Path(name)
+            edges, graph, run = folder / "edges.parquet", folder / "graph", folder / "run"
+            biggae.dataset("synthetic", folder, nodes=30_000_000, edges=306_000_000, features=0)
+            found = {"prepare": watched(alone("prepare", edges, "-o", graph))}
+            edges.unlink()
+            found["train"] = watched(
+                alone("train", graph, "-o", run, "--steps=2000", "--half-table")
+            )
+            found["embed"] = watched(alone("embed", run, "-o", folder / "z.parquet"))
+            return found | {"metrics": Run.open(run).metrics()}
+
+    row = RESULTS.once(measure, part="huge")
+    first, last = row["metrics"][0], row["metrics"][-1]
+    lines = [[stage, *_cost(row[stage])] for stage in ("prepare", "train", "embed")]
+    return markdown_table(["", *COST], lines) + (
+        f"\n{row['prepare']['result']['edges']:,} edges, {row['embed']['result']['rows']:,} rows. "
+        f"The table's start took {first['seconds']:.0f} s, and the steps "
+        f"{last['seconds'] - first['seconds']:.0f} s. Validation AUC went from "
+        f"{first['val_auc']:.3f} to {last['val_auc']:.3f}.\n"
+    )
+
+
 if __name__ == "__main__":
-    run_parts(__doc__, RESULTS, sizes, strings, road, hubs)
+    run_parts(__doc__, RESULTS, sizes, strings, road, hubs, shards, huge)

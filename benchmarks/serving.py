@@ -9,6 +9,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import numpy as np
+import torch
 from scipy.sparse import csr_matrix
 
 import biggae
@@ -89,7 +90,7 @@ def visitors() -> str:
             "most popular": np.array(
                 [popular[~np.isin(popular, own.indices)][:K] for own in given]
             ),
-            "ALS, recalculated user": fitted_als(others, 0).recommend(
+            "ALS, recalculated user": fitted_als(others, 0, torch.get_num_threads()).recommend(
                 np.arange(VISITORS), given, K, recalculate_user=True
             )[0],
             "`--history`": lists_of(model.recommend(history=history, top=K)),
@@ -116,7 +117,7 @@ def coverage() -> str:
             str(x): judged(lists_of(model.recommend(top=K, popularity=x)), test)
             for x in POPULARITIES
         }
-        als = fitted_als(train, 0).recommend(np.arange(USERS), train, K)[0]
+        als = fitted_als(train, 0, torch.get_num_threads()).recommend(np.arange(USERS), train, K)[0]
         return {"lists": found | {"ALS": judged(als, test)}}
 
     found = RESULTS.once(measure, part="coverage")["lists"]

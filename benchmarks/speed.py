@@ -111,7 +111,8 @@ def _race(
 
 def throughput() -> str:
     """The same VGAE on 1M nodes."""
-    entrants = [("biggae VGAE, single edges", True), ("biggae VGAE", True)]
+    ways = "", ", single edges", ", single edges, float32"
+    entrants = [(f"biggae VGAE{way}", True) for way in ways]
     if os.environ.get("BIGGAE_DEVICE", "cpu") != "cpu":
         note = "\nThe peers are written for the CPU, so none is raced against a GPU.\n"
         return _race("throughput", *_million(), entrants, BATCH_SIZE) + note
@@ -180,12 +181,10 @@ def _curves(dataset: str, seconds: float, names: list[str]) -> dict[str, list[np
     return curves
 
 
-def pipelines() -> str:
-    """From gowalla's edge file to parquet."""
-    peers, missing = _present(list(PEERS))
-    tools: dict[str, dict[str, Any]] = {name: {} for name in peers}
-    tools["biggae"] = {"dim": WIDTH}
-    tools["biggae --steps 0, which is untrained"] = {"dim": WIDTH, "steps": 0}
+def biggraph() -> str:
+    """From gowalla's edge file to parquet, beside PyTorch-BigGraph."""
+    peers, missing = _present(["torchbiggraph"])
+    tools: dict[str, dict[str, Any]] = {name: {} for name in peers} | {"biggae": {"dim": WIDTH}}
     lines = []
     for tool, flags in tools.items():
         row = whole_job("gowalla", 0, tool, **flags)
@@ -235,34 +234,38 @@ def ranks() -> str:
 
 
 def stages() -> str:
-    """Where a step of 4,096 edges goes, in milliseconds."""
+    """Where a step goes, in milliseconds. Give it one thread."""
     lines = []
-    for name, graph in (("biggae VGAE", _million()[0]), ("biggae table", split_of("gowalla", 0))):
+    for name, graph, size in (
+        ("biggae VGAE", _million()[0], BATCH_SIZE),
+        ("biggae default, 128 wide", split_of("gowalla", 0), 4096),
+    ):
         row = RESULTS.once(
-            partial(_call, "stages", name, graph=graph, batch_size=4096), part="stages", name=name
+            partial(_call, "stages", name, graph=graph, batch_size=size), part="stages", name=name
         )
-        times = [row[stage] for stage in ("sample", "blocks", "features", "model", "update")]
+        times = [row[stage] for stage in ("sample", "blocks", "model", "update")]
+        limit = (
+            f"{row['limit']:.1f} ({row['gflops']:.0f} GFLOP/s, {row['million_rows']:.0f}M rows/s)"
+        )
         lines.append(
             [
                 name,
-                *(f"{t:.1f} ({t / sum(times):.0%})" for t in times),
-                f"{sum(times):.1f}",
-                f"{row['limit']:.1f}",
+                *(f"{t:.1f}" for t in (*times, sum(times))),
+                limit,
+                f"{sum(times) / row['limit']:.1f}×",
             ]
         )
-    header = [
-        "",
+    header = (
         "DGL sampling",
         "blocks",
-        "feature rows",
         "forward, backward",
         "update",
         "step",
         "limit",
-    ]
-    limits = f"\nLimits: {row['gflops']:.0f} GFLOP/s, {row['million_rows']:.0f}M random rows/s.\n"
-    return markdown_table(header, lines) + limits
+        "step ÷ limit",
+    )
+    return markdown_table(["", *header], lines)
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, RESULTS, throughput, table, learning, pipelines, inference, ranks, stages)
+    run_parts(__doc__, RESULTS, throughput, table, learning, biggraph, inference, ranks, stages)

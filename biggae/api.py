@@ -192,21 +192,24 @@ def fit(
     """Go from an edge list to embeddings: prepare, train, embed and evaluate."""
     settings = _over_config(config, settings)
     stages: dict[type[Settings], dict[str, Any]] = {
-        kind: {name: settings[name] for name in kind.declared() & settings.keys() - NOT_IN_FIT}
+        kind: {
+            name: settings[name]
+            for name in kind.declared() & settings.keys() - NOT_IN_FIT - {"relation"}
+        }
         for kind in (TrainSettings, EmbedSettings, EvaluateSettings)
     }
+    # --relation is the column here, so it is left to `prepare`.
     later = {name for chosen in stages.values() for name in chosen}
     # Every stage's mistakes are found before the first replaces anything.
     preparing = PrepareSettings.build({name: settings[name] for name in settings.keys() - later})
     training = TrainSettings.build(stages[TrainSettings])
     embedding = EmbedSettings.build(stages[EmbedSettings])
     EvaluateSettings.build(stages[EvaluateSettings])
-    from biggae.graph.folder import chosen_sides
     from biggae.graph.prepare import prepare_graph
     from biggae.io.outputs import EMBEDDINGS, protect_inputs, write_output
     from biggae.io.remote import is_remote
     from biggae.runs.folder import FITTED_GRAPH, locked
-    from biggae.serving.writing import WROTE, check_sigma, write_embeddings
+    from biggae.serving.writing import WROTE, check_embedding, write_embeddings
     from biggae.training.train import check_settings, check_trainable, train_run
 
     check_settings(training)
@@ -217,8 +220,7 @@ def fit(
     folder = Path(f"{beside}.run") if run is None else local_path(run)
 
     def check(graph: "Graph") -> None:
-        chosen_sides(graph.sides, embedding.side)
-        check_sigma(embedding, check_trainable(graph, folder, training, overwrite).model)
+        check_embedding(embedding, graph, check_trainable(graph, folder, training, overwrite).model)
 
     def write(path: Path) -> Summary:
         protect_inputs(folder, inputs)
@@ -232,7 +234,8 @@ def fit(
     measured = evaluate(folder, **stages[EvaluateSettings])
     quoted = shlex.quote(f"./{folder}" if str(folder).startswith("-") else str(folder))
     say(
-        f"next, try:\n  biggae recommend {quoted} -o links.parquet --top 10\n"
+        f"next, try:\n  biggae recommend {quoted} -o links.parquet --top 10"
+        f"{' --relation R' * (prepared.get('relations', 0) > 1)}\n"
         f"  biggae report {quoted} -o report.html"
     )
     return prepared | written | measured | {"rows": prepared["rows"]}  # of the edge list

@@ -40,6 +40,7 @@ def _option(declared: Field) -> click.Option:
 
 def _options(*kinds: type[config.Settings], without: Sequence[str] = ()) -> Iterator[click.Option]:
     declared = {field.name: field for kind in kinds for field in fields(kind)}
+    declared |= {field.name: field for field in fields(kinds[0])}  # where two share a name
     return (_option(field) for name, field in declared.items() if name not in without)
 
 

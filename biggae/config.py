@@ -35,6 +35,11 @@ def setting(
     return field(default=default, metadata=details)
 
 
+def given_value(value: Any) -> Any:
+    """A switch that was left out is stored as false, as null, or not at all."""
+    return None if value is False else value
+
+
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
@@ -141,6 +146,8 @@ class PrepareSettings(TableSettings):
     )
     bipartite: bool = setting("The two columns hold different kinds of node.", bool, False)
     one_side: bool = setting("They hold one kind, whatever their names suggest.", bool, False)
+    directed: bool = setting("(a, b) and (b, a) are different edges.", bool, False)
+    relation: str | None = setting("Column of edge types. An edge is then a triple.", metavar="COL")
     src_nodes: Any = setting("Node table of the src side.", object, metavar="NODES")
     dst_nodes: Any = setting("Node table of the dst side.", object, metavar="NODES")
     val: float | None = setting(
@@ -173,6 +180,10 @@ class PrepareSettings(TableSettings):
                 raise UserError(f"--{split} and --{split}-edges both set that split; give one")
         if self.bipartite and self.one_side:
             raise UserError("--bipartite and --one-side contradict each other; give one")
+        if self.bipartite and self.directed:
+            raise UserError(
+                "with --bipartite every edge already runs from src to dst; drop --directed"
+            )
         sided = self.src_nodes is not None or self.dst_nodes is not None
         if sided and not self.bipartite:
             raise UserError("--src-nodes and --dst-nodes need --bipartite; else use --nodes")
@@ -268,7 +279,10 @@ class PropagationSettings(DeviceSettings):
 @dataclass(kw_only=True)
 class EmbedSettings(PropagationSettings):
     graph: str | None = setting("Embed this GRAPH, with its new nodes and edges.", metavar="OTHER")
-    side: str | None = setting("Write one side of a bipartite graph.", choices=("src", "dst"))
+    side: str | None = setting(
+        "Write one side of a bipartite or directed graph.", choices=("src", "dst")
+    )
+    relation: str | None = setting("Write the vectors that score this relation.", metavar="R")
     sigma: bool = setting("Add a VGAE's standard deviation of each coordinate.", bool, False)
 
 
@@ -298,6 +312,9 @@ class ModelSettings(PropagationSettings):
 
 @dataclass(kw_only=True)
 class PairSettings(TableSettings):
+    relation: str | None = setting(
+        "The relation of all pairs, if they have no column of it.", metavar="R"
+    )
     prior: float | None = setting(
         "Share of true links among the pairs, for the probability. [default: as in validation]",
         float,
@@ -324,6 +341,7 @@ class SearchSettings(ModelSettings):
     ids: Any = setting("Only for the ids in this file.", object, metavar="FILE")
     id: Any = setting("Only for this id or name. May be repeated.", object, metavar="ID")
     side: str | None = setting("The side to answer for. [default: src]", choices=("src", "dst"))
+    relation: str | None = setting("The relation to answer for.", metavar="R")
     candidates: Any = setting("Answer only with the ids in this file.", object, metavar="FILE")
     where: Any = setting(
         "Answer only with nodes that have this value. Repeat it for several columns, which must "

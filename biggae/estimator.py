@@ -15,11 +15,13 @@ from biggae import api
 from biggae.config import PrepareSettings, TableSettings
 from biggae.errors import UserError
 from biggae.evaluation.evaluate import auc_on_new_edges
+from biggae.evaluation.typed import typed_auc
 from biggae.files import PathLike, entries, local_path, new_folder
 from biggae.graph.folder import Graph
 from biggae.runs.embedding import Embeddings
 from biggae.runs.folder import FITTED_GRAPH, Run
 from biggae.serving.model import TrainedModel
+from biggae.serving.typed import TypedModel
 
 _REBUILT = shutil.ignore_patterns("derived")
 
@@ -54,12 +56,15 @@ class GraphAutoEncoder(BaseEstimator):
         split_seed: int = 0,
         encoder: Any = None,
         decoder: str = "dot",
+        directed: bool = False,
+        relation: str | None = None,
     ) -> None:
         self.preset, self.model, self.dim, self.hidden = preset, model, dim, hidden
         self.fanout, self.batch_size, self.lr, self.steps = fanout, batch_size, lr, steps
         self.seed, self.device, self.encoder, self.decoder = seed, device, encoder, decoder
         self.no_features, self.no_table = no_features, no_table
         self.bipartite, self.weight = bipartite, weight
+        self.directed, self.relation = directed, relation
         self.val, self.test, self.split_seed = val, test, split_seed
 
     def fit(self, graph: Any, y: None = None, *, callback: Any = None, **inputs: Any) -> Self:
@@ -79,7 +84,10 @@ class GraphAutoEncoder(BaseEstimator):
         check_is_fitted(self)
         if graph is None:
             return self.trained_.z.numpy().copy()
-        inputs = {"bipartite": self.bipartite, "weight": self.weight, "val": 0, "test": 0} | inputs
+        alike = {
+            name: getattr(self, name) for name in ("bipartite", "weight", "directed", "relation")
+        }
+        inputs = alike | {"val": 0, "test": 0} | inputs
         with TemporaryDirectory(prefix="biggae-", ignore_cleanup_errors=True) as folder:
             api.prepare(graph, Path(folder, "graph"), **inputs)
             other = Graph.open(Path(folder, "graph"))
@@ -98,6 +106,8 @@ class GraphAutoEncoder(BaseEstimator):
     def score(self, graph: Any = None, y: None = None, **reading: Any) -> float:
         """The AUC of edges that `fit` has not seen, or else of its own validation edges."""
         check_is_fitted(self)
+        if graph is not None and isinstance(self.trained_, TypedModel):
+            return typed_auc(self.trained_, graph, TableSettings.build(reading))
         if graph is not None:
             edges = self.trained_.directory.pairs(
                 graph, TableSettings.build(reading), all_known=False

@@ -10,7 +10,9 @@ from hypothesis import settings
 from scipy import sparse
 
 import biggae
-from tests.helpers import communities, prepared
+from biggae.config import TrainSettings
+from biggae.training.train import train_run
+from tests.helpers import communities, prepared, triples
 
 settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
@@ -43,4 +45,27 @@ def runs(graphs, tmp_path_factory):
             biggae.train(
                 graphs[kind].path, folder / f"{kind} pair", steps=12, dim=17, decoder="pair"
             )
+    return {run.name: run for run in folder.iterdir()}
+
+
+@pytest.fixture(scope="session")
+def typed_graphs(tmp_path_factory):
+    folder, (edges, nodes) = tmp_path_factory.mktemp("typed"), triples()
+    kinds = {
+        "directed": {"directed": True, "nodes": nodes, "weight": "strength"},
+        "triples": {"directed": True, "relation": "kind"},
+        "symmetric": {"relation": "kind", "nodes": nodes},
+        "two-sided": {"relation": "kind", "bipartite": True, "time": "at", "weight": "strength"},
+    }
+    lists = dict.fromkeys(kinds, edges) | {"symmetric": triples(alike=True)[0]}
+    return {kind: prepared(folder / kind, lists[kind], **given) for kind, given in kinds.items()}
+
+
+@pytest.fixture(scope="session")
+def typed_runs(typed_graphs, tmp_path_factory):
+    """Each keeps its last step, so that no operator is still the identity."""
+    folder = tmp_path_factory.mktemp("typed-runs")
+    for kind, graph in typed_graphs.items():
+        settings = TrainSettings(steps=200, dim=22, device="cpu")
+        train_run(graph, folder / kind, settings, changes={"patience": 0})
     return {run.name: run for run in folder.iterdir()}

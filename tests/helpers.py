@@ -53,6 +53,23 @@ def communities(nodes=200, rows=1200, groups=8, seed=0):
     return edges, pa.table({"id": np.arange(nodes), "features": list(features), "label": group})
 
 
+def triples(nodes=160, rows=2400, groups=8, seed=0, alike=False):
+    """Each relation leads from a group to the one so many further on. `treats` takes even ids.
+
+    With `alike`, each joins nodes that are alike in its own way.
+    """
+    rng = np.random.default_rng(seed)
+    kinds, src = rng.integers(3, size=rows), rng.integers(nodes, size=rows)
+    src -= (kinds == 1) * (src % 2)
+    dst = rng.integers(nodes // groups, size=rows) * groups + (src + kinds + 1) % groups
+    if alike:
+        sizes = np.array([5, groups, groups])[kinds]
+        dst = rng.integers(nodes // sizes) * sizes + src % sizes
+    columns = {"src": src, "dst": dst, "kind": np.array(["causes", "treats", "follows"])[kinds]}
+    columns |= {"strength": rng.uniform(0.2, 3, rows), "at": rng.permutation(rows)}
+    return pa.table(columns), communities(nodes, groups=groups)[1]
+
+
 def prepared(path, edges, **settings):
     biggae.prepare(edges, path, **settings)
     return Graph.open(path)

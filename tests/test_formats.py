@@ -75,3 +75,15 @@ def test_a_stored_pair_decoder_gives_its_stored_answers(tmp_path, folder):
         expected.drop_columns("score").cast(found.drop_columns("score").schema)
     )
     assert found["score"].to_numpy() == approx(expected["score"].to_numpy(), abs=1e-3)
+
+
+@pytest.mark.parametrize("folder", ["run", "model"])
+def test_stored_relations_and_a_sharded_table_give_their_stored_answers(tmp_path, folder):
+    stored = shutil.copytree(FIXTURES / "relations-2", tmp_path / "stored")
+    assert len(list(stored.glob("run/checkpoints/weights-00000020.rows-*"))) == 2
+    found = biggae.load(stored / folder).recommend(top=2, relation="treats")
+    expected = pq.read_table(stored / "links.parquet")
+    assert found["dst"].equals(expected["dst"])
+    assert found["score"].to_numpy() == approx(expected["score"].to_numpy(), abs=1e-3)
+    flags = {"dim": 6, "steps": 22, "half_table": True}
+    assert biggae.train(stored / "graph", stored / "run", **flags)["steps"] == 22

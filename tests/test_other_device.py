@@ -70,3 +70,20 @@ def test_a_device_without_room_is_passed_over_unless_it_was_named(runs):
         assert biggae.load(runs["bare"]).scorer.device.type == "cpu"
         with pytest.raises(biggae.UserError, match="give --device cpu"):
             biggae.load(runs["bare"], device="cuda")
+
+
+@pytest.mark.parametrize("free_bytes", [0, 2**40], ids=["graph on the host", "graph on the device"])
+def test_edges_with_types_there_and_here(typed_graphs, tmp_path, free_bytes):
+    def answers(name):
+        settings = TrainSettings(dim=9, sampler="torch", steps=3)
+        counts = dict.fromkeys(["negatives", "hub_negatives", "role_negatives"], 8)
+        train_run(
+            typed_graphs["triples"], tmp_path / name, settings, changes=counts | {"smoothing": 2}
+        )
+        links = biggae.load(tmp_path / name).recommend(top=3, relation="treats")
+        return Run.open(tmp_path / name).checkpoints.weights(3), links["score"].to_numpy().copy()
+
+    here = answers("here")
+    with standing_in(free_bytes):
+        there = answers("there")
+    assert_close(there, here, atol=2e-3, rtol=1e-2)

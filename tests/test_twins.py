@@ -16,7 +16,9 @@ import biggae
 from biggae.graph.adjacency import Adjacency
 from biggae.nn.optimisers import LazyAdam, RowAdagrad, RowGradient
 from biggae.ops import draws, first_layer, kernels, softmax
-from biggae.ops.a_hat import AHat
+from biggae.ops.a_hat import AHat, Bags
+from biggae.ops.bag_sums import bag_sums
+from biggae.ops.best import keep_best
 from biggae.ops.compiled import compiles
 from biggae.ops.sparse import Csr, Groups, fetch, offsets_of
 from biggae.runs.folder import Run
@@ -165,6 +167,29 @@ def test_softmax(seed, width, pool, bf16):
     with plain_torch():
         for own, expected in zip(found, work(), strict=True):
             assert (own - expected).norm() <= (0.03 if bf16 else 1e-4) * expected.norm()
+
+
+@given(seeds, widths)
+def test_sums_over_bags(seed, width):
+    matrix = matrix_of(seed, columns=4)
+    bags, rows = Bags(matrix.offsets, matrix.columns), torch.randn(len(matrix.columns), width)
+    scales = torch.randn(4, width)
+    both_ways(lambda: with_gradients(lambda a, b: bag_sums(a, bags, b), rows, scales), 1e-3)
+
+
+@given(seeds, st.integers(1, 40), st.integers(40, 150))
+def test_best_of_each_row(seed, k, width):
+    torch.manual_seed(seed)
+    scores = torch.randn(5, 200) - 1
+
+    def work():
+        best = None
+        for first in range(0, 200, width):
+            best = keep_best(best, scores[:, first : first + width].contiguous(), first, k)
+        return list(best)
+
+    both_ways(work)
+    assert_close(work(), list(scores.topk(k)))
 
 
 @given(seeds, widths, stored, st.booleans())

@@ -8,6 +8,7 @@ import numpy as np
 from biggae.errors import UserError
 from biggae.evaluation.baselines import heuristics
 from biggae.evaluation.foreign import read_embeddings
+from biggae.evaluation.typed import evaluate_typed
 from biggae.graph.pairs import pack_unordered
 from biggae.metrics.estimates import auc
 from biggae.metrics.heldout import HeldOut
@@ -21,10 +22,19 @@ COSTLY_RANKED = 2000  # edges that meet the uniform nodes, where each pair takes
 
 
 def evaluate_run(matrices: EmbeddingCache, ks: list[int], embeddings: Any = None) -> dict[str, Any]:
+    result = (evaluate_typed if matrices.run.types else _evaluate_plain)(matrices, ks, embeddings)
+    losses = {
+        name: _clearly_higher(found, result["test"]) for name, found in result["baselines"].items()
+    }
+    lost = {name: metrics for name, metrics in losses.items() if metrics}
+    return result | {"loses_to": lost, "decoder": matrices.run.plan.decoder}
+
+
+def _evaluate_plain(matrices: EmbeddingCache, ks: list[int], embeddings: Any) -> dict[str, Any]:
     run, graph = matrices.run, matrices.run.graph
     own = embeddings is None
     scorer = matrices.scorer("train") if own else InnerProduct(read_embeddings(embeddings, graph))
-    result: dict[str, Any] = {"val": None, "test": None, "baselines": {}, "loses_to": {}}
+    result: dict[str, Any] = {"val": None, "test": None, "baselines": {}}
     for split in ("val", "test"):
         held = HeldOut.of(graph, split, run.inherited)
         result[f"{split}_edges_left_out"] = held.left_out
@@ -37,19 +47,23 @@ def evaluate_run(matrices: EmbeddingCache, ks: list[int], embeddings: Any = None
             protocols.add_costly()
         described = {"edges": len(held), "negatives": protocols.describe()}
         result[split] = protocols.judge(scorer, ks) | described
-    if model := result["test"]:
+    if result["test"]:
+        same = own and run.plan.decoder == "dot" and run.progress.kept_step == 0
         for name, baseline in baselines(matrices):
-            found = result["baselines"][name] = protocols.judge(baseline, ks)
-            if lost := _clearly_higher(found, model):
-                result["loses_to"][name] = lost
-    return result | {"labels": probe_labels(graph, scorer.retriever.z), "decoder": run.plan.decoder}
+            if same and run.controls().get(name) == "0":  # it is the model itself
+                result["baselines"][name] = {
+                    k: v for k, v in result["test"].items() if k not in described
+                }
+            else:
+                result["baselines"][name] = protocols.judge(baseline, ks)
+    return result | {"labels": probe_labels(graph, scorer.retriever.z)}
 
 
 def baselines(matrices: EmbeddingCache) -> Iterator[tuple[str, Scorer]]:
     if matrices.run.plan.decoder == "pair":
         yield "inner_product", InnerProduct(matrices("train"))
     for name, weights in matrices.run.controls().items():
-        yield name, InnerProduct(matrices("train", weights))
+        yield name, InnerProduct(matrices("train", weights)).on(matrices.device)
     yield from heuristics(matrices.run.graph)
 
 

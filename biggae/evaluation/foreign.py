@@ -24,13 +24,17 @@ from biggae.io.source import Batch
 from biggae.io.vectors import is_vector, read_vectors
 
 
-def read_embeddings(given: Any, graph: Graph) -> Tensor:
-    """A table of `id` and a list column or numeric columns; with two sides, also `side`."""
+def read_embeddings(given: Any, graph: Graph, end: str | None = None) -> Tensor:
+    """A table of `id` and a list column or numeric columns; with two sides, also `side`.
+
+    For a directed graph, `end` picks the rows of that `side`, if the table has one.
+    """
     with TemporaryDirectory() as scratch:
         source = open_nodes(given, "utf-8", [], Path(scratch))
         id_name = id_column(source)
         if graph.bipartite and "side" not in source.columns:
             raise UserError(f"{source.name} needs a column 'side', holding src or dst")
+        sided = graph.bipartite or bool(end and "side" in source.columns)
         rest = [name for name in source.columns if name not in (id_name, "side", "name", "label")]
         rest = [name for name in rest if not re.fullmatch(r"sigma(_\d+)?", name)]
         lists = [n for n in rest if n == "embedding" or is_vector(source.head.column(n).type)]
@@ -45,19 +49,20 @@ def read_embeddings(given: Any, graph: Graph) -> Tensor:
             return matrix if isinstance(matrix, np.ndarray) else matrix.toarray()
 
         ids, sides, parts = [], [], []
-        for batch in source.read([id_name, *(lists[:1] or rest), *["side"] * graph.bipartite]):
+        for batch in source.read([id_name, *(lists[:1] or rest), *["side"] * sided]):
             parts.append(vectors(batch).astype(np.float32))
             batch.refuse(
                 ~np.isfinite(parts[-1]).all(axis=1), id_name, "has a vector that is not finite"
             )
             ids.append(batch.ids(id_name))
-            sides.append(batch.column("side") if graph.bipartite else pa.repeat("node", len(batch)))
+            sides.append(batch.column("side") if sided else pa.repeat("node", len(batch)))
 
     nodes = np.full(sum(map(len, parts)), -1)
     for side in graph.sides:
         found = find_ids(pa.chunked_array(ids), graph.ids(side))
         own = (found >= 0) & (
-            find_ids(pa.chunked_array(sides), pa.chunked_array([[side.name]])) == 0
+            find_ids(pa.chunked_array(sides), pa.chunked_array([[(sided and end) or side.name]]))
+            == 0
         )
         nodes[own] = found[own] + side.start
     rows = np.bincount(nodes[nodes >= 0], minlength=graph.num_nodes)
@@ -66,7 +71,7 @@ def read_embeddings(given: Any, graph: Graph) -> Tensor:
         raise UserError(f"{source.name} {problem}; it needs one row per node")
     if absent := int((rows == 0).sum()):
         warn(f"{source.name} has no vector for {absent:,} nodes; they get zeros")
-    if is_path(given) and not is_remote(given) and graph.summary["test_edges"]:
+    if is_path(given) and not is_remote(given) and graph.summary["test_edges"] and end != "dst":
         _warn_of_leaks(given, "embedding_0" in rest)
     z, start = np.zeros((graph.num_nodes + 1, width), np.float32), 0
     for part in parts:

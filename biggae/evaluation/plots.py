@@ -22,6 +22,7 @@ COLOURS = {
     "untrained": "#8a8f98",
     "carried": "#8250df",
     "adamic_adar": "#d9822b",
+    "in_degree": "#d9822b",
     "preferential_attachment": "#2f9e6e",
 }
 MAP_CLASSES = 10
@@ -44,7 +45,7 @@ def _data_url(figure: Figure) -> str:
 
 def learning_curves(rows: list[dict[str, Any]], kept_step: int) -> str:
     titles = {"loss": "training loss", "val_auc": "validation AUC", "val_mrr": "validation MRR"}
-    titles["val_ndcg"] = "validation NDCG@20"
+    titles |= {"val_ndcg": "validation NDCG@20", "val_auc_direction": "validation direction AUC"}
     keys = [key for key in titles if key == "loss" or any(key in row for row in rows)]
     figure, axes = _figure(*(("step", titles[key]) for key in keys), height=2.7)
     for panel, key in zip(axes, keys, strict=True):

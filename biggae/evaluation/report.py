@@ -14,18 +14,21 @@ from torch import Tensor
 from biggae.evaluation import plots, text
 from biggae.evaluation.baselines import preferential_attachment
 from biggae.evaluation.evaluate import baselines, evaluate_run
+from biggae.evaluation.typed import typed_baselines
 from biggae.files import new_file
 from biggae.graph.folder import Graph, Side
 from biggae.graph.pairs import locate
 from biggae.metrics.heldout import HeldOut, sample_of
 from biggae.metrics.labels import labelled_nodes
 from biggae.metrics.protocols import Protocols
+from biggae.metrics.triples import HeldTriples, within_relations
 from biggae.ops.search import Searchable
 from biggae.runs.embedding import EmbeddingCache
 from biggae.runs.folder import Run
 from biggae.serving.links import LinkSearch
 from biggae.serving.model import TrainedModel
 from biggae.serving.naming import Directory
+from biggae.serving.typed import model_of
 
 TOP = 100
 MAP_NODES = 1500
@@ -35,7 +38,7 @@ EXAMPLE_NODES, EXAMPLE_HISTORY, EXAMPLE_LINKS = 8, 8, 5
 def write_report(run: Run, output: Path) -> dict[str, Any]:
     graph, matrices = run.graph, EmbeddingCache(run)
     z, result = matrices("train"), evaluate_run(matrices, [10, 50])
-    model = TrainedModel.of(matrices, detailed=True)
+    model = model_of(matrices, detailed=True)
     examples, script = _example_nodes(model), files(__package__).joinpath("map.js").read_text()
     page: dict[str, Any] = {
         "script": script,
@@ -53,11 +56,17 @@ def write_report(run: Run, output: Path) -> dict[str, Any]:
         "top": None,
     }
     if result["test"]:
-        held = HeldOut.of(graph, "test", run.inherited)
-        page["top"] = _top_predictions(graph, held, matrices.scorer("train"))
+        if not graph.types:
+            held = HeldOut.of(graph, "test", run.inherited)
+            page["top"] = _top_predictions(graph, held, matrices.scorer("train"))
+        page["relations"] = text.relation_rows(result)
         page["titles"], page["groups"] = text.comparison(result)
         page["by_degree"] = plots.by_degree({"model": result["test"]} | result["baselines"])
-        page["curves"] = _curves(matrices, held) if result["test"]["auc"] else None
+        page["curves"] = (
+            (_typed_curves(matrices) if graph.types else _curves(matrices, held))
+            if result["test"]["auc"]
+            else None
+        )
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("biggae", "evaluation"),
         autoescape=True,
@@ -88,6 +97,19 @@ def _curves(matrices: EmbeddingCache, held: HeldOut) -> str:
     scores = {"model": matrices.scorer("train").pairs(*pairs)}
     scores |= {name: scorer.pairs(*pairs) for name, scorer in baselines(matrices)}
     return plots.curves(scores, np.arange(pairs.shape[1]) < len(held))
+
+
+def _typed_curves(matrices: EmbeddingCache) -> str:
+    held = HeldTriples.of(matrices.graph, "test", matrices.run.inherited)
+    contest, scorers = (
+        held.contests[:2],
+        [("model", matrices.triples("train")), *typed_baselines(matrices)],
+    )
+    scores = {
+        name: np.concatenate(within_relations(list(map(own.scores, contest)), contest))
+        for name, own in scorers
+    }
+    return plots.curves(scores, np.arange(len(scores["model"])) < held.warm.shape[1])
 
 
 def _map(
@@ -135,7 +157,12 @@ def _example_nodes(model: TrainedModel) -> np.ndarray:
 def _example(model: TrainedModel, node: np.ndarray) -> dict[str, Any]:
     """A node's history, beside what `recommend --explain` gives it."""
     directory, (src, dst) = model.directory, model.directory.ends
-    history = model.known.neighbours(node)[1]
+    (_, slots), relation = model.known.slots(node), None
+    history = np.unique(model.known.indices[slots])
+    if directory.relations and model.known.kinds is not None:  # the one that it has most often
+        kinds, per_relation = model.known.kinds[slots], 1 + model.known.types.oriented
+        own = kinds[kinds % per_relation == 0] // per_relation
+        relation = directory.relations[int(np.bincount(own, minlength=1).argmax())]
     shown = history[np.argsort(-model.known.degrees_of(history), kind="stable")[:EXAMPLE_HISTORY]]
     ids = directory.labels(node, src).ids.to_pylist()
     answers = [
@@ -143,10 +170,13 @@ def _example(model: TrainedModel, node: np.ndarray) -> dict[str, Any]:
             _title(row["dst"], row.get("dst_name")),
             list(starmap(_title, zip_longest(row["because"], row.get("because_names", [])))),
         )
-        for row in model.recommend(ids, top=EXAMPLE_LINKS, explain=True).to_pylist()
+        for row in model.recommend(
+            ids, top=EXAMPLE_LINKS, explain=True, relation=relation
+        ).to_pylist()
     ]
     return {
         "node": _titles(directory, node, src)[0],
+        "relation": relation,
         "history": _titles(directory, shown, dst),
         "more": len(history) - len(shown),
         "answers": answers,

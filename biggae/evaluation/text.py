@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from biggae.console import printable
+
 NAMES = {
     "model": "model",
     "inner_product": "inner product",
@@ -9,6 +11,7 @@ NAMES = {
     "carried": "carried weights",
     "adamic_adar": "Adamic-Adar",
     "item_neighbours": "item neighbours",
+    "in_degree": "in-degree",
     "preferential_attachment": "pref. attachment",
 }
 _METRICS = {
@@ -25,6 +28,7 @@ _COLD = (
     "all warm nodes but known neighbours, for cold nodes",
 )
 
+SHOWN_RELATIONS = 12
 Result = dict[str, Any]
 
 
@@ -33,8 +37,24 @@ def metric_name(key: str) -> str:
     return _METRICS[name] + at + k
 
 
-def protocol_of(key: str) -> str:
-    return key.partition("_")[2] or ("uniform" if key == "mrr" else "auc")
+def protocol_of(key: str, typed: bool = False) -> str:
+    ranked = "filtered" if typed else "uniform"
+    return key.partition("_")[2] or ("auc" if key in ("auc", "ap") else ranked)
+
+
+def is_typed(result: Result) -> bool:
+    return "by_relation" in (result["test"] or ())
+
+
+def relation_rows(result: Result) -> list[list[str]]:
+    """Titles, and a row for each relation, the commonest first."""
+    keys = ["mrr", "hits@1", "hits@3", "hits@10"]
+    rows = sorted(result["test"].get("by_relation", []), key=lambda row: -row["edges"])
+    cells = [
+        [f"{row['edges']:,}", *(figure(row, key) for key in keys), printable(str(row["relation"]))]
+        for row in rows
+    ]
+    return [["edges", *map(metric_name, keys), "relation"], *cells] if cells else []
 
 
 def figure(found: Result, key: str) -> str:
@@ -49,7 +69,9 @@ def comparison(result: Result) -> tuple[list[str], dict[str, list[list[str]]]]:
     columns = {"model": result["test"]} | result["baselines"]
     groups: dict[str, list[list[str]]] = {}
     for key in result["test"]["ci95"]:
-        rows = groups.setdefault(result["test"]["negatives"][protocol_of(key)], [])
+        rows = groups.setdefault(
+            result["test"]["negatives"][protocol_of(key, is_typed(result))], []
+        )
         rows.append([metric_name(key), *(figure(found, key) for found in columns.values())])
     for key in result["test"]:
         name, at, k = key.partition("@")
@@ -57,7 +79,7 @@ def comparison(result: Result) -> tuple[list[str], dict[str, list[list[str]]]]:
             title, form = _VARIETY[name]
             cells = (format(found[key], form) for found in columns.values())
             groups[result["test"]["negatives"]["all"]].append([title + at + k, *cells])
-    for key in result["test"]["cold"]["ci95"]:
+    for key in result["test"].get("cold", {}).get("ci95", ()):
         rows = groups.setdefault(_COLD["@" in key], [])
         rows.append([metric_name(key), *(figure(found["cold"], key) for found in columns.values())])
     return [NAMES[name] for name in columns], groups
@@ -72,6 +94,7 @@ def verdicts(result: Result) -> list[str]:
     if (
         result["loses_to"].keys() & {"adamic_adar", "item_neighbours", "preferential_attachment"}
         and result["decoder"] == "dot"
+        and not is_typed(result)
     ):
         lines.append("Train again with --decoder pair, which sees paths and degrees as they do.")
     test = result["test"]
@@ -80,7 +103,11 @@ def verdicts(result: Result) -> list[str]:
             "Warning: the AUC is below chance. The test edges may be unlike the training edges, or "
             "the vectors may not score links by their inner product."
         )
-    if test and (cold := test["cold"]["edges"]):
+    if test and (twins := test.get("edges_with_reverse_in_training")):
+        lines.append(
+            f"{twins:,} test edges have their reverse in training, which makes them easier."
+        )
+    if test and (cold := test.get("cold", {}).get("edges")):
         share = cold / (cold + test["edges"])
         lines.append(
             f"{'Warning: ' * (share > 0.5)}{cold:,} more test edges, {share:.0%} of all, have a "
@@ -110,8 +137,9 @@ def render(result: Result) -> str:
         return f"  {cells[0]:<12}" + "".join(f"{cell:<19}" for cell in cells[1:]).rstrip()
 
     titles, groups = comparison(result)
+    warm = "" if is_typed(result) else " between warm nodes"
     lines = [
-        f"{test['edges']:,} test edges between warm nodes; ± is a 95% confidence interval",
+        f"{test['edges']:,} test edges{warm}; ± is a 95% confidence interval",
         line(["", *titles]),
     ]
     for negatives, rows in groups.items():
@@ -123,5 +151,10 @@ def render(result: Result) -> str:
     for band in test["by_degree"]:
         lines.append(
             line([band["degree"], f"{band['edges']:,}", figure(band, "auc"), figure(band, "mrr")])
+        )
+    if rows := relation_rows(result):
+        lines += ["by relation", *map(line, rows[: 1 + SHOWN_RELATIONS])]
+        lines += [f"  and {len(rows) - 1 - SHOWN_RELATIONS:,} more, which --json lists"] * bool(
+            rows[1 + SHOWN_RELATIONS :]
         )
     return "\n".join(lines + verdicts(result))

@@ -1,11 +1,11 @@
-"""The symmetric adjacency in compressed form, without self loops."""
+"""The adjacency in compressed form. An edge has a slot at each end, whatever its direction."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -49,16 +49,22 @@ class Adjacency:
     def degrees_of(self, nodes: np.ndarray) -> np.ndarray:
         return self.indptr[nodes + 1] - self.indptr[nodes]
 
-    def neighbours(self, nodes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Every neighbour of these nodes, after the position of the node that it belongs to."""
-        rows, slots = self.slots(nodes)
+    def neighbours(
+        self, nodes: np.ndarray, kinds: np.ndarray | None = None, bounds: Any = (0, 2**31)
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Every neighbour of these nodes, after the position of the node that it belongs to.
+
+        With `kinds`, only those of each node's kind, from the first bound to the second.
+        """
+        if kinds is None:
+            rows, slots = self.slots(nodes)
+        else:
+            starts, stops = (self._search(nodes, bounds[end] + end, kinds) for end in (0, 1))
+            rows, slots = _ranges(starts, stops - starts)
         return rows, self.indices[slots]
 
     def slots(self, nodes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        counts = self.degrees_of(nodes)
-        rows = np.repeat(np.arange(len(nodes)), counts)
-        shifts = self.indptr[nodes] - (np.cumsum(counts) - counts)
-        return rows, np.arange(len(rows)) + shifts[rows]
+        return _ranges(self.indptr[nodes], self.degrees_of(nodes))
 
     def rows(self, nodes: np.ndarray) -> csr_array:
         """The 0/1 rows of these nodes."""
@@ -79,27 +85,52 @@ class Adjacency:
             nodes = self.indices[self.indptr[nodes] + rng.integers(self.degrees_of(nodes))]
         return nodes
 
-    def contains(self, src: np.ndarray, dst: np.ndarray) -> np.ndarray:
-        """Whether each pair is an edge, by a binary search in all rows at once."""
-        low, end = self.indptr[src], self.indptr[src + 1]
-        high, last = end, len(self.indices) - 1
+    def contains(
+        self, src: np.ndarray, dst: np.ndarray, relations: np.ndarray | None = None
+    ) -> np.ndarray:
+        """Whether each is an edge. A graph with types needs the relations."""
+        kinds = 0 if relations is None else self.types.kind(relations, 0)
+        if not len(self.indices):
+            return np.zeros(len(src), bool)
+        slots = (found := self._search(src, dst, kinds)).clip(max=len(self.indices) - 1)
+        same = (found < self.indptr[src + 1]) & (self.indices[slots] == dst)
+        return same if self.kinds is None else same & (self.kinds[slots] == kinds)
+
+    def _search(self, nodes: np.ndarray, neighbours: Any, kinds: Any) -> np.ndarray:
+        """Where such slots would lie, by a binary search in all rows at once."""
+        low, high = self.indptr[nodes], self.indptr[nodes + 1]
         while (searching := low < high).any():
-            middle = (low + high) >> 1
-            below = searching & (self.indices[np.minimum(middle, last)] < dst)
-            low, high = np.where(below, middle + 1, low), np.where(below, high, middle)
-        return (low < end) & (self.indices[np.minimum(low, last)] == dst)
+            middle = np.minimum((low + high) >> 1, len(self.indices) - 1)
+            below = self.indices[middle] < neighbours
+            if self.kinds is not None:
+                below = np.where((own := self.kinds[middle]) == kinds, below, own < kinds)
+            low, high = (
+                np.where(searching & below, middle + 1, low),
+                np.where(searching & ~below, middle, high),
+            )
+        return low
+
+
+def _ranges(starts: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    rows = np.repeat(np.arange(len(starts)), counts)
+    return rows, np.arange(len(rows)) + (starts - (np.cumsum(counts) - counts))[rows]
 
 
 def write_adjacency(
-    folder: Path, scratch: Path, num_nodes: int, edges: Iterable[dict[str, np.ndarray]]
+    folder: Path,
+    scratch: Path,
+    num_nodes: int,
+    edges: Iterable[dict[str, np.ndarray]],
+    types: EdgeTypes,
 ) -> None:
     """Write the arrays of an `Adjacency` from chunks of distinct pairs, out of core."""
     sorter, slots, total_weight = Sorter(scratch), 0, 0.0
     for chunk in edges:
         src, dst = chunk["src"], chunk["dst"]
         weight = {"weight": chunk["weight"]} if "weight" in chunk else {}
-        sorter.add({"key": pack(src, dst)} | weight)
-        sorter.add({"key": pack(dst, src)} | weight)
+        for end, (node, other) in enumerate([(src, dst), (dst, src)]):
+            role = node.astype(np.int64) * types.kinds + types.kind(chunk.get("relation", 0), end)
+            sorter.add({"key": role * num_nodes + other if types else pack(node, other)} | weight)
         slots += 2 * len(src)
         total_weight += 2 * np.sum(chunk.get("weight", 0))
 
@@ -107,10 +138,16 @@ def write_adjacency(
     indices = allocate(folder / "indices.npy", (slots,), np.int64)
     strength = allocate(folder / "strength.npy", (num_nodes,), np.float32)
     weights = allocate(folder / "weights.npy", (slots,), np.float32) if total_weight else None
+    kinds = allocate(folder / "kinds.npy", (slots,), np.int32) if types else None
     start = 0
     for columns in sorter.ranges():
-        nodes, neighbours = unpack(columns["key"])
-        span, first, last = slice(start, start + len(nodes)), nodes[0], nodes[-1]
+        span = slice(start, start + len(columns["key"]))
+        if kinds is None:
+            nodes, neighbours = unpack(columns["key"])
+        else:
+            roles, neighbours = np.divmod(columns["key"], num_nodes)
+            nodes, kinds[span] = np.divmod(roles, types.kinds)
+        first, last = nodes[0], nodes[-1]
         nodes -= first
         indices[span] = neighbours
         counts = np.bincount(nodes)

@@ -1,18 +1,20 @@
-"""A user's edge list: its rows read onto disk, then made into distinct undirected pairs."""
+"""A user's edge list: its rows read onto disk, then made into distinct edges."""
 
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from biggae.config import PrepareSettings, TableSettings
 from biggae.console import listed, progress, say
+from biggae.errors import UserError
 from biggae.graph.ids import IdColumn, IdMap
-from biggae.graph.pairs import locate, pack, pack_unordered, unpack
+from biggae.graph.pairs import locate
+from biggae.graph.types import EdgeTypes
 from biggae.io.columns import end_columns
 from biggae.io.inputs import open_edges
 from biggae.io.source import Batch, Source
@@ -23,7 +25,8 @@ from biggae.io.spill import RUN_LENGTH, Appender, Sorter, scratch_array, spill
 class EdgeRows:
     source: Source
     ends: tuple[str, str]
-    parts: list[pa.Table] = field(default_factory=list)  # src, dst, and perhaps weight and time
+    parts: list[pa.Table] = field(default_factory=list)  # src, dst; perhaps relation, weight, time
+    relation: str | None = None  # its column
 
     def __len__(self) -> int:
         return sum(part.num_rows for part in self.parts)
@@ -35,8 +38,12 @@ class EdgeRows:
             chunks.append(self.source.lone_ids[end])
         return IdColumn(chunks, self.source.untyped)
 
-    def numbered(self, maps: list[IdMap]) -> Iterator[dict[str, np.ndarray]]:
-        """The rows in large chunks, with node numbers for ids. The dst side follows the src's."""
+    def relations(self) -> IdColumn:
+        return IdColumn(_chunks(self.parts, 2), self.source.untyped)
+
+    def numbered(self, numbering: "Numbering") -> Iterator[dict[str, np.ndarray]]:
+        """The rows in large chunks, with numbers for ids. The dst side follows the src's."""
+        maps, relations, types = numbering
         offset = len(maps[0]) if len(maps) == 2 else 0
         group: list[pa.Table] = []
         for count, part in enumerate(self.parts, 1):
@@ -47,10 +54,19 @@ class EdgeRows:
                 "src": maps[0].index(_chunks(group, 0)),
                 "dst": maps[-1].index(_chunks(group, 1)) + np.int32(offset),
             }
-            for name in part.column_names[2:]:
+            if types:
+                untyped = np.zeros_like(columns["src"])
+                columns["relation"] = relations.index(_chunks(group, 2)) if relations else untyped
+            for name in part.column_names[2 + bool(relations) :]:
                 columns[name] = np.concatenate([table[name].to_numpy() for table in group])
             yield columns
             group = []
+
+
+class Numbering(NamedTuple):
+    maps: list[IdMap]  # one per side
+    relations: IdMap | None
+    types: EdgeTypes
 
 
 def _chunks(parts: list[pa.Table], column: int) -> list[pa.Array]:
@@ -61,8 +77,11 @@ def read_edges(given: Any, settings: PrepareSettings, scratch: Path) -> EdgeRows
     source = open_edges(given, settings, settings.bipartite, scratch)
     weight = settings.weight and source.require(settings.weight, "--weight")
     time = settings.time and source.require(settings.time, "--time")
-    extra = [name for name in (weight, time) if name]
-    rows = EdgeRows(source, end_columns(source, settings, extra))
+    relation = relation_column(source, settings.relation)
+    extra = [name for name in (relation, weight, time) if name]
+    rows = EdgeRows(source, end_columns(source, settings, extra), relation=relation)
+    if relation in rows.ends:
+        raise UserError(f"--relation names column {relation!r} of {source.name}, which holds ids")
     unused = [name for name in source.columns if name not in (*rows.ends, *extra)]
     say(
         f"{source.name}: {source.layout}; ids in columns {listed(rows.ends)}"
@@ -71,6 +90,8 @@ def read_edges(given: Any, settings: PrepareSettings, scratch: Path) -> EdgeRows
     with progress("read", None, "rows") as bar:
         for batch in source.read(list(dict.fromkeys([*rows.ends, *extra]))):
             columns = {"src": batch.ids(rows.ends[0]), "dst": batch.ids(rows.ends[1])}
+            if relation:
+                columns["relation"] = batch.ids(relation)
             if weight:
                 columns["weight"] = edge_weights(batch, weight, settings.min_weight)
             if time:
@@ -81,15 +102,27 @@ def read_edges(given: Any, settings: PrepareSettings, scratch: Path) -> EdgeRows
     return rows
 
 
-def read_pairs(given: Any, settings: TableSettings, bipartite: bool, scratch: Path) -> EdgeRows:
-    """A small list of pairs, kept in memory. --src and --dst apply if it has such columns."""
+def relation_column(source: Source, wanted: str | None) -> str | None:
+    """A graph that has edge types of its own needs no flag."""
+    own = source.relation
+    return (
+        (wanted and source.find(wanted)) or own or (wanted and source.require(wanted, "--relation"))
+    )
+
+
+def read_pairs(
+    given: Any, settings: TableSettings, bipartite: bool, scratch: Path, relation: str | None = None
+) -> EdgeRows:
+    """A small list of edges, kept in memory. --src and --dst apply if it has such columns."""
     source = open_edges(given, settings, bipartite, scratch)
     if not all(source.find(name) for name in (settings.src, settings.dst) if name):
         settings = TableSettings() if isinstance(settings, PrepareSettings) else settings
-    rows = EdgeRows(source, end_columns(source, settings, []))
-    for batch in source.read(list(rows.ends)):
-        if len(batch):
-            rows.parts.append(pa.table(list(map(batch.ids, rows.ends)), ["src", "dst"]))
+    extra = [name for name in [relation and relation_column(source, relation)] if name]
+    rows = EdgeRows(source, end_columns(source, settings, extra))
+    for batch in filter(len, source.read(names := [*rows.ends, *extra])):
+        rows.parts.append(
+            pa.table(list(map(batch.ids, names)), ["src", "dst", "relation"][: len(names)])
+        )
     return rows
 
 
@@ -104,20 +137,20 @@ def edge_weights(batch: Batch, name: str, least: float | None) -> np.ndarray:
 
 
 def distinct_pairs(
-    rows: EdgeRows, maps: list[IdMap], scratch: Path, with_sources: bool = False
+    rows: EdgeRows, numbering: Numbering, scratch: Path, with_sources: bool = False
 ) -> tuple[dict[str, np.ndarray], dict[str, int]]:
     """Sorted pair keys, with their summed weights and first times, and counts of what went."""
     counts = Counter(dict.fromkeys(["light_rows", "self_loops", "duplicates", "reciprocal"], 0))
-    sorter = Sorter(scratch)
-    ends_seen = np.zeros((2, sum(map(len, maps))), bool)
-    for columns in rows.numbered(maps):
-        src, dst = columns.pop("src"), columns.pop("dst")
+    sorter, types = Sorter(scratch), numbering.types
+    ends_seen = np.zeros((2, types.nodes), bool)
+    for columns in rows.numbered(numbering):
+        src, dst, *_ = edges = list(map(columns.pop, types.columns))
         ends_seen[0, src] = ends_seen[1, dst] = True
         heavy = columns["weight"] > 0 if "weight" in columns else np.ones(len(src), bool)
-        kept = heavy & (src != dst)
+        kept = heavy & types.are_edges(edges)
         counts.update(light_rows=int((~heavy).sum()), self_loops=int(heavy.sum() - kept.sum()))
         # The lowest bit keeps the direction, so that repeats and reverses are counted apart.
-        columns["key"] = pack(np.minimum(src, dst), np.maximum(src, dst)) << 1 | (src > dst)
+        columns["key"] = types.pack(edges) << 1 | ((src > dst) & (not types.directed))
         sorter.add({name: values[kept] for name, values in columns.items()})
 
     distinct = Appender(scratch)
@@ -133,19 +166,24 @@ def distinct_pairs(
             if name in columns:
                 merged[name] = combine.reduceat(columns[name], starts)
         if with_sources:  # of a pair that is listed both ways, the lower node
-            merged["source"] = np.where(directed[starts] & 1, *unpack(merged["key"])[::-1])
+            merged["source"] = np.where(directed[starts] & 1, *types.unpack(merged["key"])[1::-1])
         distinct.add(merged)
     counts["ids_in_both_columns"] = int(ends_seen.all(axis=0).sum())
     return distinct.columns(), dict(counts)
 
 
 def weights_before(
-    rows: EdgeRows, maps: list[IdMap], pairs: dict[str, np.ndarray], scratch: Path, cuts: np.ndarray
+    rows: EdgeRows,
+    numbering: Numbering,
+    pairs: dict[str, np.ndarray],
+    scratch: Path,
+    cuts: np.ndarray,
 ) -> np.ndarray:
     """Each pair's weight without its rows from its cut on. Its first moment always counts."""
     weights = scratch_array(scratch, pairs["key"].shape, np.float64)
-    for columns in rows.numbered(maps):
-        places = locate(pairs["key"], pack_unordered(columns["src"], columns["dst"]))
+    for columns in rows.numbered(numbering):
+        edges = [columns[name] for name in numbering.types.columns]
+        places = locate(pairs["key"], numbering.types.pack(edges))
         times = columns["time"]
         past = (places >= 0) & ((times < cuts[places]) | (times == pairs["time"][places]))
         np.add.at(weights, places[past], columns["weight"][past])

@@ -18,10 +18,12 @@ from biggae.files import PathLike, local_path, read_manifest, restore_folder
 from biggae.graph.adjacency import Adjacency, write_adjacency
 from biggae.graph.derived import DerivedArrays
 from biggae.graph.features import FeatureFile, Features, write_features
+from biggae.graph.ids import hash_ids
 from biggae.graph.nodes import NODE_COLUMN
-from biggae.graph.pairs import pack_unordered, unpack
+from biggae.graph.roles import Roles, write_roles
 from biggae.graph.split import sorted_set
 from biggae.graph.transform import Column
+from biggae.graph.types import EdgeTypes
 from biggae.io.spill import RUN_LENGTH
 
 FORMAT_VERSION = 2  # version 1 lacks some files and fields, and needs no migration
@@ -48,11 +50,19 @@ def sides_of(counts: dict[str, int]) -> list[Side]:
     return [Side(name, stop - counts[name], stop) for name, stop in zip(counts, stops, strict=True)]
 
 
+def types_of(manifest: dict[str, Any]) -> EdgeTypes:
+    """Of a GRAPH, a RUN or a MODEL."""
+    sizes, relations = manifest["sides"].values(), len(manifest.get("relations", []))
+    return EdgeTypes(sum(sizes), relations, manifest.get("directed", False), len(sizes) == 2)
+
+
 def chosen_sides(sides: list[Side], side: str | None) -> list[Side]:
     if side is None:
         return sides
     if len(sides) == 1 or side not in ("src", "dst"):
-        raise UserError("--side takes src or dst, and needs a graph prepared with --bipartite")
+        raise UserError(
+            "--side takes src or dst, and needs a graph prepared with --bipartite or --directed"
+        )
     return [sides[side == "dst"]]
 
 
@@ -66,6 +76,7 @@ class Reading:
     weight: str | None = None
     min_weight: float | None = None
     mean_weight: float = 1
+    relation: str | None = None
 
 
 def digest(content: Any) -> str:
@@ -83,6 +94,8 @@ class Graph:
         self.transform: Transform | None = manifest["transform"]
         self.reading = Reading(**manifest.get("reading", {}))
         self.derived = DerivedArrays(path / "derived")
+        self.relations: list[Any] = manifest.get("relations", [])  # their names, in order
+        self.types = types_of(manifest)
 
     @classmethod
     def open(cls, given: PathLike) -> Self:
@@ -124,9 +137,9 @@ class Graph:
         return self.table(f"nodes-{side.name}", ["id"])["id"]
 
     def pairs(self, name: str) -> np.ndarray:
-        """The 2 × n node numbers of a split or its negatives."""
+        """The 2 × n nodes of a split or its negatives. With types, a third row has relations."""
         table = self.table(name)
-        return np.stack([table["src"].to_numpy(), table["dst"].to_numpy()]).astype(np.int64)
+        return np.stack([table[name].to_numpy() for name in self.types.columns]).astype(np.int64)
 
     def candidates(self) -> np.ndarray:
         return self.table("candidates")["node"].to_numpy().astype(np.int64)
@@ -137,10 +150,19 @@ class Graph:
 
     def adjacency(self, edges: EdgeSet) -> Adjacency:
         def build(folder: Path, scratch: Path) -> None:
-            write_adjacency(folder, scratch, self.num_nodes, self.edge_chunks(edges))
+            write_adjacency(folder, scratch, self.num_nodes, self.edge_chunks(edges), self.types)
 
         edges = self.distinct(edges)
-        return Adjacency(**self.derived.get(f"adjacency-{edges}", build))
+        return Adjacency(**self.derived.get(f"adjacency-{edges}", build), types=self.types)
+
+    def roles(self, edges: EdgeSet) -> Roles:
+        name, adjacency = f"roles-{self.distinct(edges)}", self.adjacency(edges)
+        arrays = self.derived.get(name, lambda folder, _: write_roles(folder, adjacency))
+        return Roles(**arrays, types=self.types)
+
+    @property
+    def relation_hashes(self) -> np.ndarray:
+        return hash_ids(pa.chunked_array([list(map(str, self.relations))], pa.string()))
 
     def features(self, transform: Transform) -> Features:
         """The feature matrix under this graph's own transform, or that of another's run."""
@@ -179,20 +201,20 @@ class Graph:
             ) from None
 
     def edge_chunks(self, edges: EdgeSet) -> Iterator[dict[str, np.ndarray]]:
-        weighted = self.summary["weighted"]
-        columns = ["src", "dst", "weight"] if weighted else ["src", "dst"]
+        weighted, types = self.summary["weighted"], self.types
+        columns = types.columns + ["weight"] * weighted
         with self._parquet("train") as file:
             whole = edges == "all" and WHOLE_WEIGHT in file.schema_arrow.names
-            stored = ["src", "dst", WHOLE_WEIGHT] if whole else columns
+            stored = [*types.columns, WHOLE_WEIGHT] if whole else columns
             for batch in file.iter_batches(RUN_LENGTH, columns=stored):
                 yield dict(zip(columns, (batch[name].to_numpy() for name in stored), strict=True))
         if edges == "all":
             held = pa.concat_tables([self.table(name).select(columns) for name in ("val", "test")])
             # A user's own splits are stored as given, so they may repeat pairs or hold loops.
-            src, dst = held["src"].to_numpy(), held["dst"].to_numpy()
-            given = pack_unordered(src, dst)
-            keys = sorted_set(given[src != dst])
-            chunk = dict(zip(("src", "dst"), unpack(keys), strict=True))
+            ends = [held[name].to_numpy() for name in types.columns]
+            given = types.pack(ends)
+            keys = sorted_set(given[types.are_edges(ends)])
+            chunk = dict(zip(types.columns, types.unpack(keys), strict=True))
             if weighted:
                 order = np.argsort(given)
                 chunk["weight"] = held["weight"].to_numpy()[order[given[order].searchsorted(keys)]]

@@ -15,7 +15,7 @@ def _pair_hashes(graph: Graph, pairs: np.ndarray) -> np.ndarray:
     )
     hashes = np.empty(pairs.shape[1], np.uint64)
     for part in chunks(len(hashes)):
-        hashes[part] = nodes[pairs[0, part]] + nodes[pairs[1, part]]
+        hashes[part] = graph.types.hashes(pairs[:, part], nodes, graph.relation_hashes)
     return hashes
 
 

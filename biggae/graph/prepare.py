@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from biggae.config import PrepareSettings, flag
+from biggae.config import PrepareSettings, flag, given_value
 from biggae.console import listed, say
 from biggae.errors import UserError
 from biggae.files import (
@@ -24,14 +24,23 @@ from biggae.files import (
     scratch_folder,
     write_json,
 )
-from biggae.graph.edges import EdgeRows, distinct_pairs, read_edges, read_pairs, weights_before
+from biggae.graph.edges import (
+    EdgeRows,
+    Numbering,
+    distinct_pairs,
+    read_edges,
+    read_pairs,
+    weights_before,
+)
 from biggae.graph.folder import FORMAT_VERSION, MANIFEST, Graph, Transform, digest
 from biggae.graph.ids import IdMap, hash_ids, mix
 from biggae.graph.nodes import NodeTable, check_requested_columns, for_side
 from biggae.graph.sides import check_first_row, check_one_side
-from biggae.graph.store import content_hash, write_splits, write_table
+from biggae.graph.split import Hashing
+from biggae.graph.store import content_hash, write_splits, write_table, write_typed_negatives
 from biggae.graph.summary import announce, degree_summary, warn_of_doubts
 from biggae.graph.transform import stays_sparse
+from biggae.graph.types import MAX_KEYS, MAX_RELATIONS, EdgeTypes
 from biggae.io import remote
 from biggae.io.inputs import is_path
 from biggae.io.outputs import protect_inputs
@@ -130,7 +139,8 @@ def _reuses(output: Path, now: dict[str, Any]) -> bool:
         "the edge list" if name == "edges" else flag(name)
         for group in ("inputs", "settings")
         for name in before[group] | now[group]
-        if name != "one_side" and before[group].get(name) != now[group].get(name)
+        if name != "one_side"
+        and given_value(before[group].get(name)) != given_value(now[group].get(name))
     ]
     if changed:
         raise UserError(
@@ -143,11 +153,13 @@ def _reuses(output: Path, now: dict[str, Any]) -> bool:
 
 def _build(edges: Any, folder: Path, settings: PrepareSettings, scratch: Path) -> Graph:
     rows = read_edges(edges, settings, scratch)
-    if rows.source.two_sided and not (settings.bipartite or settings.one_side):
+    if rows.source.two_sided and not (settings.bipartite or settings.one_side or settings.directed):
         say(f"{rows.source.name} says that it has two sides, so it is read as with --bipartite")
         settings = replace(settings, bipartite=True)
     given = {
-        name: read_pairs(own, _reading(own, edges, settings), settings.bipartite, scratch)
+        name: read_pairs(
+            own, _reading(own, edges, settings), settings.bipartite, scratch, rows.relation
+        )
         for name in _GIVEN_PAIRS
         if (own := getattr(settings, name)) is not None
     }
@@ -163,7 +175,13 @@ def _build(edges: Any, folder: Path, settings: PrepareSettings, scratch: Path) -
     sizes = [len(id_map) for id_map in maps.values()]
     if sum(sizes) > MAX_NODES:
         raise UserError(f"{rows.source.name} has {sum(sizes):,} nodes; the limit is {MAX_NODES:,}")
-    pairs, counts = distinct_pairs(rows, list(maps.values()), scratch, bool(settings.split_by))
+    relations = (
+        IdMap([own.relations() for own in (rows, *given.values())]) if rows.relation else None
+    )
+    types = EdgeTypes(sum(sizes), len(relations or ()), settings.directed, settings.bipartite)
+    _check_types(rows, types)
+    numbering = Numbering(list(maps.values()), relations, types)
+    pairs, counts = distinct_pairs(rows, numbering, scratch, bool(settings.split_by))
     if not len(pairs["key"]):
         raise UserError(
             f"{rows.source.name} has no edges: {len(rows):,} rows, {counts['self_loops']:,} of "
@@ -172,7 +190,7 @@ def _build(edges: Any, folder: Path, settings: PrepareSettings, scratch: Path) -
 
     if settings.header is None:
         check_first_row(rows, sum(sizes))
-    if not (settings.bipartite or settings.one_side):
+    if not (settings.bipartite or settings.one_side or rows.source.relation):
         check_one_side(rows, counts["ids_in_both_columns"], sum(sizes), len(pairs["key"]))
     transform, feature_summary = _write_nodes(folder, maps, tables)
     id_hashes = np.concatenate(
@@ -180,15 +198,20 @@ def _build(edges: Any, folder: Path, settings: PrepareSettings, scratch: Path) -
     )
     salts = mix(np.array([2 * settings.split_seed, 2 * settings.split_seed + 1], np.uint64))
     node_hashes = mix(id_hashes ^ np.repeat(salts[: len(sizes)], sizes))
-    numbered = {name: _numbered(listing, list(maps.values())) for name, listing in given.items()}
-    past = partial(weights_before, rows, list(maps.values()), pairs, scratch)
-    splits = write_splits(folder, pairs, numbered, sizes, node_hashes, settings, past)
+    numbered = {name: _numbered(listing, numbering) for name, listing in given.items()}
+    past = partial(weights_before, rows, numbering, pairs, scratch)
+    names = relations.ids if relations else pa.array([], pa.string())
+    hashing = Hashing(node_hashes, hash_ids(pa.chunked_array([names])), types)
+    splits = write_splits(folder, pairs, numbered, sizes, hashing, settings, past)
     summary = {"nodes": sum(sizes), **splits, **feature_summary, "rows": len(rows), **counts}
     summary |= {"weighted": "weight" in pairs, "bipartite": settings.bipartite}
+    summary |= {"directed": types.directed, "relations": types.relations}
     manifest = {
         "format": "biggae.graph",
         "version": FORMAT_VERSION,
         "sides": dict(zip(maps, sizes, strict=True)),
+        "directed": types.directed,
+        "relations": names.to_pylist(),
         "given": sorted(given),
         "summary": summary,
         "transform": transform,
@@ -198,11 +221,14 @@ def _build(edges: Any, folder: Path, settings: PrepareSettings, scratch: Path) -
             "ids": {side: table.id for side, table in tables.items() if table.source.named},
             "weight": settings.weight and rows.source.find(settings.weight),
             "min_weight": settings.min_weight,
+            "relation": rows.relation,
             "mean_weight": float(pairs["weight"].mean()) if "weight" in pairs else 1,
         },
     }
     graph = Graph(folder, manifest)
     summary |= degree_summary(graph)
+    if types:
+        summary |= write_typed_negatives(graph, settings.split_seed)
     manifest["hash"] = content_hash(graph, id_hashes)
     return graph
 
@@ -228,9 +254,23 @@ def _open_node_tables(
     return tables
 
 
-def _numbered(listing: EdgeRows, maps: list[IdMap]) -> np.ndarray:
-    parts = [np.stack([part["src"], part["dst"]]) for part in listing.numbered(maps)]
-    return np.concatenate([np.empty((2, 0), np.int64), *parts], axis=1)
+def _check_types(rows: EdgeRows, types: EdgeTypes) -> None:
+    if types.relations > MAX_RELATIONS:
+        raise UserError(
+            f"column {rows.relation!r} of {rows.source.name} has {types.relations:,} values; the "
+            f"limit for --relation is {MAX_RELATIONS:,}"
+        )
+    if types and types.nodes**2 * types.kinds >= MAX_KEYS:
+        raise UserError(
+            f"{rows.source.name} has {types.nodes:,} nodes; with these edge types the limit is "
+            f"{int((MAX_KEYS / types.kinds) ** 0.5):,}"
+        )
+
+
+def _numbered(listing: EdgeRows, numbering: Numbering) -> np.ndarray:
+    names = numbering.types.columns
+    parts = [np.stack([part[name] for name in names]) for part in listing.numbered(numbering)]
+    return np.concatenate([np.empty((len(names), 0), np.int64), *parts], axis=1)
 
 
 def _write_nodes(

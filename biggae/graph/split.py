@@ -1,16 +1,29 @@
 """Which pairs are held out, and the non-edges that they are judged against."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from biggae.graph.ids import mix
-from biggae.graph.pairs import locate, pack, pack_unordered, unpack
+from biggae.graph.pairs import locate, pack, pack_unordered
+from biggae.graph.types import EdgeTypes
 from biggae.io.spill import chunks
 
 DEFAULT_SHARES = {"val": 0.05, "test": 0.10}
 DEFAULT_CAP = 20_000
 CANDIDATES = 1000
+
+
+class Hashing(NamedTuple):
+    """A split follows the ids, whatever other rows the file has."""
+
+    nodes: np.ndarray
+    relations: np.ndarray
+    types: EdgeTypes
+
+    def __call__(self, keys: np.ndarray) -> np.ndarray:
+        return mix(self.types.hashes(self.types.unpack(keys), self.nodes, self.relations))
 
 
 def split_size(split: str, share: float | None, edges: int) -> int:
@@ -20,7 +33,7 @@ def split_size(split: str, share: float | None, edges: int) -> int:
 
 
 def first_to_hold_out(
-    pairs: dict[str, np.ndarray], node_hashes: np.ndarray, count: int, taken: np.ndarray
+    pairs: dict[str, np.ndarray], hashing: Hashing, count: int, taken: np.ndarray
 ) -> np.ndarray:
     """Positions of the `count` newest pairs, or those of smallest hash, outside `taken`."""
     positions, hashes = np.empty(0, np.int64), np.empty(0, np.uint64)
@@ -28,9 +41,8 @@ def first_to_hold_out(
         return positions
     times, wanted = pairs.get("time"), count + len(taken)
     for part in chunks(len(pairs["key"])):
-        src, dst = unpack(pairs["key"][part])
         positions = np.concatenate([positions, np.arange(part.start, part.stop)])
-        hashes = np.concatenate([hashes, mix(node_hashes[src] + node_hashes[dst])])
+        hashes = np.concatenate([hashes, hashing(pairs["key"][part])])
         if len(positions) > 2 * wanted:
             priority = hashes if times is None else -times[positions]
             kept = priority <= np.partition(priority, wanted)[wanted]
@@ -41,20 +53,20 @@ def first_to_hold_out(
 
 
 def first_of_each_source(
-    pairs: dict[str, np.ndarray], node_hashes: np.ndarray, count: int, taken: np.ndarray
+    pairs: dict[str, np.ndarray], hashing: Hashing, count: int, taken: np.ndarray
 ) -> np.ndarray:
     """As `first_to_hold_out`, but every source gives the same share, and keeps an edge."""
     positions = np.delete(np.arange(len(pairs["key"])), taken)
-    (src, dst), sources = unpack(pairs["key"][positions]), pairs["source"][positions]
+    sources = pairs["source"][positions]
     newest = [-pairs["time"][positions]] if "time" in pairs else []
-    order = np.lexsort([mix(node_hashes[src] + node_hashes[dst]), *newest, sources])
+    order = np.lexsort([hashing(pairs["key"][positions]), *newest, sources])
     positions, sources = positions[order], sources[order]
     ranks, sizes = (
         np.arange(len(sources)) - sources.searchsorted(sources),
         np.bincount(sources)[sources],
     )
     # The offset rounds a source's share up or down at random, so that small ones take part too.
-    shares = (ranks + mix(node_hashes[sources]) / 2**64) / sizes
+    shares = (ranks + mix(hashing.nodes[sources]) / 2**64) / sizes
     spare = np.flatnonzero(ranks < sizes - 1)
     return positions[spare[np.argsort(shares[spare], kind="stable")[:count]]]
 

@@ -13,8 +13,9 @@ from biggae.config import PrepareSettings
 from biggae.console import warn
 from biggae.errors import UserError
 from biggae.graph.folder import WHOLE_WEIGHT, Graph, digest
-from biggae.graph.pairs import locate, pack_unordered, unpack
+from biggae.graph.pairs import locate, pack, pack_unordered, unpack
 from biggae.graph.split import (
+    Hashing,
     draw_candidates,
     draw_non_edges,
     first_of_each_source,
@@ -22,6 +23,7 @@ from biggae.graph.split import (
     sorted_set,
     split_size,
 )
+from biggae.graph.types import EdgeTypes
 from biggae.io.spill import chunks
 
 SPLITS = ("test", "val")  # test first, so that it does not depend on --val
@@ -37,13 +39,13 @@ def write_splits(
     pairs: Columns,
     given: dict[str, np.ndarray],
     sizes: list[int],
-    node_hashes: np.ndarray,
+    hashing: Hashing,
     settings: PrepareSettings,
     weights_before: Callable[[np.ndarray], np.ndarray],
 ) -> dict[str, Any]:
     """Write each split and its negatives. `given` holds the user's own, as 2 × n node numbers."""
-    keys = pairs["key"]
-    own = {name: sorted_set(pack_unordered(*e)[e[0] != e[1]]) for name, e in given.items()}
+    keys, types = pairs["key"], hashing.types
+    own = {name: sorted_set(types.pack(e)[types.are_edges(e)]) for name, e in given.items()}
     own_edges = sorted_set(np.concatenate([own.get(f"{s}_edges", keys[:0]) for s in SPLITS]))
     taken = locate(keys, own_edges)
     taken = taken[taken >= 0]
@@ -61,7 +63,7 @@ def write_splits(
             "--val 0 --test 0"
         )
     choose = first_of_each_source if settings.split_by else first_to_hold_out
-    drawn = choose(pairs, node_hashes, sum(counts.values()), taken)
+    drawn = choose(pairs, hashing, sum(counts.values()), taken)
     if len(drawn) < sum(counts.values()):
         raise UserError(
             f"--split-by source leaves each source an edge, so it can hold out only {len(drawn):,} "
@@ -74,17 +76,19 @@ def write_splits(
     if "weight" in pairs and "time" in pairs:
         past = weights_before(_cuts(pairs["time"], held_out, sources))
         training = pairs | {"weight": past, WHOLE_WEIGHT: pairs["weight"]}
-    _write_training_edges(folder / "train.parquet", training, held_out)
+    _write_training_edges(folder / "train.parquet", training, held_out, types)
 
     rng = np.random.default_rng(settings.split_seed)
     write_table(pa.table({"node": draw_candidates(sizes, rng)}), folder / "candidates.parquet")
     excluded = [keys, *own.values()]
     for split, positions in zip(SPLITS, np.split(drawn, [counts["test"]]), strict=True):
-        ends = given.get(f"{split}_edges", np.stack(unpack(keys[positions])))
-        held = _edge_table(ends, _attributes(pairs, locate(keys, pack_unordered(*ends))))
+        ends = given.get(f"{split}_edges", types.unpack(keys[positions]))
+        held = _edge_table(ends, _attributes(pairs, locate(keys, types.pack(ends))))
         write_table(held, folder / f"{split}.parquet")
         negatives = given.get(f"{split}_negatives")
-        if negatives is None:
+        if negatives is None and types:
+            negatives = ends[:, :0]  # until `write_typed_negatives`
+        elif negatives is None:
             non_edges = draw_non_edges(held.num_rows, sizes, excluded, rng)
             excluded.append(np.sort(non_edges))
             negatives = np.stack(unpack(non_edges))
@@ -97,6 +101,22 @@ def write_splits(
         shared = locate(own["val_edges"], own["test_edges"]) >= 0
         summary["overlap_of_val_and_test"] = int(shared.sum())
     return summary
+
+
+def write_typed_negatives(graph: Graph, seed: int) -> dict[str, int]:
+    """They need the training edges. Returns their counts, and that of the test edges' twins."""
+    rng, summary = np.random.default_rng(seed), {}
+    for split in SPLITS:
+        if (name := f"{split}_negatives") not in graph.manifest["given"]:
+            drawn = graph.roles("train").non_edges(graph.pairs(split), graph.adjacency("all"), rng)
+            write_table(_edge_table(drawn, {}), graph.path / f"{name}.parquet")
+            summary[name] = drawn.shape[1]
+    src, dst, _ = graph.pairs("test")
+    wanted = pack(dst, src) if graph.types.directed else pack_unordered(src, dst)
+    twins = np.zeros(len(src), bool)
+    for chunk in graph.edge_chunks("train"):
+        twins |= locate(pack(chunk["src"], chunk["dst"]), wanted) >= 0
+    return summary | {"test_edges_with_reverse_in_training": int(twins.sum())}
 
 
 def _cuts(times: np.ndarray, held_out: np.ndarray, sources: np.ndarray | None) -> np.ndarray:
@@ -119,15 +139,16 @@ def _attributes(pairs: Columns, positions: np.ndarray) -> Columns:
 
 
 def _edge_table(ends: Any, attributes: Columns) -> pa.Table:
-    return pa.table({"src": ends[0].astype(np.int32), "dst": ends[1].astype(np.int32)} | attributes)
+    columns = zip(("src", "dst", "relation"), ends, strict=False)
+    return pa.table({name: own.astype(np.int32) for name, own in columns} | attributes)
 
 
-def _write_training_edges(path: Path, pairs: Columns, held: np.ndarray) -> None:
+def _write_training_edges(path: Path, pairs: Columns, held: np.ndarray, types: EdgeTypes) -> None:
     def table(part: slice) -> pa.Table:
         kept = np.ones(part.stop - part.start, bool)
         kept[held[slice(*held.searchsorted([part.start, part.stop]))] - part.start] = False
         columns = {name: values[part][kept] for name, values in pairs.items()}
-        return _edge_table(unpack(columns.pop("key")), columns)
+        return _edge_table(types.unpack(columns.pop("key")), columns)
 
     encodings = dict.fromkeys(["src", "dst"], "DELTA_BINARY_PACKED")
     schema = table(slice(0, 0)).schema
@@ -145,6 +166,8 @@ def content_hash(graph: Graph, id_hashes: np.ndarray) -> str:
     arrays += [graph.pairs(split + suffix) for split in SPLITS for suffix in ("", "_negatives")]
     if train.weights is not None:
         arrays.append(train.weights)
+    if train.kinds is not None:
+        arrays += [train.kinds, graph.relation_hashes]
     if graph.transform:
         x = graph.features(graph.transform)
         arrays += [x] if isinstance(x, np.ndarray) else [x.indptr, x.indices, x.data]

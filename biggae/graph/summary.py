@@ -12,6 +12,7 @@ from biggae.console import listed, say, warn
 from biggae.graph.folder import WHOLE_WEIGHT, Graph
 from biggae.io.source import is_text
 
+FEW_RECIPROCATED = 0.75
 _PLACEHOLDERS = {"-", "?", "null", "none", "nan", "n/a", "unknown", "\\n", "-1"}
 
 
@@ -31,9 +32,11 @@ def degree_summary(graph: Graph) -> dict[str, Any]:
 def announce(graph: Graph) -> None:
     summary = graph.summary
     sides = " + ".join(f"{len(side):,} {side.name}" for side in graph.sides)
+    edges = "directed edges" if graph.types.directed else "undirected edges"
+    edges += f" of {len(graph.relations):,} relations" * bool(graph.relations)
     say(
         f"{graph.path}: {sides if graph.bipartite else format(graph.num_nodes, ',')} nodes, "
-        f"{summary['edges']:,} undirected edges ({summary['train_edges']:,} train, "
+        f"{summary['edges']:,} {edges} ({summary['train_edges']:,} train, "
         f"{summary['val_edges']:,} val, {summary['test_edges']:,} test), "
         f"{summary['features']:,} features"
     )
@@ -43,6 +46,15 @@ def announce(graph: Graph) -> None:
         "dropped"
         + (f", {summary['light_rows']:,} dropped for their weight" if summary["weighted"] else "")
     )
+    both_ways = summary["reciprocal"] / summary["edges"]
+    if both_ways < FEW_RECIPROCATED and not (graph.bipartite or graph.types.directed):
+        say(f"  {both_ways:.0%} of edges run both ways; if direction matters, give --directed")
+    if graph.types and summary["test_edges"]:
+        twin = "their reverse" if graph.types.directed else "their pair"
+        say(
+            f"  {summary['test_edges_with_reverse_in_training']:,} test edges have {twin} in "
+            f"training{', under some relation' * bool(graph.relations)}, and so are easier to find"
+        )
     hubs = (f"{listed([hub['id']])} ({hub['degree']:,})" for hub in summary["hubs"])
     say(f"  largest hubs: {', '.join(hubs)}")
     for key, meaning in {

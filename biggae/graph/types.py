@@ -5,7 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from biggae.graph.ids import mix
 from biggae.graph.pairs import pack_unordered, unpack
+
+MAX_RELATIONS = 10_000
+MAX_KEYS = 2**62  # nodes × nodes × kinds
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,10 @@ class EdgeTypes:
         """A knowledge graph's triple may have one entity at both ends."""
         return self.directed and self.relations > 0
 
+    @property
+    def columns(self) -> list[str]:
+        return ["src", "dst", "relation"] if self else ["src", "dst"]
+
     def kind(self, relations: Any, end: int) -> Any:
         return 2 * relations + end if self.oriented else relations
 
@@ -49,6 +57,17 @@ class EdgeTypes:
         if not self.directed:
             src, dst = np.minimum(src, dst), np.maximum(src, dst)
         return (src.astype(np.int64) * self.nodes + dst) * max(1, self.relations) + relations
+
+    def are_edges(self, edges: np.ndarray | list[np.ndarray]) -> np.ndarray:
+        return (edges[0] != edges[1]) | self.keeps_loops
+
+    def hashes(
+        self, edges: np.ndarray, of_nodes: np.ndarray, of_relations: np.ndarray
+    ) -> np.ndarray:
+        """A hash per edge, from those of its parts. Stored splits depend on it."""
+        src, dst = of_nodes[edges[0]], of_nodes[edges[1]]
+        both = src + (mix(dst) if self.directed else dst)
+        return both + mix(of_relations[edges[2]]) if self.relations else both
 
     def unpack(self, keys: np.ndarray) -> np.ndarray:
         if not self:

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from biggae.errors import UserError
 from biggae.io.readers.matrices import feature_array_source, matrix_source
@@ -84,8 +85,8 @@ def _all_ids(source: Source) -> pa.Array:
 
 
 def _dgl_source(graph: Any, name: str, bipartite: bool) -> Source:
-    if len(graph.canonical_etypes) != 1:
-        raise UserError(f"{name} has several edge types; pick one with graph[etype]")
+    if len(graph.canonical_etypes) > 1:
+        return _typed_dgl_source(graph, name, bipartite)
     src_type, _, dst_type = graph.canonical_etypes[0]
     if src_type != dst_type and not bipartite:
         raise UserError(f"{name} joins two node types; give bipartite=True")
@@ -96,4 +97,39 @@ def _dgl_source(graph: Any, name: str, bipartite: bool) -> Source:
         pa.array(np.arange(graph.num_nodes(src_type))),
         pa.array(np.arange(graph.num_nodes(dst_type))),
     )
+    return source
+
+
+def _typed_dgl_source(graph: Any, name: str, bipartite: bool) -> Source:
+    """Edge types become relations. Several node types on one side get ids such as `drug:7`."""
+    first, kinds = graph.canonical_etypes[0], graph.canonical_etypes
+    if bipartite and (len(graph.ntypes) != 2 or any(src == dst for src, _, dst in kinds)):
+        raise UserError(f"{name} does not join two node types across alone; drop bipartite=True")
+
+    def ids(node_type: str, numbers: Any) -> pa.Array:
+        own = pa.array(_as_array(numbers).astype(np.int64))
+        if bipartite or len(graph.ntypes) == 1:
+            return own
+        return pc.binary_join_element_wise(node_type, own.cast(pa.string()), ":")
+
+    tables = []
+    for kind in kinds:
+        ends = [ids(*own) for own in zip(kind[::2], graph.edges(etype=kind), strict=True)]
+        src, dst = ends[::-1] if bipartite and kind[0] != first[0] else ends
+        relation = kind[1] if graph.etypes.count(kind[1]) == 1 else ":".join(kind)
+        data = {
+            key: _as_array(value)
+            for key, value in graph.edges[kind].data.items()
+            if value.ndim == 1
+        }
+        tables.append(
+            pa.table(data | {"src": src, "dst": dst, "relation": pa.repeat(relation, len(src))})
+        )
+    source = table_source(
+        pa.concat_tables(tables, promote_options="permissive"), name, "a DGL graph"
+    )
+    nodes = {own: ids(own, graph.nodes(own)) for own in graph.ntypes}
+    everyone = pa.concat_arrays(list(nodes.values()))
+    source.lone_ids = (nodes[first[0]], nodes[first[2]]) if bipartite else (everyone, everyone)
+    source.relation = "relation"
     return source

@@ -208,6 +208,7 @@ class Source:
     preamble: list[str] = field(default_factory=list)  # the last comment before the rows
     lone_ids: tuple[pa.Array, pa.Array] | None = None  # src and dst nodes that may have no edge
     two_sided: bool | None = None  # if the file says
+    relation: str | None = None  # the column of a graph's own edge types
 
     @cached_property
     def columns(self) -> list[str]:

@@ -90,7 +90,7 @@ class Protocols:
         held = self.held
         positive, negative = scorer.pairs(*held.edges), scorer.pairs(*held.negatives)
         ranks = self._uniform_ranks(scorer, positive)
-        found = _separation(positive, negative)
+        found = separation(positive, negative)
         if len(ranks):
             uniform = estimates.ranking_metrics(ranks[self._ranked], ks)
             found |= {"mrr": uniform.pop("mrr")} | _named(uniform, "uniform")
@@ -100,14 +100,15 @@ class Protocols:
             found |= _named(
                 estimates.ranking_metrics(self._hard_ranks(scorer, positive), ks), "hard"
             )
-        cold, lists = _separation(*(scorer.pairs(*pairs) for pairs in held.cold)), {}
+        cold, lists = separation(*(scorer.pairs(*pairs) for pairs in held.cold)), {}
         if len(self._askers):
             top = self._top(scorer, self._askers, ks)
             found, lists = found | self._retrieval(self._askers, top, ks), self._variety(top, ks)
         if len(self._cold_askers):
             cold |= self._retrieval(self._cold_askers, self._top(scorer, self._cold_askers, ks), ks)
+        lower = np.minimum(*map(self._train.degrees_of, held.edges))
         return dict.fromkeys(["auc", "ap", "mrr"]) | reported(found) | lists | {
-            "by_degree": self._by_degree(positive, negative, ranks),
+            "by_degree": by_degree(lower, positive, negative, lower, ranks),
             "cold": {"edges": held.cold.edges.shape[1], "auc": None, "ap": None} | reported(cold),
         }  # fmt: skip
 
@@ -165,24 +166,28 @@ class Protocols:
             )
         return found
 
-    def _by_degree(
-        self, positive: np.ndarray, negative: np.ndarray, ranks: np.ndarray
-    ) -> list[dict]:
-        """By the lower training degree of an edge's two ends, against the same negatives."""
-        lower = np.minimum(*map(self._train.degrees_of, self.held.edges))
-        bands = []
-        for low, high in zip(DEGREE_BANDS, (*DEGREE_BANDS[1:], np.inf), strict=True):
-            if (inside := (low <= lower) & (lower < high)).any():
-                name = {low + 1: f"{low}", np.inf: f"{low}+"}.get(high, f"{low}–{high - 1}")
-                ranked = ranks[inside & ~np.isnan(ranks)]
-                found = {"mrr": estimates.mean(1 / ranked)} if len(ranked) else {}
-                if len(negative):
-                    found["auc"] = estimates.auc(positive[inside], negative)
-                bands.append({"degree": name, "edges": int(inside.sum())} | reported(found))
-        return bands
+
+def by_degree(
+    degrees: np.ndarray,
+    positive: np.ndarray,
+    negative: np.ndarray,
+    ranked_degrees: np.ndarray,
+    ranks: np.ndarray,
+) -> list[dict]:
+    """By the lower training degree of an edge's two ends, against the same negatives."""
+    bands = []
+    for low, high in zip(DEGREE_BANDS, (*DEGREE_BANDS[1:], np.inf), strict=True):
+        if (inside := (low <= degrees) & (degrees < high)).any():
+            name = {low + 1: f"{low}", np.inf: f"{low}+"}.get(high, f"{low}–{high - 1}")
+            ranked = ranks[(low <= ranked_degrees) & (ranked_degrees < high) & ~np.isnan(ranks)]
+            found = {"mrr": estimates.mean(1 / ranked)} if len(ranked) else {}
+            if len(negative):
+                found["auc"] = estimates.auc(positive[inside], negative)
+            bands.append({"degree": name, "edges": int(inside.sum())} | reported(found))
+    return bands
 
 
-def _separation(positive: np.ndarray, negative: np.ndarray) -> dict[str, Estimate]:
+def separation(positive: np.ndarray, negative: np.ndarray) -> dict[str, Estimate]:
     if not (len(positive) and len(negative)):
         return {}
     return {

@@ -27,6 +27,8 @@ class DenseReference(nn.Module):
     ) -> None:
         super().__init__()
         n = graph.num_nodes
+        if graph.types:
+            raise UserError("the dense reference knows no --directed and no --relation")
         if n > MAX_NODES or graph.bipartite:
             raise UserError(
                 f"the dense reference scores all N × N pairs of one side, up to {MAX_NODES:,} "

@@ -27,6 +27,8 @@ class Adam:
 
     def step(self) -> None:
         used = {name: p for name, p in self._parameters.items() if p.grad is not None}
+        if not used:
+            return
         parameters: list[Tensor] = list(used.values())
         means, squares, steps = (
             [self.state[f"{name}.{part}"] for name in used] for part in ("mean", "square", "step")

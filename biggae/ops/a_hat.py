@@ -184,7 +184,7 @@ class AHat:
     ) -> list[Tensor]:
         count, typed = int(offsets[-1]), self.kinds is not None
         found = [torch.empty(count, dtype=torch.int64), torch.empty(count)]
-        found.append(torch.empty(count * typed, dtype=torch.int32))
+        found.append(torch.full([count * typed], self.types.kinds, dtype=torch.int32))
         weights = found[1][:0] if self.weights is None else self.weights
         graph = self.indptr, self.indices, weights, found[2] if self.kinds is None else self.kinds
         _fill(*arrays(*graph, self._scale, nodes, offsets, picked, keys, *found), self.types.kinds)
@@ -250,7 +250,7 @@ def _fill(
             values[first + at] = factor * weights[slot] if len(weights) else factor
             prefetch(np.intp(scale.ctypes.data) + 4 * indices[slot])
             if len(entry_kinds):
-                entry_kinds[first - 1], entry_kinds[first + at] = num_kinds, kinds[slot]
+                entry_kinds[first + at] = kinds[slot]
         taken += count * (count < degree)
 
         base = node * len(scale) * num_kinds

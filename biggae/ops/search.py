@@ -12,13 +12,13 @@ from torch import Tensor
 from biggae.graph.adjacency import Adjacency
 from biggae.graph.pairs import locate
 from biggae.io.spill import chunks
+from biggae.ops.best import keep_best
 from biggae.ops.devices import CPU
 from biggae.ops.quantised import Quantised
 from biggae.ops.sparse import take
 
 ASKERS_AT_ONCE = 1024
 CANDIDATES_AT_ONCE = 8192
-GROUP = 64
 
 Known = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]  # as Adjacency.neighbours
 
@@ -52,20 +52,16 @@ class Scorer(ABC):
         for part in chunks(len(askers), ASKERS_AT_ONCE):
             asking = askers[part]
             rows, columns = _barred(asking, candidates, known)
-            best = torch.empty(len(asking), 0, device=self.device)
-            places = best.long()
+            best: tuple[Tensor, Tensor] | None = None
             for block in chunks(len(candidates), max(CANDIDATES_AT_ONCE, k)):
                 matrix = self._matrix_there(asking, candidates[block]).contiguous()
                 barred = slice(*columns.searchsorted([block.start, block.stop]))
                 cells = rows[barred] * matrix.shape[1] + columns[barred] - block.start
                 matrix.view(-1).index_fill_(0, torch.from_numpy(cells).to(self.device), -np.inf)
-                values, at = _contenders(matrix, k)
-                best, kept = torch.cat([best, values], dim=1).topk(k)
-                places = torch.cat([places, at + block.start], dim=1).gather(1, kept)
-            found.nodes[part], found.scores[part] = (
-                candidates[places.cpu().numpy()],
-                best.cpu().numpy(),
-            )
+                best = keep_best(best, matrix, block.start, k)
+            assert best
+            scores, places = (own.cpu().numpy() for own in best)
+            found.nodes[part], found.scores[part] = candidates[places], scores
         return found
 
 
@@ -193,18 +189,3 @@ def _barred(
     order = np.argsort(nodes)
     rows, columns = rows[order], locate(candidates, nodes[order])
     return rows[columns >= 0], columns[columns >= 0]
-
-
-def _contenders(matrix: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """Values and columns that include each row's top k, which lie in its k best groups.
-
-    A maximum is far cheaper than `topk` over all columns.
-    """
-    rows, width = matrix.shape
-    if width % GROUP or width <= 2 * k * GROUP:
-        return tuple(matrix.topk(min(k, width)))  # type: ignore[return-value]
-    groups = width // GROUP
-    chosen = matrix.view(rows, GROUP, groups).amax(dim=1).topk(k, sorted=False).indices
-    columns = (chosen[:, :, None] + groups * torch.arange(GROUP, device=matrix.device)).flatten(1)
-    values, kept = matrix.gather(1, columns).topk(k, sorted=False)
-    return values, columns.gather(1, kept)

@@ -1,12 +1,12 @@
 """What a preset is: settings and a graph's shape in; modules, optimiser and schedule out."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
 
 from biggae.config import TrainSettings
+from biggae.graph.folder import Graph
 from biggae.nn.decoders.base import Decoder
 from biggae.nn.encoders.base import Encoder
 from biggae.nn.optimisers import TableOptimiser
@@ -24,11 +24,11 @@ class Recipe(ABC):
     def plan(self, settings: TrainSettings, shape: Shape) -> Plan: ...
 
     @abstractmethod
-    def encoder(self, plan: Plan) -> Encoder:
+    def encoder(self, plan: Plan, graph: Graph) -> Encoder:
         """Its weights come from torch's global generator, which is seeded."""
 
     @abstractmethod
-    def decoder(self, plan: Plan, sizes: Sequence[int], edges: int) -> Decoder: ...
+    def decoder(self, plan: Plan, graph: Graph) -> Decoder: ...
 
     @abstractmethod
     def table_optimiser(self, plan: Plan, table: Tensor) -> TableOptimiser: ...
@@ -44,6 +44,7 @@ class Recipe(ABC):
             fanouts=plan.sampled_fanouts,
             negatives=plan.negatives,
             hub_negatives=plan.hub_negatives,
+            role_negatives=plan.role_negatives,
             run_length=plan.run_length,
             hide_targets=plan.hide_targets,
             input_degrees=plan.encoder is not None,

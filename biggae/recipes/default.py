@@ -1,12 +1,13 @@
 """Normalised linear propagation of features and of a table, and a term for the degree."""
 
 import math
-from collections.abc import Sequence
 
 from torch import Tensor
 
 from biggae.config import TrainSettings
 from biggae.errors import UserError
+from biggae.graph.folder import Graph
+from biggae.nn.decoders.base import Decoder
 from biggae.nn.decoders.cosine import CosineDecoder
 from biggae.nn.encoders.linear import FeatureMap, LinearEncoder
 from biggae.nn.optimisers import RowAdagrad
@@ -60,18 +61,17 @@ class DefaultRecipe(Recipe):
             hub_negatives=256 if large_table else 0,
         )
 
-    def encoder(self, plan: Plan) -> LinearEncoder:
-        width, features = plan.dim - plan.popularity - plan.table_width, None
-        if plan.feature_width:
-            features = FeatureMap(plan.feature_width, plan.sparse_features, width)
-        return LinearEncoder(
-            features, plan.table_width, len(plan.fanouts), plan.variational, plan.own_weight
-        )
+    def encoder(self, plan: Plan, graph: Graph) -> LinearEncoder:
+        sizes = plan.table_width, len(plan.fanouts)
+        return LinearEncoder(feature_map(plan), *sizes, plan.variational, plan.own_weight)
 
-    def decoder(self, plan: Plan, sizes: Sequence[int], edges: int) -> CosineDecoder:
+    def decoder(self, plan: Plan, graph: Graph) -> Decoder:
         present = plan.feature_width > 0, plan.table_width > 0, plan.popularity
         return CosineDecoder(
-            sizes, *present, plan.temperature, plan.table_temperature or plan.temperature
+            list(map(len, graph.sides)),
+            *present,
+            plan.temperature,
+            plan.table_temperature or plan.temperature,
         )
 
     def table_optimiser(self, plan: Plan, table: Tensor) -> RowAdagrad:
@@ -79,6 +79,13 @@ class DefaultRecipe(Recipe):
 
     def table_bound(self, nodes: int, width: int) -> float:
         return math.sqrt(3 / width)  # rows of about unit length
+
+
+def feature_map(plan: Plan) -> FeatureMap | None:
+    width = plan.dim - plan.popularity - plan.table_width
+    return (
+        FeatureMap(plan.feature_width, plan.sparse_features, width) if plan.feature_width else None
+    )
 
 
 def _is_rich(shape: Shape) -> bool:

@@ -1,11 +1,11 @@
 """Kipf and Welling's model and settings. Their 200 epochs are 200 updates."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 from torch import Tensor
 
 from biggae.config import TrainSettings
+from biggae.graph.folder import Graph
 from biggae.nn.decoders.bernoulli import BernoulliDecoder
 from biggae.nn.encoders.gcn import GcnEncoder
 from biggae.nn.optimisers import LazyAdam
@@ -37,12 +37,12 @@ class PaperRecipe(Recipe):
             precompute=0 < shape.feature_width <= 256 and not shape.sparse_features,
         )
 
-    def encoder(self, plan: Plan) -> GcnEncoder:
+    def encoder(self, plan: Plan, graph: Graph) -> GcnEncoder:
         sizes = plan.feature_width, plan.hidden, plan.dim
         return GcnEncoder(*sizes, len(plan.fanouts), plan.variational, plan.precompute)
 
-    def decoder(self, plan: Plan, sizes: Sequence[int], edges: int) -> BernoulliDecoder:
-        return BernoulliDecoder(sizes, edges)
+    def decoder(self, plan: Plan, graph: Graph) -> BernoulliDecoder:
+        return BernoulliDecoder(list(map(len, graph.sides)), graph.summary["train_edges"])
 
     def table_optimiser(self, plan: Plan, table: Tensor) -> LazyAdam:
         return LazyAdam(table, plan.table_lr)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from biggae.graph.folder import Graph, Transform
+from biggae.graph.types import EdgeTypes
 from biggae.limits import available_bytes
 
 
@@ -18,6 +19,7 @@ class Shape:
     feature_width: int = 0
     sparse_features: bool = False
     ranks: int = 1  # that share the work
+    types: EdgeTypes = EdgeTypes()  # noqa: RUF009
     room: float = math.inf  # bytes that they have for a table beside the features
 
     @classmethod
@@ -27,7 +29,9 @@ class Shape:
         sparse = bool(transform and transform["sparse"])
         machines = max(1, ranks // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
         room = machines * available_bytes() / 3  # a spare copy and the graph need the rest
-        return cls(graph.num_nodes, graph.summary["train_edges"], width, sparse, ranks, room)
+        return cls(
+            graph.num_nodes, graph.summary["train_edges"], width, sparse, ranks, graph.types, room
+        )
 
     @property
     def mean_degree(self) -> float:
@@ -67,6 +71,10 @@ class Plan:
     own_weight: float = 0.0  # outside training, the table is read by Â + own_weight·I
     hub_negatives: int = 0  # further nodes per pool, drawn by degree
     half_table: bool = False
+    typed: bool = False  # for a graph with direction or relations
+    role_negatives: int = 0  # further nodes per pool, that some relation can take
+    trained_own_weight: float = 0.0  # `own_weight` in training
+    relation_lr: float = 0.0
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:
@@ -99,6 +107,6 @@ class Plan:
             f"{self.dim} dimensions; fan-out {','.join(map(str, self.fanouts))}"
             f"{' (innermost hop exact, computed once)' if self.precompute else ''}; "
             f"{self.batch_size:,} edges and pools of "
-            f"{self.negatives + self.hub_negatives} negatives a step; "
+            f"{self.negatives + self.hub_negatives + self.role_negatives} negatives a step; "
             f"learning rate {self.lr:g}{'; pair decoder' * (self.decoder == 'pair')}"
         )

@@ -11,14 +11,20 @@ from biggae.recipes.base import Recipe, fanouts_of
 from biggae.recipes.default import DefaultRecipe
 from biggae.recipes.paper import PaperRecipe
 from biggae.recipes.plan import Plan, Shape
+from biggae.recipes.relational import RelationalRecipe
 
 RECIPES: dict[str, Recipe] = {"default": DefaultRecipe(), "paper": PaperRecipe()}
+TYPED_RECIPES: dict[str, Recipe] = {"default": RelationalRecipe()}
 CUSTOM_FANOUT = 10
 LEAST_EDGES_FOR_PAIR = 100
 
 
-def recipe_of(chosen: TrainSettings | Plan) -> Recipe:
-    return RECIPES[chosen.preset]
+def recipe_of(chosen: TrainSettings | Plan, typed: bool = False) -> Recipe:
+    if not getattr(chosen, "typed", typed):
+        return RECIPES[chosen.preset]
+    if chosen.preset not in TYPED_RECIPES:
+        raise UserError(f"--preset {chosen.preset} knows no --directed and no --relation; drop it")
+    return TYPED_RECIPES[chosen.preset]
 
 
 def resolve(settings: TrainSettings, shape: Shape) -> Plan:
@@ -31,7 +37,7 @@ def resolve(settings: TrainSettings, shape: Shape) -> Plan:
             f"--decoder pair needs {LEAST_EDGES_FOR_PAIR} training edges to learn from, and this "
             f"graph has {shape.edges}; drop the flag"
         )
-    plan = recipe_of(settings).plan(settings, shape)
+    plan = recipe_of(settings, bool(shape.types)).plan(settings, shape)
     kind = find_encoder(settings.encoder)
     return _with_encoder(plan, settings, kind) if kind else plan
 
@@ -41,7 +47,9 @@ def _with_encoder(plan: Plan, settings: TrainSettings, kind: EncoderClass) -> Pl
     learned_inputs = plan.sparse_features or not plan.feature_width
     hidden = (settings.hidden or plan.hidden or plan.dim) if learned_inputs else 0
     with seeded(plan.seed):
-        depth = tried_depth(kind, hidden or plan.feature_width, plan.dim - plan.popularity)
+        depth = tried_depth(
+            kind, hidden or plan.feature_width, plan.dim - plan.popularity, plan.typed
+        )
     fanouts = fanouts_of(settings, (CUSTOM_FANOUT,) * depth)
     if len(fanouts) != depth:
         raise UserError(f"--fanout has {len(fanouts)} hops, and {kind.__name__} has {depth} layers")
@@ -78,21 +86,23 @@ def continued(settings: TrainSettings, shape: Shape, earlier: Plan) -> Plan:
         fanouts=fanouts,
         lr=gentler * fresh.lr,
         table_lr=gentler * fresh.table_lr,
+        relation_lr=gentler * fresh.relation_lr,
         step_budget=fresh.step_budget // 4,
         patience=min(fresh.patience, 2),
         smoothing=0,
         own_weight=earlier.own_weight,
+        temperature=earlier.temperature,
     )
 
 
 def build_model(plan: Plan, graph: Graph, kind: EncoderClass | None = None) -> AutoEncoder:
     """`kind` is the user's own encoder, which only the user may name."""
     check_encoder(plan, kind)
-    recipe, sizes = recipe_of(plan), list(map(len, graph.sides))
+    recipe = recipe_of(plan)
     with seeded(plan.seed):
-        decoder = recipe.decoder(plan, sizes, graph.summary["train_edges"])
+        decoder = recipe.decoder(plan, graph)
         if kind is None:
-            return AutoEncoder(recipe.encoder(plan), decoder)
+            return AutoEncoder(recipe.encoder(plan, graph), decoder)
         widths = plan.hidden or plan.feature_width, plan.dim - plan.popularity
         sparse = plan.feature_width * plan.sparse_features
         encoder = CustomEncoder(kind, *widths, sparse, plan.variational, decoder.unit_length)

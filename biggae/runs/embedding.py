@@ -1,15 +1,19 @@
 """Exact embeddings from a run, layer by layer and in bounded memory."""
 
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from biggae.config import EdgeSet
 from biggae.errors import BiggaeError
 from biggae.graph.folder import Graph
+from biggae.graph.roles import Roles
 from biggae.nn.autoencoder import Layerwise, Reader
+from biggae.nn.decoders.relational import RelationalDecoder
 from biggae.ops.a_hat import AHat
 from biggae.ops.devices import CPU, fitting_device
 from biggae.ops.features import FeatureStore
@@ -17,6 +21,7 @@ from biggae.ops.memory import tune_process
 from biggae.ops.propagation import WholeGraph
 from biggae.ops.search import InnerProduct, Searchable
 from biggae.ops.sparse import Csr
+from biggae.ops.triples import TripleScorer
 from biggae.runs.checkpoints import Tensors
 from biggae.runs.folder import Run
 from biggae.runs.transfer import check_compatible, transferred_weights
@@ -52,7 +57,8 @@ class Embeddings:
     ) -> None:
         """`shared` are the weights, and the way to a table that lies with several ranks."""
         tune_process()
-        graph = other or run.graph
+        graph = self._graph = other or run.graph
+        self._edges = edges
         if other:
             check_compatible(run, other)
         if shared:
@@ -88,6 +94,15 @@ class Embeddings:
 
     def matrix(self) -> Tensor:
         return self._whole.fill(self.rows)
+
+    def triples(self, z: Tensor, nodes: np.ndarray | None = None) -> TripleScorer:
+        """For a graph with types. `z` has the embeddings of these sorted nodes, or of all."""
+        assert isinstance(self.decoder, RelationalDecoder)
+        return replace(self.decoder.scorer(z, *self._counts), nodes=nodes)
+
+    @cached_property
+    def _counts(self) -> tuple[Roles, np.ndarray]:
+        return self._graph.roles(self._edges), self._whole.a_hat.adjacency.degrees
 
     def parts(self) -> Tensor:
         """The encoder's parts, side by side and unweighted."""
@@ -128,6 +143,9 @@ class EmbeddingCache:
             )
             self._scorers[edges] = found.on(self.device)
         return self._scorers[edges]
+
+    def triples(self, edges: EdgeSet, weights: str | None = None) -> TripleScorer:
+        return self.layers(edges, weights).triples(self(edges, weights))
 
     def pair_decoder(self, edges: EdgeSet, weights: Tensors | None) -> "PairDecoder":
         from biggae.nn.decoders.pair import PairDecoder

@@ -27,7 +27,7 @@ from biggae.files import (
     restore_folder,
     write_json,
 )
-from biggae.graph.folder import Graph, Transform, sides_of
+from biggae.graph.folder import Graph, Transform, sides_of, types_of
 from biggae.nn.autoencoder import AutoEncoder
 from biggae.nn.encoders.custom import EncoderClass, find_encoder
 from biggae.recipes.plan import Plan
@@ -59,6 +59,7 @@ class Run:
         self.encoder: EncoderClass | None = None
         self.plan = Plan.from_json(manifest["plan"])
         self.sides = sides_of(manifest["sides"])
+        self.types = types_of(manifest)
         self.transform: Transform | None = manifest["transform"]
         self.checkpoints = Checkpoints(path / "checkpoints")
 
@@ -100,6 +101,8 @@ class Run:
             "asked": asked,
             "plan": asdict(plan),
             "sides": graph.manifest["sides"],
+            "directed": graph.types.directed,
+            "relations": graph.relations,
             "transform": transform if plan.feature_width else None,
         }
         write_json(path / MANIFEST, manifest)

@@ -1,5 +1,7 @@
 """A run's weights, carried over by id to another graph."""
 
+from operator import attrgetter
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -19,6 +21,14 @@ from biggae.runs.folder import Run
 def check_compatible(run: Run, graph: Graph) -> None:
     if len(run.sides) != len(graph.sides):
         raise UserError(f"only one of {run.path} and {graph.path} is bipartite; prepare both alike")
+    for flag, of in {
+        "--directed": attrgetter("directed"),
+        "--relation": attrgetter("relations"),
+    }.items():
+        if bool(of(run.types)) != bool(of(graph.types)):
+            raise UserError(
+                f"only one of {run.path} and {graph.path} has {flag}; prepare both alike"
+            )
     for side, columns in (run.transform or {"sides": {}})["sides"].items():
         present = {c["name"]: c for c in (graph.transform or {"sides": {}})["sides"].get(side, [])}
         for column in columns:
@@ -59,6 +69,11 @@ def transferred_weights(run: Run, graph: Graph, edges: EdgeSet, name: str | None
         if (stranded := _spread(table, known, graph.adjacency(edges))) and tell:
             say(f"{stranded:,} new nodes have no path to a known one; their table rows are zero")
         weights["table"] = table
+    if graph.relations:  # a new one starts as the mean of the known
+        places = {str(name): place for place, name in enumerate(run.manifest["relations"])}
+        rows = torch.tensor([places.get(str(name), -1) for name in graph.relations])
+        for key in [key for key in weights if key.startswith("relation_")]:
+            weights[key] = torch.cat([weights[key], weights[key].mean(dim=0, keepdim=True)])[rows]
     return weights
 
 

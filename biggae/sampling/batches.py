@@ -8,12 +8,14 @@ import torch
 from torch import Tensor
 
 from biggae.graph.folder import Side
+from biggae.graph.roles import Roles
 from biggae.ops.a_hat import HiddenEdges
 from biggae.ops.features import FeatureRows, FeatureStore
 from biggae.ops.kernels import Pairs
 from biggae.ops.sparse import Groups, move, take
 from biggae.sampling.blocks import Block, BlockSampler
 from biggae.sampling.edges import EdgeOrder
+from biggae.sampling.roles import RoleSampler, Typing
 
 POOL_WORTH = 4096  # how many uniform nodes a weighted pool stands for
 
@@ -36,6 +38,7 @@ class Batch:
     src_rows: int  # how many rows are of the first side
     noise_seed: int
     pool_weights: list[Tensor] | None = None  # unless the pools are uniform
+    typing: Typing | None = None
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,7 @@ class Sampling:
     fanouts: tuple[int, ...]  # from the output inwards
     negatives: int  # nodes per pool
     hub_negatives: int = 0  # further ones, drawn by degree
+    role_negatives: int = 0  # and from the nodes that a relation can take
     run_length: int = 1
     hide_targets: bool = False
     two_pools: bool = False  # even where there is one side
@@ -63,7 +67,9 @@ class BatchSource:
         features: FeatureStore | None,
         rank: int = 0,
         world: int = 1,
+        roles: Roles | None = None,
     ) -> None:
+        self._roles = RoleSampler(roles, sampler.a_hat) if roles else None
         self.sampling, self.sides, self.sampler, self.features = sampling, sides, sampler, features
         self._rank = rank
         self._order = EdgeOrder(
@@ -79,20 +85,15 @@ class BatchSource:
     def batch(self, step: int) -> Batch:
         sampling, a_hat = self.sampling, self.sampler.a_hat
         rng = np.random.default_rng([sampling.seed, step, self._rank])
-        pools = [
-            rng.choice(len(side), min(sampling.negatives, len(side)), replace=False) + side.start
-            for side in self._pool_sides
-        ]
-        drawn = list(map(torch.from_numpy, [np.sort(self._order.slots(step)), *pools]))
-        slots, *pool_nodes = move(drawn, a_hat.device)
-        pool_weights = None
-        if sampling.hub_negatives:
-            mixed = [self._with_hubs(*own, rng) for own in zip(pool_nodes, self.sides, strict=True)]
-            pool_nodes, pool_weights = map(list, zip(*mixed, strict=True))
+        slots = move(torch.from_numpy(np.sort(self._order.slots(step))), a_hat.device)
+        pool_nodes, pool_weights = self._pools(rng)
         src, dst = a_hat.owners(slots), take(a_hat.indices, slots)
         weights = None if a_hat.weights is None else take(a_hat.weights, slots)
         seeds = Groups.of(torch.cat([src, dst, *pool_nodes]))
         hidden = a_hat.hiding(slots, src) if sampling.hide_targets else None
+        typing = None
+        if self._roles and hidden:
+            typing = self._roles.typing(src, dst, a_hat.kinds_at(slots), pool_nodes[0], hidden)
         src, dst, *pool_rows = seeds.labels.split([len(slots), len(slots), *map(len, pool_nodes)])
         nodes = seeds.distinct
         return Batch(
@@ -102,7 +103,24 @@ class BatchSource:
             len(nodes) if len(self.sides) == 1 else int((nodes < self.sides[0].stop).sum()),
             int(rng.integers(2**63)),
             pool_weights,
+            typing,
         )
+
+    def _pools(self, rng: np.random.Generator) -> tuple[list[Tensor], list[Tensor] | None]:
+        sampling, device = self.sampling, self.sampler.a_hat.device
+        if self._roles:
+            counts = sampling.negatives, sampling.hub_negatives, sampling.role_negatives
+            pool, weights = self._roles.pool(*counts, rng)
+            return [pool], [weights]
+        drawn = [
+            rng.choice(len(side), min(sampling.negatives, len(side)), replace=False) + side.start
+            for side in self._pool_sides
+        ]
+        pools = move(list(map(torch.from_numpy, drawn)), device)
+        if not sampling.hub_negatives:
+            return pools, None
+        mixed = [self._with_hubs(*own, rng) for own in zip(pools, self.sides, strict=True)]
+        return [pool for pool, _ in mixed], [weights for _, weights in mixed]
 
     def _with_hubs(
         self, pool: Tensor, side: Side, rng: np.random.Generator

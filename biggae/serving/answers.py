@@ -18,13 +18,13 @@ def write_scores(
     run: PathLike, pairs: Any, settings: ScoreSettings, output: Path
 ) -> dict[str, Any]:
     model = open_model(run, settings, calibrated=True)
-    nodes = model.directory.pairs(pairs, settings)
+    nodes = model.edges_in(pairs, settings)
     parts = [nodes[:, part] for part in chunks(nodes.shape[1])] or [nodes]
     share = model.calibration and model.calibration.non_edge_share
     share = share and (share if settings.prior is None else 1 - settings.prior)
     notes = {"non_edge_share": str(share)} if share else {}
     rows = write_tables(
-        output, PAIRS, (model.score_table(src, dst, settings.prior) for src, dst in parts), notes
+        output, PAIRS, (model.score_table(part, settings.prior) for part in parts), notes
     )
     if share:
         mend = "; --prior changes that" * (settings.prior is None)
@@ -50,12 +50,16 @@ def write_recommendations(
             f"--min-weight or a weight of 0 dropped {model.dropped_rows:,} rows, whose pairs may "
             "come back as answers; to prevent that, give the edge list to --exclude"
         )
-    return _write_links(Recommendation(model, settings, guess=True), output)
+    return _write_links(
+        Recommendation(model.about(settings.relation), settings, guess=True), output
+    )
 
 
 def write_similar(run: PathLike, settings: SearchSettings, output: Path) -> dict[str, Any]:
     model = open_model(run, settings, detailed=bool(settings.where))
-    return _write_links(Likeness(model, settings, guess=True), output)
+    return _write_links(
+        Likeness(model.about_or_whole(settings.relation), settings, guess=True), output
+    )
 
 
 def _write_links(query: Query, output: Path) -> dict[str, Any]:

@@ -24,23 +24,27 @@ from biggae.files import (
 )
 from biggae.graph.adjacency import Adjacency
 from biggae.graph.derived import LISTING, Arrays, list_arrays, map_checked
-from biggae.graph.folder import Graph, Reading
+from biggae.graph.folder import Graph, Reading, types_of
+from biggae.graph.roles import Roles
 from biggae.graph.store import write_table
+from biggae.nn.decoders.relational import DegreeCoordinate
 from biggae.ops.devices import fitting_device
 from biggae.ops.memory import as_tensor
 from biggae.ops.search import InnerProduct, Searchable
+from biggae.ops.triples import TripleScorer
 from biggae.runs.embedding import EmbeddingCache
 from biggae.runs.folder import Run
 from biggae.serving.calibration import Calibration
 from biggae.serving.model import TrainedModel
 from biggae.serving.naming import Directory
 from biggae.serving.sums import NeighbourSums
+from biggae.serving.typed import TypedModel, model_of
 
 FORMAT_VERSION = 1
 MANIFEST = "model.json"
 _OWN_FILES = re.compile(
     r"(model|arrays)\.json|(nodes|columns)-(node|src|dst)\.parquet"
-    r"|(embeddings|messages|parts|(edges|paths|words|ranker)-[a-z0-9.]+)\.npy"
+    r"|(embeddings|messages|parts|(edges|paths|words|ranker|roles|relations)-[a-z0-9._]+)\.npy"
 )
 
 
@@ -54,7 +58,7 @@ def open_model(
             Run.open(given, settings.encoder),
             settings.graph and Graph.open(settings.graph),
         )
-        return TrainedModel.of(
+        return model_of(
             EmbeddingCache(run, other or None, settings.device),
             settings.edges,
             calibrated,
@@ -65,8 +69,7 @@ def open_model(
             f"{path} has one graph's embeddings; --edges train and --graph need the RUN"
         )
     model = _read(path)
-    model.scorer = model.scorer.on(fitting_device(settings.device, model.z.nbytes))
-    return model
+    return model.on(fitting_device(settings.device, model.z.nbytes))
 
 
 def is_exported(path: Path) -> bool:
@@ -85,11 +88,21 @@ def export_run(run: Run, output: Path, overwrite: bool) -> dict[str, Any]:
         raise UserError(
             f"{output} holds a model, which may be in use; give --overwrite to replace it"
         )
-    model = TrainedModel.of(EmbeddingCache(run), calibrated=True, detailed=True)
+    model = model_of(EmbeddingCache(run), calibrated=True, detailed=True)
     assert model.sums
     sums = dict(vars(model.sums))
     arrays = {"embeddings": model.z.numpy(), "messages": sums.pop("messages")}
-    arrays |= _prefixed("edges", vars(model.known))
+    arrays |= _prefixed("edges", vars(model.known) | {"types": None})
+    scales = sums.pop("kind_scales")
+    if isinstance(model, TypedModel):
+        triples: Any = model.triples
+        operators = {name: getattr(triples, name) for name in ("diagonal", "cross", "swap")}
+        degree_terms = {
+            "slopes": triples.last.slopes,
+            "blend": [triples.last.weight, triples.last.contrast],
+        }
+        arrays |= _prefixed("relations", operators | degree_terms | {"messages": scales})
+        arrays |= _prefixed("roles", vars(triples.last.roles) | {"types": None})
     if run.plan.decoder == "pair":
         pair: Any = model.scorer
         arrays |= {"parts": model.parts} | _prefixed("ranker", run.ranker())
@@ -99,6 +112,8 @@ def export_run(run: Run, output: Path, overwrite: bool) -> dict[str, Any]:
         "format": "biggae.model",
         "version": FORMAT_VERSION,
         "sides": {side.name: len(side) for side in model.directory.sides},
+        "directed": run.types.directed,
+        "relations": model.directory.relations,
         "has_degree_term": model.has_degree_term,
         "dropped_rows": model.dropped_rows,
         "calibration": model.calibration and model.calibration._asdict(),
@@ -147,11 +162,14 @@ def _read(path: Path) -> TrainedModel:
         raise
     except (OSError, pa.ArrowException):
         raise damaged from None
-    directory, known = (
-        Directory(nodes, path, Reading(**manifest.get("reading", {}))),
-        Adjacency(**_group("edges", arrays)),
+    types, of_relations = types_of(manifest), _group("relations", arrays)
+    directory = Directory(
+        nodes, path, Reading(**manifest.get("reading", {})), manifest.get("relations", [])
     )
-    sums, z = NeighbourSums(arrays["messages"], **manifest["sums"]), as_tensor(arrays["embeddings"])
+    known, z = Adjacency(**_group("edges", arrays), types=types), as_tensor(arrays["embeddings"])
+    sums = NeighbourSums(
+        arrays["messages"], **manifest["sums"], kind_scales=of_relations.get("messages")
+    )
     scorer: Searchable = InnerProduct(z)
     if "parts" in arrays:
         from biggae.nn.decoders.pair import PairDecoder
@@ -164,7 +182,15 @@ def _read(path: Path) -> TrainedModel:
         scorer = PairDecoder(z, parts, sums.widths, paths, words, directory.sides, ranker)
     calibration = manifest["calibration"] and Calibration(**manifest["calibration"])
     facts = manifest["has_degree_term"], manifest["dropped_rows"]
-    return TrainedModel(directory, scorer, known, known, *facts, calibration, sums, columns)
+    fields: Any = directory, scorer, known, known, *facts, calibration, sums, columns
+    if not types:
+        return TrainedModel(*fields)
+    own = {name: as_tensor(array) for name, array in of_relations.items()}
+    weight, contrast = own["blend"].tolist()
+    roles = Roles(**_group("roles", arrays), types=types)
+    last = DegreeCoordinate(own["slopes"], weight, contrast, roles, known.degrees)
+    triples = TripleScorer(types, z, own["diagonal"], own["cross"], own["swap"], last)
+    return TypedModel(*fields, triples=triples)
 
 
 def _table(path: Path) -> pa.Table:

@@ -11,7 +11,7 @@ from biggae.errors import UserError
 from biggae.graph.adjacency import Adjacency
 from biggae.graph.pairs import locate
 from biggae.nn.decoders.popularity import OFFSET
-from biggae.serving.naming import Labels
+from biggae.serving.naming import EdgeList, Labels
 
 if TYPE_CHECKING:
     from biggae.serving.model import TrainedModel
@@ -26,7 +26,8 @@ class History:
     def __init__(self, model: "TrainedModel", given: Any, reading: TableSettings, end: int) -> None:
         """`end` is the askers' column."""
         directory, side = model.directory, model.directory.ends[end]
-        nodes, unknown, weights = directory.edge_list(given, reading, (end == 1, end == 0), True)
+        edges = directory.edge_list(given, reading, (end == 1, end == 0), True)
+        nodes, unknown = edges[:2]
         if not nodes.size:
             raise UserError("--history holds no edge; give rows of a source and a known node")
         self._known = np.unique(nodes[end][nodes[end] >= 0])
@@ -36,8 +37,12 @@ class History:
         self.ids = np.append(self._known, np.full(len(self.new_ids), -1))
         self.labels = _with_ids(directory.labels(self.ids, side), list(self.new_ids))
 
-        graph, count = model.propagated, len(self.ids)
-        rows, others = self.rows_of(nodes[end], unknown[end]), nodes[1 - end]
+        self._visit(model, edges, self.rows_of(nodes[end], unknown[end]), end)
+
+    def _visit(self, model: Any, edges: EdgeList, rows: np.ndarray, end: int) -> None:
+        """Set the askers' vectors, and the nodes that they are never offered."""
+        graph, count, nodes, weights = model.propagated, len(self.ids), edges.nodes, edges.weights
+        others = nodes[1 - end]
         fresh = (others != nodes[end]) & (weights > 0)
         if len(self._known):
             fresh &= (nodes[end] < 0) | ~graph.contains(nodes[end].clip(min=0), others)

@@ -1,14 +1,22 @@
 """A trained model in memory: what commands, the estimator, a server and the report all ask."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
+import torch
 from torch import Tensor
 
-from biggae.config import EdgeSet, ModelSettings, PairSettings, RecommendSettings, SearchSettings
+from biggae.config import (
+    EdgeSet,
+    ModelSettings,
+    PairSettings,
+    RecommendSettings,
+    SearchSettings,
+    TableSettings,
+)
 from biggae.errors import UserError
 from biggae.graph.adjacency import Adjacency
 from biggae.graph.folder import Side, chosen_sides
@@ -18,9 +26,10 @@ from biggae.ops.kernels import unit
 from biggae.ops.search import Searchable
 from biggae.runs.embedding import EmbeddingCache
 from biggae.serving.calibration import Calibration
+from biggae.serving.history import History
 from biggae.serving.links import Links, LinkSearch
 from biggae.serving.matching import match_nodes
-from biggae.serving.naming import Directory
+from biggae.serving.naming import Directory, EdgeList
 from biggae.serving.queries import Likeness, Recommendation
 from biggae.serving.sums import NeighbourSums
 
@@ -58,20 +67,47 @@ class TrainedModel:
             graph.summary["light_rows"],
         )
         if detailed:
-            layers = matrices.layers(edges)
-            weights = layers.decoder.part_weights(layers.decoder.blend.tolist())[
-                : len(layers.widths)
-            ]
-            model.sums = NeighbourSums(
-                layers.messages().numpy(), layers.widths, weights, layers.decoder.unit_length
-            )
+            model.sums = NeighbourSums.of(matrices.layers(edges))
             model.columns = {side.name: graph.columns(side) for side in graph.sides}
         if calibrated:
             held = HeldOut.of(run.graph, "val", run.inherited)
             if len(held) and held.negatives.size:
                 own = matrices if graph is run.graph else EmbeddingCache(run)
-                model.calibration = Calibration.fit(own.scorer("train"), held)
+                model.calibration = Calibration.fit(
+                    held.edges, held.negatives, lambda pairs: own.scorer("train").pairs(*pairs)
+                )
         return model
+
+    def about(self, relation: Any) -> "TrainedModel":
+        """The model that answers for --relation."""
+        self.directory.relation(relation)
+        return self
+
+    def about_or_whole(self, relation: Any) -> "TrainedModel":
+        """Without --relation, a graph with several gives the vectors that they all start from."""
+        return self if relation is None and self.directory.relations[1:] else self.about(relation)
+
+    def on(self, device: torch.device) -> Self:
+        return replace(self, scorer=self.scorer.on(device))
+
+    def history(self, given: Any, reading: TableSettings, end: int) -> History:
+        return History(self, given, reading, end)
+
+    def reasons(self, edges: Adjacency | None, row: int, answers: np.ndarray) -> np.ndarray:
+        """The neighbours that count most for each answer: a node's, or in a history's `edges`."""
+        assert self.sums
+        return self.sums.reasons(
+            self.propagated, edges or self.propagated, row, self.z.numpy()[answers]
+        )
+
+    def rows_about(self, edges: EdgeList) -> np.ndarray:
+        """Which rows of a user's list are of the relation that it answers for."""
+        return np.ones(len(edges.relations), bool)
+
+    @property
+    def is_doubled(self) -> bool:
+        """Whether its two sides are the same nodes, as sources and as targets."""
+        return False
 
     @property
     def z(self) -> Tensor:
@@ -91,11 +127,14 @@ class TrainedModel:
         """The embeddings without the degree term, at unit length."""
         return unit(self.z[:, : -1 if self.has_degree_term else None])
 
-    def embeddings(self, ids: Any = None, *, side: str | None = None) -> pa.Table:
+    def embeddings(
+        self, ids: Any = None, *, side: str | None = None, relation: Any = None
+    ) -> pa.Table:
         """The vectors of these ids or names, in their order, or of all nodes."""
-        directory, z = self.directory, self.z.numpy()
+        model = self.about_or_whole(relation)
+        directory, z = model.directory, model.z.numpy()
         if ids is None:
-            chosen = {own: self.nodes[own] for own in chosen_sides(directory.sides, side)}
+            chosen = {own: model.nodes[own] for own in chosen_sides(directory.sides, side)}
         else:
             chosen = dict([directory.require(read_ids(_as_list(ids), "utf-8"), side, guess=False)])
         return pa.concat_tables(
@@ -106,19 +145,17 @@ class TrainedModel:
     def score(self, pairs: Any, **settings: Any) -> pa.Table:
         """Scores of pairs in any form of edge list. `settings` are as the flags."""
         chosen = PairSettings.build(settings)
-        src, dst = self.directory.pairs(pairs, chosen)
-        return self.score_table(src, dst, chosen.prior)
+        return self.score_table(self.edges_in(pairs, chosen), chosen.prior)
 
     def recommend(self, ids: Any = None, **settings: Any) -> pa.Table:
         """New links for these ids or names, or for all nodes. `settings` are as the flags."""
         chosen = RecommendSettings.build(_asking(ids, settings))
-        return pa.concat_tables(Recommendation(self, chosen).tables())
+        return pa.concat_tables(Recommendation(self.about(chosen.relation), chosen).tables())
 
     def similar(self, ids: Any = None, **settings: Any) -> pa.Table:
         """The nodes most like these, on their own side. `settings` are as the flags."""
-        return pa.concat_tables(
-            Likeness(self, SearchSettings.build(_asking(ids, settings))).tables()
-        )
+        chosen = SearchSettings.build(_asking(ids, settings))
+        return pa.concat_tables(Likeness(self.about_or_whole(chosen.relation), chosen).tables())
 
     def match(self) -> pa.Table:
         """Nodes paired off for the highest total score. The metadata names the method."""
@@ -127,10 +164,19 @@ class TrainedModel:
         table = self.directory.link_table(links, ends)
         return table.replace_schema_metadata({"biggae.method": method})
 
-    def score_table(self, src: np.ndarray, dst: np.ndarray, prior: float | None) -> pa.Table:
-        links, more = Links(src, dst, self.scorer.pairs(src, dst)), {}
+    def edges_in(self, pairs: Any, settings: PairSettings) -> np.ndarray:
+        self.directory.relation(settings.relation)
+        return self.directory.pairs(pairs, settings)
+
+    def scores(self, edges: np.ndarray) -> np.ndarray:
+        return self.scorer.pairs(*edges)
+
+    def score_table(self, edges: np.ndarray, prior: float | None) -> pa.Table:
+        links, more = Links(edges[0], edges[1], self.scores(edges)), {}
+        if relations := self.directory.relations:
+            more["relation"] = pa.array(relations).take(edges[2])
         if self.calibration:
-            more["probability"] = self.calibration.probabilities(links.scores, prior)
+            more["probability"] = self.calibration.probabilities(links.scores, prior, edges[-1])
         elif prior:
             raise UserError("--prior needs a probability, and so a graph with validation edges")
         return self.directory.link_table(links, self.directory.ends, **more)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import replace
+from difflib import get_close_matches
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple, Self
@@ -20,7 +21,7 @@ from biggae.graph.ids import find_ids, find_sorted
 from biggae.io.columns import end_columns, known_ends
 from biggae.io.id_lists import read_ids
 from biggae.io.inputs import is_path, open_edges
-from biggae.io.source import Source, is_text
+from biggae.io.source import Batch, Source, is_text
 from biggae.io.vectors import to_arrow
 from biggae.serving.links import Links
 
@@ -29,6 +30,7 @@ class EdgeList(NamedTuple):
     nodes: np.ndarray  # 2 × n, with -1 for an unknown id
     unknown: list[list[str]]  # each end's, in order
     weights: np.ndarray  # on the graph's scale; 0 for a row that --min-weight drops
+    relations: np.ndarray  # -1 where the list has no column of them
 
 
 class Labels(NamedTuple):
@@ -46,8 +48,14 @@ def link_table(src: Labels, dst: Labels, scores: np.ndarray, **more: Any) -> pa.
 class Directory:
     """`tables` has, by side, `id` and perhaps `name` in node order. `path` is for messages."""
 
-    def __init__(self, tables: dict[str, pa.Table], path: Path, reading: Reading) -> None:
-        self.reading = reading
+    def __init__(
+        self,
+        tables: dict[str, pa.Table],
+        path: Path,
+        reading: Reading,
+        relations: Sequence[Any] = (),
+    ) -> None:
+        self.reading, self.relations = reading, relations
         self.tables, self.path = {side: t.combine_chunks() for side, t in tables.items()}, path
         self.sides = sides_of({side: len(table) for side, table in tables.items()})
         self.ends = self.sides[0], self.sides[-1]
@@ -64,8 +72,36 @@ class Directory:
     @classmethod
     def of(cls, graph: Graph) -> Self:
         return cls(
-            {side.name: graph.nodes(side) for side in graph.sides}, graph.path, graph.reading
+            {side.name: graph.nodes(side) for side in graph.sides},
+            graph.path,
+            graph.reading,
+            graph.relations,
         )
+
+    def doubled(self) -> "Directory":
+        """Each node as a source, and again as a target."""
+        tables = dict.fromkeys(["src", "dst"], self.tables["node"])
+        return Directory(tables, self.path, self.reading, self.relations)
+
+    def relation(self, name: Any) -> int:
+        """The number of --relation, which a graph needs if it has several."""
+        names = list(map(str, self.relations))
+        if name is None and len(names) > 1:
+            raise UserError(
+                f"{self.path} has {len(names):,} relations; give --relation one of "
+                f"{listed(names, 5)}"
+            )
+        if name is not None and str(name) not in names:
+            raise UserError(f"--relation {name!r:.200} {self._unknown_relation(str(name))}")
+        return 0 if name is None else names.index(str(name))
+
+    def _unknown_relation(self, name: str) -> str:
+        if not (names := list(map(str, self.relations))):
+            return f"needs a graph prepared with --relation, and {self.path} is not"
+        holding = [known for known in names if name.casefold() in known.casefold()]
+        near = list(dict.fromkeys(holding + get_close_matches(name[:200], names, 5, 0.4)))[:5]
+        shown = ", ".join(map(repr, near or names[:5]))
+        return f"is no relation of {self.path}; {'the nearest' if near else 'some'} are {shown}"
 
     def find(self, wanted: pa.Array, side: Side) -> np.ndarray:
         """Node numbers, by id or else by name, or -1."""
@@ -120,13 +156,15 @@ class Directory:
     ) -> EdgeList:
         """A `required` end may have no unknown id."""
         parts, weights = [np.empty((2, 0), np.int64)], [np.empty(0)]
+        relations = [np.empty(0, np.int64)]
         unknown, reading = [list[str](), list[str]()], self.reading
         with TemporaryDirectory() if is_path(given) else nullcontext("") as scratch:
             source = open_edges(given, settings, self.bipartite, Path(scratch), reading.ends)
-            columns, weight = self._columns(source, settings, weighed)
+            columns, weight, relation = self._columns(source, settings, weighed)
             if is_path(given):
                 say(f"{source.name}: {source.layout}; ids in columns {listed(columns)}")
-            for batch in filter(len, source.read([*columns, *filter(None, [weight])])):
+            for batch in filter(len, source.read([*columns, *filter(None, [weight, relation])])):
+                relations.append(self._relations_in(batch, relation))
                 parts.append(np.empty((2, len(batch)), np.int64))
                 weights.append(np.ones(len(batch)))
                 if weight:
@@ -140,12 +178,26 @@ class Directory:
                         if required[end]:
                             batch.refuse(missing, name, self._unknown(side))
                         unknown[end] += map(str, ids.filter(missing).to_pylist())
-        return EdgeList(np.concatenate(parts, axis=1), unknown, np.concatenate(weights))
+        return EdgeList(
+            np.concatenate(parts, axis=1),
+            unknown,
+            np.concatenate(weights),
+            np.concatenate(relations),
+        )
+
+    def _relations_in(self, batch: Batch, column: str | None) -> np.ndarray:
+        if column is None:
+            return np.full(len(batch), -1)
+        given = batch.ids(column)
+        found = find_ids(given, pa.chunked_array([list(map(str, self.relations))]))
+        if (found < 0).any():
+            batch.refuse(found < 0, column, self._unknown_relation(str(given[int(found.argmin())])))
+        return found
 
     def _columns(
         self, source: Source, settings: TableSettings, weighed: bool
-    ) -> tuple[tuple[str, str], str | None]:
-        """Those of the ids and of the weight, as in the graph's own edge list if it is alike."""
+    ) -> tuple[tuple[str, str], str | None, str | None]:
+        """Those of the ids, weight and relation, as in the graph's own list if it is alike."""
         reading, columns = self.reading, source.columns
         alike = source.named or (len(columns) > 2 and columns == list(reading.columns))
         weight = reading.weight if weighed and alike and reading.weight in columns else None
@@ -154,7 +206,15 @@ class Directory:
         )
         if alike and not settled and reading.ends and set(reading.ends) <= set(columns):
             settings = replace(settings, src=reading.ends[0], dst=reading.ends[1])
-        return end_columns(source, settings, [weight] if weight else []), weight
+        relation = None
+        if reading.relation:
+            usual = [reading.relation, "relation"] if alike else []
+            relation = source.relation or next(filter(None, map(source.find, usual)), None)
+        return (
+            end_columns(source, settings, list(filter(None, [weight, relation]))),
+            weight,
+            relation,
+        )
 
     def labels(self, nodes: np.ndarray, side: Side) -> Labels:
         rows = pa.array(nodes - side.start, mask=nodes < 0)

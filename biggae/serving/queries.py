@@ -101,9 +101,10 @@ class Recommendation(Query):
         if settings.popularity is not None and not model.has_degree_term:
             raise UserError("--popularity scales the degree term, and this model has none; drop it")
         popularity: Any = 1 if settings.popularity is None else settings.popularity
-        self._history = history = None
+        self._history: History | None = None
+        history = None
         if settings.history is not None:
-            self._history = history = History(model, settings.history, settings, self._end)
+            self._history = history = model.history(settings.history, settings, self._end)
             self.askers = np.arange(len(history.ids)) + len(model.z)
             additive = model.has_degree_term and isinstance(model.scorer, InnerProduct)
             if additive and settings.popularity is None:
@@ -143,6 +144,9 @@ class Recommendation(Query):
     def _table(self, links: Links, **more: Any) -> pa.Table:
         if self.directory.bipartite and not self.settings.overall:
             more["side"] = pa.repeat(self.side.name, len(links.src))
+        if self.settings.relation is not None:
+            name = self.directory.relations[self.directory.relation(self.settings.relation)]
+            more["relation"] = pa.repeat(name, len(links.src))
         if self.settings.explain:
             more |= self._reasons(links)
         if self._history is None:
@@ -155,13 +159,11 @@ class Recommendation(Query):
 
     def _reasons(self, links: Links) -> dict[str, pa.Array]:
         model, rows = self.model, self._rows(links.src)
-        assert model.sums
-        edges = self._history.visitors.edges if self._history else model.propagated
+        edges = self._history.visitors.edges if self._history else None
         starts = np.flatnonzero(np.diff(rows, prepend=-1))
         nodes = np.empty((len(rows), REASONS), np.int64)
         for start, stop in pairwise([*starts, len(rows)]):
-            answers = model.z.numpy()[links.dst[start:stop]]
-            nodes[start:stop] = model.sums.reasons(model.propagated, edges, rows[start], answers)
+            nodes[start:stop] = model.reasons(edges, rows[start], links.dst[start:stop])
         offsets = np.append(0, (nodes >= 0).sum(axis=1).cumsum())
         ids, names = self.directory.labels(nodes[nodes >= 0], self.other)
         columns = {"because": ids} | ({} if names is None else {"because_names": names})
@@ -174,11 +176,16 @@ class Recommendation(Query):
         rows, nodes = zip(
             *(edges.neighbours(self._rows(askers)) for edges in self._barred), strict=True
         )
+        if self.model.is_doubled:  # no node is offered to itself
+            own = self._history.ids[self._rows(askers)] if self._history else askers
+            rows += (np.flatnonzero(own >= 0),)
+            nodes += (own[own >= 0] - self.side.start + self.other.start,)
         return np.concatenate(rows), np.concatenate(nodes)
 
     def _excluded(self, given: Any) -> Adjacency:
         """A row per node, or per visitor."""
-        nodes, unknown, _ = self.directory.edge_list(given, self.settings, (False, False))
+        edges = self.directory.edge_list(given, self.settings, (False, False))
+        nodes, unknown = edges[:2]
         ends = [0, 1] if not self.directory.bipartite else [self._end]
         rows = {
             end: self._history.rows_of(nodes[end], unknown[end]) if self._history else nodes[end]
@@ -188,6 +195,7 @@ class Recommendation(Query):
         strangers = [id_ for id_ in dict.fromkeys(unknown[0] + unknown[1]) if id_ not in visitors]
         if strangers:
             warn(f"--exclude names the unknown {listed(strangers, 3)}; it skips those rows")
-        pairs = np.hstack([[rows[end], nodes[1 - end]] for end in ends])
+        about = self.model.rows_about(edges)
+        pairs = np.hstack([[rows[end][about], nodes[1 - end][about]] for end in ends])
         count = len(self.askers) if self._history else len(self.model.z)
         return Adjacency.of(count, *pairs[:, (pairs >= 0).all(axis=0)])

@@ -12,6 +12,7 @@ from torch import Tensor
 from biggae.graph.adjacency import Adjacency
 from biggae.ops.rows import TINY_NORM
 from biggae.ops.search import Visitors
+from biggae.runs.embedding import Embeddings
 
 REASONS = 3
 
@@ -22,6 +23,16 @@ class NeighbourSums:
     widths: list[int]  # of the parts
     weights: list[float]  # of the parts in a score
     unit_length: bool  # whether each part is scaled to it
+    kind_scales: np.ndarray | None = None  # what each kind of edge multiplies a message by
+    own_weight: float = 0.0  # of a node's own message, beside its self loop
+
+    @classmethod
+    def of(cls, layers: Embeddings) -> "NeighbourSums":
+        decoder, encoder = layers.decoder, layers.model.encoder
+        weights = decoder.part_weights(decoder.blend.tolist())[: len(layers.widths)]
+        scales = encoder.message_scales()
+        typed = () if scales is None else (scales.detach().cpu().numpy(), encoder.own_weight)
+        return cls(layers.messages().numpy(), layers.widths, weights, decoder.unit_length, *typed)
 
     def visitors(
         self,
@@ -42,8 +53,8 @@ class NeighbourSums:
             parts[row] = self._terms(graph, added, row)[1].sum(axis=0)
             if node >= 0:
                 scale = (graph.strength[node] + 1) ** 0.5
-                before = (
-                    self._terms(graph, graph, node)[1].sum(axis=0) + self.messages[node] / scale
+                before = self._terms(graph, graph, node)[1].sum(axis=0) + self.messages[node] * (
+                    1 / scale + self.own_weight * scale
                 )
                 start = own[node, : parts.shape[1]]
                 parts[row] += (
@@ -80,7 +91,14 @@ class NeighbourSums:
         """A row's neighbours and their terms of ÂM, but for the row's own factor."""
         slots = slice(*edges.indptr[row : row + 2])
         nodes, weights = edges.indices[slots], 1 if edges.weights is None else edges.weights[slots]
-        return nodes, self.messages[nodes] * (weights / (graph.strength[nodes] + 1) ** 0.5)[:, None]
+        terms = self.messages[nodes] * (weights / (graph.strength[nodes] + 1) ** 0.5)[:, None]
+        if edges.kinds is None:
+            return nodes, terms
+        if self.kind_scales is not None:
+            terms *= self.kind_scales[edges.kinds[slots]]
+        nodes, places = np.unique(nodes, return_inverse=True)  # one may be linked in several ways
+        np.add.at(sums := np.zeros((len(nodes), terms.shape[1]), np.float32), places, terms)
+        return nodes, sums
 
     @property
     def _scales(self) -> np.ndarray:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import torch
 from torch import Tensor
 
 from biggae.config import EmbedSettings, ModelSettings
@@ -22,6 +23,7 @@ from biggae.runs.embedding import Embeddings, device_for
 from biggae.runs.folder import Run
 from biggae.serving.export import is_exported, open_model
 from biggae.serving.naming import Directory
+from biggae.serving.typed import TypedModel
 from biggae.training.ranks import Ranks, join_ranks
 from biggae.training.table import Table
 
@@ -34,6 +36,7 @@ class _Vectors:
     dim: int
     spans: list[slice]
     columns: Mapping[str, Callable[[slice], Tensor]]
+    metric: str = "inner_product"
 
     def tables(self, sides: list[Side], part: int, parts: int) -> Iterator[pa.Table]:
         """One of several equal parts of the output's rows."""
@@ -79,22 +82,35 @@ def _write(given: PathLike, settings: EmbedSettings, path: Path, ranks: Ranks) -
             else _of_run(given, settings, ranks, stack)
         )
         sides = chosen_sides(vectors.directory.sides, settings.side)
-        notes = {"metric": "inner_product", "edges": settings.edges}
+        notes = {"metric": vectors.metric, "edges": settings.edges}
         write_tables(path, EMBEDDINGS, vectors.tables(sides, ranks.rank, ranks.world), notes)
     return {"rows": sum(map(len, sides)), "dim": vectors.dim}
 
 
-def check_sigma(settings: EmbedSettings, model: str) -> None:
+def check_embedding(settings: EmbedSettings, graph: Graph, model: str) -> None:
     if settings.sigma and model != "vgae":
         raise UserError("--sigma needs a variational model; train with --model vgae")
+    whole = settings.relation is None and graph.types.relations > 1
+    if settings.sigma and graph.types and not whole:
+        raise UserError(
+            "--sigma is of a node's one vector, so it takes no --directed and no --relation"
+        )
+    if settings.side and whole and graph.types.directed:
+        raise UserError(
+            "--side needs --relation here: each relation has its own src and dst vectors"
+        )
+    if not graph.types.directed:
+        chosen_sides(graph.sides, settings.side)
 
 
 def _of_run(given: PathLike, settings: EmbedSettings, ranks: Ranks, stack: ExitStack) -> _Vectors:
     run, shared = Run.open(given, settings.encoder), None
-    check_sigma(settings, run.plan.model)
     ranks.check_same("run", [run.manifest, run.progress.kept_step])
     other = None if settings.graph is None else Graph.open(settings.graph)
     graph = other or run.graph
+    check_embedding(settings, graph, run.plan.model)
+    directory, whole = Directory.of(graph), settings.relation is None and graph.types.relations > 1
+    relation = 0 if whole else directory.relation(settings.relation)
     device = device_for(settings.device, run, graph)
     if ranks.world > 1 and run.plan.table_width and not other:
         weights = run.weights(rows=ranks.share(graph.num_nodes))
@@ -103,16 +119,35 @@ def _of_run(given: PathLike, settings: EmbedSettings, ranks: Ranks, stack: ExitS
         shared = weights, table.exact_product
     found = Embeddings(run, settings.edges, other, device=device, shared=shared)
     columns = {"embedding": found.rows} | ({"sigma": found.sigmas} if settings.sigma else {})
-    return _Vectors(Directory.of(graph), run.plan.dim, found.spans, columns)
+    if whole:
+        say("these vectors are of no one relation; with --relation, inner products score it")
+        return _Vectors(directory, run.plan.dim - 1, found.spans, columns, metric="cosine")
+    if not graph.types:
+        return _Vectors(directory, run.plan.dim, found.spans, columns)
+
+    directory, count = directory.doubled() if graph.types.directed else directory, graph.num_nodes
+    later = [slice(span.start + count, span.stop + count) for span in found.spans]
+
+    def of_relation(span: slice) -> Tensor:
+        numbers = np.arange(span.start, span.stop)
+        nodes, ends = numbers % count, numbers >= directory.sides[0].stop
+        triples = found.triples(found.rows(slice(nodes[0], nodes[-1] + 1)), nodes)
+        return torch.cat([triples.vectors(nodes[ends == end], relation, end) for end in (0, 1)])
+
+    spans = found.spans + later * graph.types.directed
+    return _Vectors(directory, run.plan.dim, spans, {"embedding": of_relation})
 
 
 def _of_model(given: PathLike, settings: EmbedSettings, ranks: Ranks) -> _Vectors:
     if settings.graph or settings.sigma:
         raise UserError(f"{given} holds no encoder; --graph and --sigma need the RUN")
-    model = open_model(given, ModelSettings(edges=settings.edges, device="cpu"))
+    model = open_model(given, ModelSettings(edges=settings.edges, device="cpu")).about_or_whole(
+        settings.relation
+    )
     z, spans = model.z, list(chunks(len(model.z), SPAN_ROWS))
     ranks.check_same("run", z[0].tolist())
-    return _Vectors(model.directory, z.shape[1], spans, {"embedding": z.__getitem__})
+    metric = "cosine" if isinstance(model, TypedModel) else "inner_product"
+    return _Vectors(model.directory, z.shape[1], spans, {"embedding": z.__getitem__}, metric)
 
 
 def _claim_folder(output: Path) -> Path:

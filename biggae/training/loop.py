@@ -122,12 +122,13 @@ class Loop:
             found = trainer.validate(trainer.model, trainer.table, progress.untrained_auc)
             if progress.step == 0:
                 progress.untrained_auc = found.auc
-            row |= {f"val_{key}": getattr(found, key) for key in FIGURES}
+            figures = {key: value for key, value in asdict(found).items() if value is not None}
+            row |= {f"val_{key}": figures[key] for key in FIGURES if key in figures}
             trainer.model.decoder.blend.copy_(torch.tensor(found.blend))
             count_staleness(progress, found.quality, self.plan.validate_every)
             if self._keeps_best and self._is_best(found, trainer.validation_noise):
                 progress.kept_step = progress.step
-                progress.kept = asdict(found)
+                progress.kept = figures
                 self._remember_best()
         if self.run:
             logged = {"step": progress.step, **row, "seconds": round(self._seconds(), 3)}

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from biggae.config import TrainSettings, flag
+from biggae.config import TrainSettings, flag, given_value
 from biggae.console import say, warn
 from biggae.errors import BiggaeError, UserError
 from biggae.graph.folder import Graph, Transform
@@ -125,11 +125,6 @@ def _asked(settings: TrainSettings) -> dict[str, Any]:
     }
 
 
-def _given(value: Any) -> Any:
-    """A switch that was left out is stored as null, or by an older run as false."""
-    return None if value is False else value
-
-
 def _plan(
     graph: Graph, settings: TrainSettings, run: Run | None, output: Path, ranks: int
 ) -> tuple[Plan, Transform | None]:
@@ -139,7 +134,7 @@ def _plan(
         raise UserError(f"{output} was trained on another graph than {graph.path}; {mend}")
     asked = _asked(settings)
     before = run.manifest["asked"] if run else asked
-    changed = [name for name in asked if _given(before.get(name)) != _given(asked[name])]
+    changed = [name for name in asked if given_value(before.get(name)) != given_value(asked[name])]
     if run and not changed:
         return run.plan, run.transform
     if run and changed == ["decoder"] and not (settings.init_from or run.checkpoints.has(RANKER)):

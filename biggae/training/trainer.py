@@ -17,6 +17,7 @@ from torch import Tensor
 from biggae.graph.folder import Graph, Transform, digest
 from biggae.io.spill import allocate
 from biggae.metrics.heldout import HeldOut
+from biggae.metrics.triples import HeldTriples
 from biggae.nn.autoencoder import AutoEncoder
 from biggae.nn.encoders.custom import EncoderClass
 from biggae.nn.optimisers import Adam, RowGradient, TableOptimiser
@@ -32,6 +33,7 @@ from biggae.sampling.batches import Batch, BatchSource
 from biggae.sampling.blocks import BlockSampler
 from biggae.training.ranks import Ranks
 from biggae.training.table import Table
+from biggae.training.typed_validation import TypedValidator
 from biggae.training.validation import Validation, Validator
 
 BF16_FROM_BATCH = 2048
@@ -60,10 +62,17 @@ class Trainer:
         blocks = BlockSampler(graph.adjacency("train"), sampler, home)
         self.recipe = recipe_of(plan)
         sampling = replace(self.recipe.sampling(plan), in_place=_reads_in_place(plan, graph, ranks))
-        self.source = BatchSource(sampling, graph.sides, blocks, features, ranks.rank, ranks.world)
+        roles = graph.roles("train") if graph.types else None
+        self.source = BatchSource(
+            sampling, graph.sides, blocks, features, ranks.rank, ranks.world, roles
+        )
         self.model = build_model(plan, graph, encoder).to(ranks.device)
         self._objective = ranks.data_parallel(self.model, some_unused=encoder is not None)
-        self._optimiser = Adam(self.model.trainable(), plan.lr)
+        named = self.model.trainable()
+        of_relations = {
+            name: named.pop(name) for name in list(named) if name.startswith("relation_")
+        }
+        self._optimisers = [Adam(named, plan.lr), Adam(of_relations, plan.relation_lr)]
         self.bf16 = multiplies_in_bf16(plan, ranks.device)
         if features and sampling.in_place:
             features.hold(torch.bfloat16 if self.bf16 else torch.float32)
@@ -81,10 +90,17 @@ class Trainer:
             self._wire = torch.bfloat16 if narrow else torch.float32
 
     @cached_property
-    def _validator(self) -> Validator | None:
+    def _validator(self) -> Validator | TypedValidator | None:
         """Rank 0's."""
         if not self.ranks.leads:
             return None
+        if self.graph.types:
+            triples = HeldTriples.of(self.graph, "val", self.inherited)
+            return (
+                TypedValidator(self.graph, triples, self.source, self.ranks.device)
+                if triples
+                else None
+            )
         held = HeldOut.of(self.graph, "val", self.inherited)
         usable = len(held) and held.negatives.size
         return Validator(self.graph, held, self.source, self.ranks.device) if usable else None
@@ -117,7 +133,7 @@ class Trainer:
 
     def optimiser_state(self) -> dict[str, Tensor]:
         of_table = self._table_optimiser.state if self._table_optimiser else {}
-        return self._optimiser.state | of_table
+        return self._optimisers[0].state | self._optimisers[1].state | of_table
 
     def batches(self, first_step: int) -> Generator[tuple[Batch, Batch], None, None]:
         """Each step's batch, at home and on the device. A spare thread of the host works ahead."""
@@ -153,7 +169,8 @@ class Trainer:
     def step(self, batch: Batch, on_device: Batch, step: int) -> Tensor:
         """Take step number `step`, counted from 1. Returns the loss, unread."""
         loss, touched = self.gradients(batch, on_device)
-        self._optimiser.step()
+        for optimiser in self._optimisers:
+            optimiser.step()
         if touched and self._table_optimiser:
             self._table_optimiser.step(touched, step)
         return loss

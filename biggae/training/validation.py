@@ -13,9 +13,10 @@ from biggae.metrics import estimates
 from biggae.metrics.heldout import HeldOut, KnownCandidates, sample_of
 from biggae.metrics.top import TOP, TopOfRanking
 from biggae.nn.autoencoder import AutoEncoder
+from biggae.nn.decoders.base import Decoder
 from biggae.ops.search import InnerProduct
 from biggae.ops.sparse import Groups, move, take
-from biggae.sampling.batches import BatchSource
+from biggae.sampling.batches import BatchSource, Neighbourhood
 
 MAX_EDGES = 5000
 MAX_RANKED = 2000
@@ -25,16 +26,17 @@ SHORTLIST = 50  # blends are compared on each asker's best under the blend so fa
 NDCG_WEIGHT = 0.5
 SHORTFALL_WEIGHT = 3
 NOISE_PER_EDGE = 0.1
-FIGURES = {"auc": "AUC", "mrr": "MRR", "ndcg": f"NDCG@{TOP}"}
+FIGURES = {"auc": "AUC", "auc_direction": "direction AUC", "mrr": "MRR", "ndcg": f"NDCG@{TOP}"}
 
 
 @dataclass(frozen=True)
 class Validation:
     auc: float
-    ndcg: float
+    ndcg: float | None
     blend: list[float]
     quality: float  # what training maximises
     mrr: float = 0.0
+    auc_direction: float | None = None
 
 
 def quality(auc: float, ndcg: float, untrained_auc: float) -> float:
@@ -43,6 +45,21 @@ def quality(auc: float, ndcg: float, untrained_auc: float) -> float:
     The root makes a gain count for more on a graph where hits are rare.
     """
     return auc + NDCG_WEIGHT * ndcg**0.5 - SHORTFALL_WEIGHT * max(0, untrained_auc - auc)
+
+
+def wide_neighbourhood(source: BatchSource, nodes: Tensor) -> Neighbourhood:
+    a_hat, (first, *inner) = source.sampler.a_hat, source.sampling.fanouts
+    fanouts = [-1 if first < 0 else max(first, WIDE_FANOUT), *inner]
+    if len(a_hat.indices) <= EXACT_TO_SLOTS:
+        fanouts = [-1] * len(fanouts)
+    return source.neighbourhood(nodes.to(a_hat.device), fanouts, np.random.default_rng(0))
+
+
+def current_blend(decoder: Decoder) -> list[float]:
+    return [
+        min(options, key=lambda option: abs(option - now))  # float32 has rounded it
+        for options, now in zip(decoder.blend_options, decoder.blend.tolist(), strict=True)
+    ]
 
 
 class Validator:
@@ -63,12 +80,7 @@ class Validator:
             edges[0, :MAX_RANKED]
         )
 
-        first, *inner = source.sampling.fanouts
-        fanouts = [-1 if first < 0 else max(first, WIDE_FANOUT), *inner]
-        if len(source.sampler.a_hat.indices) <= EXACT_TO_SLOTS:
-            fanouts = [-1] * len(fanouts)
-        seeds = nodes.distinct.to(source.sampler.a_hat.device)
-        self.seen = source.neighbourhood(seeds, fanouts, np.random.default_rng(0))
+        self.seen = wide_neighbourhood(source, nodes.distinct)
         self._on_device, self._device = move(self.seen, device), device
 
     @torch.no_grad()
@@ -78,10 +90,7 @@ class Validator:
         """The model's quality under the best blend of its parts, found one number at a time."""
         decoder = model.eval().decoder
         parts = [p.float().cpu() for p in model.parts(self._on_device, move(read, self._device))]
-        start = [
-            min(options, key=lambda option: abs(option - now))  # float32 has rounded it
-            for options, now in zip(decoder.blend_options, decoder.blend.tolist(), strict=True)
-        ]
+        start = current_blend(decoder)
         listed = InnerProduct(decoder.joined(parts, start)).top(
             self._askers.numpy(), self._candidates.numpy(), self._neighbours, SHORTLIST
         )

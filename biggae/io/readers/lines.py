@@ -88,7 +88,9 @@ def sif(file: File) -> Source:
     lines = lines.at(slice(header, None))
     fields = lines.fields(separator)
     lines.refuse(pc.list_value_length(fields).to_numpy() == 2, "has no target; write A pp B")
-    return _from_lists(file, "Cytoscape SIF", pc.list_element(fields, 0), pc.list_slice(fields, 2))
+    kinds = pc.list_element(fields, 1) if getattr(file.settings, "relation", None) else None
+    ends = pc.list_element(fields, 0), pc.list_slice(fields, 2)
+    return _from_lists(file, "Cytoscape SIF", *ends, kinds)
 
 
 def _has_header(file: File, lines: Lines, separator: str) -> bool:
@@ -98,8 +100,12 @@ def _has_header(file: File, lines: Lines, separator: str) -> bool:
     return file.known(first) or any(re.match(HEADER_WORD, field) for field in first[1:2])
 
 
-def _from_lists(file: File, layout: str, nodes: pa.Array, targets: pa.Array) -> Source:
-    table = pa.table({"src": nodes.take(pc.list_parent_indices(targets)), "dst": targets.flatten()})
+def _from_lists(
+    file: File, layout: str, nodes: pa.Array, targets: pa.Array, kinds: pa.Array | None = None
+) -> Source:
+    rows = pc.list_parent_indices(targets)
+    between = {} if kinds is None else {"interaction": kinds.take(rows)}
+    table = pa.table({"src": nodes.take(rows), **between, "dst": targets.flatten()})
     lone = nodes.filter(pc.not_equal(nodes, ""))
     return replace(table_source(table, file.name, layout), untyped=True, lone_ids=(lone, lone[:0]))
 

@@ -65,6 +65,10 @@ class Encoder(nn.Module, ABC):
     def logstds(self, h: State, means: list[Tensor]) -> list[Tensor]:
         """log σ of each part, or none unless it is variational."""
 
+    def message_scales(self) -> Tensor | None:
+        """What each kind of edge multiplies its messages by, if the encoder tells them apart so."""
+        return None
+
     def messages(self, h: State, table: Tensor | None) -> list[Tensor] | None:
         """What the last layer sums over neighbours, for each part, if it is such a sum.
 

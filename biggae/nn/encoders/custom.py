@@ -109,14 +109,17 @@ class CustomEncoder(Encoder):
         return self.logstd.of(means)
 
 
-def tried_depth(kind: EncoderClass, in_dim: int, out_dim: int) -> int:
+def tried_depth(kind: EncoderClass, in_dim: int, out_dim: int, typed: bool) -> int:
     """Its number of layers, after a pass over one edge, so that a mistake shows before any work."""
     try:
         inspect.signature(kind).bind(in_dim, out_dim)
     except TypeError as error:
         raise UserError(f"{kind.__name__} must take (in_dim, out_dim): {error}") from None
     encoder = CustomEncoder(kind, in_dim, out_dim, 0, variational=False, unit_length=False).eval()
-    edge = WholeGraph(Adjacency(np.arange(3), np.array([1, 0]), np.ones(2, np.float32)))
+    kinds = np.zeros(2, np.int32) if typed else None
+    edge = WholeGraph(
+        Adjacency(np.arange(3), np.array([1, 0]), np.ones(2, np.float32), None, kinds)
+    )
     h = {"h": torch.ones(2, in_dim)}
     for index in range(encoder.depth):
         h = encoder.layer(index, edge.span(slice(0, 2)), h, None)

@@ -1,0 +1,235 @@
+"""Whole commands, start-up included, to a peer's quality. biggae tries ever more steps."""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterable
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+import pyarrow.parquet as pq
+import torch
+
+import biggae
+from benchmarks import checkins
+from benchmarks.commands import LOOPBACK, alone, torchrun
+from benchmarks.harness import (
+    ROOT,
+    WORK,
+    Results,
+    Row,
+    data_files,
+    data_folder,
+    in_process,
+    markdown_table,
+    run_parts,
+    split_of,
+)
+from benchmarks.pipelines import WIDTH, judge, training_file, whole_job
+from biggae.graph.folder import Graph
+from biggae.runs.folder import Run
+
+RESULTS = Results("races")
+RELEASE = "2adff7c"
+ONE_THREAD = {"OMP_NUM_THREADS": "1"}
+
+
+def _timed(
+    command: list[str], env: dict[str, str] | None = None, cwd: Path = ROOT
+) -> tuple[float, str]:
+    started, env = (
+        time.perf_counter(),
+        {**os.environ, **LOOPBACK, "PYTHONPATH": str(cwd), **(env or {})},
+    )
+    done = subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True)
+    if done.returncode:
+        raise RuntimeError(f"{command} failed:\n{done.stderr[-3000:]}")
+    return time.perf_counter() - started, done.stdout
+
+
+def _first_to_reach(
+    mark: Row, attempt: Callable[[int], Row], ladder: Iterable[int], **key: Any
+) -> Row:
+    """The first attempt that is as good in each of the mark's figures, or else the last."""
+    for steps in ladder:
+        row = RESULTS.once(partial(attempt, steps), steps=steps, **key)
+        if reached := all(row[name] >= value for name, value in mark.items()):
+            break
+    return row | {"reached": reached}
+
+
+def _line(title: str, row: Row, peer: Row, figures: list[str]) -> list[str]:
+    steps = f", {row['steps']:,} steps" if "steps" in row else ""
+    lead = f"{peer['seconds'] / row['seconds']:.1f}×" if row.get("reached", True) else "not reached"
+    return [
+        title + steps,
+        *(f"{row[name]:.3f}" for name in figures),
+        f"{row['seconds']:.1f} s",
+        lead,
+    ]
+
+
+def _released() -> Path:
+    if not (tree := WORK / RELEASE).exists():
+        tree.mkdir()
+        archive = subprocess.check_output(["git", "archive", RELEASE, "biggae"], cwd=ROOT)
+        subprocess.run(["tar", "-x", "-C", tree], input=archive, check=True)
+    return tree
+
+
+def step() -> str:
+    """The default's step beside the last release's, at equal work, on one thread."""
+
+    def measure(tree: Path, dataset: str, fanout: str) -> Row:
+        given = json.dumps([*data_files(dataset), fanout], default=str)
+        command = [sys.executable, "-P", str(ROOT / "benchmarks/steps.py"), given]
+        return json.loads(_timed(command, ONE_THREAD, tree)[1])
+
+    lines, trees = [], {RELEASE: _released(), "now": ROOT}
+    for dataset, fanout in {"gowalla": "10", "facebook-pages": "20,10"}.items():
+        key: Row = {"part": "step", "dataset": dataset}
+        for repeat in range(2):
+            for name, tree in trees.items():
+                RESULTS.once(
+                    partial(measure, tree, dataset, fanout), **key, tree=name, repeat=repeat
+                )
+        before, now = (statistics.mean(RESULTS.values("ms", **key, tree=name)) for name in trees)
+        lines.append([dataset, fanout, f"{before:.1f} ms", f"{now:.1f} ms", f"{before / now:.1f}×"])
+    return markdown_table(["", "fan-out", *trees, "lead"], lines)
+
+
+def _fit(dataset: str, steps: int | None, *flags: str, tree: Path = ROOT) -> Row:
+    """`fit` on the training edges alone, judged on the test edges."""
+    graph = Graph.open(split_of(dataset, 0))
+    edges, output = training_file(graph), WORK / "raced.parquet"
+    output.unlink(missing_ok=True)
+    with TemporaryDirectory(dir=WORK) as run:
+        flags += (f"--steps={steps}",) * (steps is not None) + ("--test=0",)
+        seconds, _ = _timed(alone("fit", edges, "-o", output, "--run", run, *flags), cwd=tree)
+    return {"seconds": seconds} | judge(graph, output)
+
+
+def release() -> str:
+    """gowalla, to the quality of the last release's default run."""
+    before = RESULTS.once(
+        partial(_fit, "gowalla", None, "--val=0.01", tree=_released()), part="release"
+    )
+    mark = {name: before[name] for name in ("auc", "mrr")}
+    now = _first_to_reach(
+        mark, lambda steps: _fit("gowalla", steps, "--val=0.01"), (98, 196, 392), part="now"
+    )
+    lines = [
+        _line(title, row, before, list(mark))
+        for title, row in {RELEASE: before, "now": now}.items()
+    ]
+    return markdown_table(["", "AUC", "MRR", "time", "lead"], lines)
+
+
+def cleora() -> str:
+    """To pycleora's AUC and MRR, from the same file of training edges."""
+    lines = []
+    for dataset in ("gowalla", "road-usa-ne"):
+        peer = whole_job(dataset, 0, "pycleora")
+        mark = {name: peer[name] for name in ("auc", "mrr")}
+        lines.append([dataset, *_line("pycleora", peer, peer, list(mark))])
+        for ladder in ([0], [25, 100]):
+            attempt = partial(
+                lambda name, steps: _fit(name, steps, f"--dim={WIDTH}", "--val=0"), dataset
+            )
+            row = _first_to_reach(mark, attempt, ladder, part="cleora", dataset=dataset)
+            lines.append([dataset, *_line("biggae", row, peer, list(mark))])
+    return markdown_table(["", "", "AUC", "MRR", "time", "lead"], lines)
+
+
+def _recall(path: Path) -> Row:
+    vectors = pq.read_table(path)["embedding"].combine_chunks()
+    z = torch.tensor(vectors.flatten().to_numpy()).view(len(vectors), -1)
+    train, lists = checkins.matrix_of("train"), []
+    for users in torch.arange(checkins.USERS).split(2048):
+        scores = z[users] @ z[checkins.USERS :].T
+        scores[train[users.numpy()].nonzero()] = -torch.inf
+        lists.append(scores.topk(checkins.K).indices.numpy())
+    return checkins.judged(np.vstack(lists), checkins.matrix_of("test"))
+
+
+def als() -> str:
+    """gowalla-checkins, to the best Recall@20 of `implicit`'s ALS, with all cores for both."""
+    output = WORK / "raced.parquet"
+
+    def theirs(iterations: int) -> Row:
+        started = time.perf_counter()
+        in_process("benchmarks.checkins:write_als", output=output, iterations=iterations)
+        return {"seconds": time.perf_counter() - started} | _recall(output)
+
+    def ours(steps: int) -> Row:
+        output.unlink(missing_ok=True)
+        edges = data_folder("gowalla-checkins") / "train.parquet"
+        with TemporaryDirectory(dir=WORK) as run:
+            flags = "--bipartite", "--val=0", "--test=0", f"--steps={steps}", "--run", run
+            return {"seconds": _timed(alone("fit", edges, "-o", output, *flags))[0]} | _recall(
+                output
+            )
+
+    tried = [RESULTS.once(partial(theirs, n), part="als", iterations=n) for n in (5, 10, 15, 25)]
+    best = max(tried, key=lambda row: row["recall"])
+    found = _first_to_reach({"recall": best["recall"]}, ours, (0, 25, 50, 100, 200), part="to als")
+    lines = [_line(f"ALS, {row['iterations']} iterations", row, best, ["recall"]) for row in tried]
+    return markdown_table(
+        ["", "Recall@20", "time", "lead"], [*lines, _line("biggae", found, best, ["recall"])]
+    )
+
+
+def ranks() -> str:
+    """Default runs on one rank and on two, of one thread each."""
+
+    def measure(graph: Path, world: int) -> Row:
+        with TemporaryDirectory(dir=WORK) as run:
+            job = torchrun(
+                f"--standalone --nproc-per-node {world}", "jobs/train_ddp.py", graph, "-o", run
+            )
+            seconds, _ = _timed(job, ONE_THREAD)
+            return {
+                "seconds": seconds,
+                "curve": Run.open(run).metrics(),
+                "test": biggae.evaluate(run)["test"],
+            }
+
+    lines = []
+    for name in ("facebook-pages", "gowalla"):
+        rows = [
+            RESULTS.once(partial(measure, split_of(name, 0), n), part="ranks", graph=name, world=n)
+            for n in (1, 2)
+        ]
+        mark = min(max(point["val_ndcg"] for point in row["curve"]) for row in rows) * 0.99
+        times = [min(p["seconds"] for p in row["curve"] if p["val_ndcg"] >= mark) for row in rows]
+        for world, (row, seconds) in enumerate(zip(rows, times, strict=True), 1):
+            quality = f"{row['test']['auc']:.3f}", f"{row['test']['recall@10_all']:.3f}"
+            lines.append(
+                [
+                    name,
+                    world,
+                    *quality,
+                    f"{row['seconds']:.0f} s",
+                    f"{seconds:.1f} s",
+                    f"{times[0] / seconds:.2f}×",
+                ]
+            )
+    header = (
+        "ranks",
+        "test AUC",
+        "Recall@10",
+        "whole command",
+        "to the same validation NDCG",
+        "lead",
+    )
+    return markdown_table(["", *header], lines)
+
+
+if __name__ == "__main__":
+    run_parts(__doc__, RESULTS, step, release, cleora, als, ranks)

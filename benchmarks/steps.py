@@ -1,0 +1,41 @@
+"""One version's step, timed through `train_run`, which every release has. Run as a script."""
+
+import json
+import sys
+import tempfile
+import time
+from dataclasses import fields
+from itertools import pairwise
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import biggae
+from biggae.config import TrainSettings
+from biggae.data.graph import Graph
+from biggae.training import train, trainer
+
+WARM_UP, STEPS = 40, 160
+
+
+def main(edges: str, nodes: str | None, fanout: str) -> None:
+    moments, step = [], trainer.Trainer.step
+
+    def timed(*arguments: Any) -> Any:
+        moments.append(time.perf_counter())
+        return step(*arguments)
+
+    trainer.Trainer.step = timed  # type: ignore[assignment]
+    same_work = {"smoothing": 0, "hub_negatives": 0}
+    changes = {f.name: same_work[f.name] for f in fields(train.Plan) if f.name in same_work}
+    with tempfile.TemporaryDirectory() as folder:
+        biggae.prepare(edges, Path(folder, "graph"), nodes=nodes, val=0, test=0.15)
+        settings = TrainSettings(dim=128, batch_size=4096, fanout=fanout, steps=STEPS)
+        train.train_run(
+            Graph.open(Path(folder, "graph")), Path(folder, "run"), settings, changes=changes
+        )
+    print(json.dumps({"ms": 1000 * median(b - a for a, b in pairwise(moments[WARM_UP:]))}))
+
+
+if __name__ == "__main__":
+    main(*json.loads(sys.argv[1]))

@@ -1,0 +1,346 @@
+"""Direction and relations: the graph, training and evaluation, against brute force."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.csv
+import pytest
+import torch
+from pytest import approx
+from sklearn.metrics import roc_auc_score
+from torch.nn.functional import normalize
+from torch.testing import assert_close
+
+import biggae
+from biggae.graph.folder import Graph
+from biggae.metrics.triples import HeldTriples
+from biggae.runs.embedding import EmbeddingCache
+from biggae.runs.folder import Run
+from tests.helpers import (
+    all_ids,
+    assert_learned,
+    cli,
+    embedded_bytes,
+    finish,
+    needs_dgl,
+    prepared,
+    refusal,
+    torchrun,
+    trainer_for,
+    triples,
+)
+
+KINDS = ["directed", "triples", "symmetric", "two-sided"]
+SPLITS = "train", "val", "test"
+
+
+def stored(graph, *splits):
+    ids, names = all_ids(graph), graph.relations or [None]
+    edges = np.hstack([graph.pairs(split) for split in splits or SPLITS])
+    return [(ids[a], ids[b], names[r]) for a, b, r in edges.T]
+
+
+def score_matrices(run, relation):
+    """Sources × targets, from the vectors that `embed` writes."""
+    table = biggae.load(run, edges="train").embeddings(relation=relation)
+    z = np.array(table["embedding"].to_pylist(), np.float64)
+    sides = np.array(table["side"]) if "side" in table.column_names else None
+    return z @ z.T if sides is None else z[sides == "src"] @ z[sides == "dst"].T
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ({"directed": True}, {("a", "b", None), ("b", "a", None)}),
+        ({"relation": "r"}, {("a", "b", "x"), ("a", "b", "y")}),
+        (
+            {"relation": "r", "directed": True},
+            {("a", "b", "x"), ("b", "a", "x"), ("a", "b", "y"), ("c", "c", "y")},
+        ),
+    ],
+)
+def test_which_rows_are_one_edge(tmp_path, flags, expected):
+    (path := tmp_path / "e.csv").write_text("src,r,dst\na,x,b\nb,x,a\na,y,b\na,y,b\nc,y,c\n")
+    found = stored(prepared(tmp_path / "g", path, src="src", dst="dst", val=0, test=0, **flags))
+    assert len(found) == len(expected) and set(found) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "column"),
+    [
+        ("t.tsv", "a\tx\tb\nb\ty\tc\n", "2"),
+        ("t.sif", "a x b\nb y c\n", "interaction"),
+        ("t.csv", "tail,kind,head\nb,x,a\nc,y,b\n", "kind"),
+    ],
+)
+def test_triples_in_the_forms_that_people_keep(tmp_path, name, text, column):
+    (tmp_path / name).write_text(text)
+    graph = prepared(tmp_path / "g", tmp_path / name, directed=True, relation=column, val=0, test=0)
+    assert stored(graph) == [("a", "b", "x"), ("b", "c", "y")]
+
+
+@needs_dgl
+def test_a_dgl_graphs_edge_types_are_its_relations(tmp_path):
+    import dgl
+
+    edges = {("drug", "treats", "ill"): ([0, 1], [1, 1]), ("ill", "needs", "drug"): ([0], [1])}
+    graph = prepared(tmp_path / "g", dgl.heterograph(edges), directed=True, val=0, test=0)
+    assert set(stored(graph)) == {
+        ("drug:0", "ill:1", "treats"),
+        ("drug:1", "ill:1", "treats"),
+        ("ill:0", "drug:1", "needs"),
+    }
+    graph = prepared(tmp_path / "two", dgl.heterograph(edges), bipartite=True, val=0, test=0)
+    assert set(stored(graph)) == {(0, 1, "treats"), (1, 1, "treats"), (1, 0, "needs")}
+
+
+def test_prepare_mentions_direction_and_counts_twins(tmp_path):
+    edges = triples(nodes=64, rows=1500)[0]
+    pa.csv.write_csv(edges, path := tmp_path / "e.csv")
+    assert "--directed" in cli("prepare", path, "-o", tmp_path / "plain").stderr
+    both = pa.concat_tables(
+        [edges, edges.rename_columns({"src": "dst", "dst": "src"}).select(edges.column_names)]
+    )
+    pa.csv.write_csv(both, path)
+    assert "--directed" not in cli("prepare", path, "-o", tmp_path / "both").stderr
+    said = cli("prepare", path, "-o", tmp_path / "g", "--directed", "--relation=kind").stderr
+    graph = Graph.open(tmp_path / "g")
+    trained = {(a, b) for a, b, _ in stored(graph, "train")}
+    twins = sum((b, a) in trained for a, b, _ in stored(graph, "test"))
+    assert twins > 50 and f"{twins} test edges have their reverse in training" in said
+
+
+@pytest.mark.parametrize("kind", KINDS[1:])
+def test_negatives_are_non_edges_that_the_relation_could_take(typed_graphs, kind):
+    graph = typed_graphs[kind]
+    edges, train = set(stored(graph)), stored(graph, "train")
+    if kind == "symmetric":
+        edges, train = ({*own, *((b, a, r) for a, b, r in own)} for own in (edges, train))
+    heads, tails = ({(edge[end], edge[2]) for edge in train} for end in (0, 1))
+    negatives = stored(graph, "test_negatives")
+    assert len(negatives) > 100 and not edges & set(negatives)
+    assert all((a, r) in heads and (b, r) in tails for a, b, r in negatives)
+
+
+def typed_adjacency(graph, hidden=()):
+    """Kinds × nodes × nodes."""
+    a, types = torch.zeros(graph.types.kinds, graph.num_nodes, graph.num_nodes), graph.types
+    for u, v, r in graph.pairs("train").T:
+        a[types.kind(r, 0), u, v] = a[types.kind(r, 1), v, u] = 1
+    for kind, u, v in hidden:
+        a[kind, u, v] = a[types.mirror(kind), v, u] = 0
+    return a
+
+
+@pytest.mark.parametrize("kind", ["triples", "symmetric"])
+def test_a_batch_hides_its_own_edges_and_no_others(typed_graphs, kind):
+    graph = typed_graphs[kind]
+    batch = trainer_for(graph, {"smoothing": 0}, dim=8, fanout="-1", batch_size=200).source.batch(0)
+    nodes, typing, messages = batch.seen.nodes, batch.typing, batch.seen.blocks[0]
+    src, dst = nodes[batch.pairs.src], nodes[batch.pairs.dst]
+    left = typed_adjacency(graph, zip(typing.kinds, src, dst, strict=True))
+    found, columns = torch.zeros(len(left) + 1, *left.shape[1:]), messages.entries.columns
+    edges = messages.as_messages(columns, columns)
+    found[edges.kinds, nodes[edges.outputs], edges.nodes] = 1
+    assert found[:-1, nodes].equal(left[:, nodes])
+    counts = left.sum(dim=2)
+    assert typing.pool_counts.equal(counts[:, nodes[batch.pools[0]]])
+    assert typing.end_counts[0, len(src) :].equal(counts[typing.kinds, src])
+    assert typing.end_counts[1, : len(src)].equal(counts[typing.kinds, dst])
+
+
+def test_the_weighted_pool_estimates_a_sum_over_all_nodes(typed_graphs):
+    graph, counts = (
+        typed_graphs["triples"],
+        dict.fromkeys(["negatives", "hub_negatives", "role_negatives"], 8),
+    )
+    source, degrees = (
+        trainer_for(graph, counts | {"smoothing": 0}, dim=4).source,
+        graph.adjacency("train").degrees,
+    )
+    sums = [
+        b.pool_weights[0].numpy() @ degrees[b.seen.nodes[b.pools[0]]] ** 2
+        for b in map(source.batch, range(200))
+    ]
+    assert np.mean(sums) == approx(np.sum(degrees**2), rel=0.02)
+
+
+def test_the_encoder_is_its_formula(typed_runs):
+    run = Run.open(typed_runs["triples"])
+    weights, a = run.weights(), typed_adjacency(run.graph)
+    scale, table = (a.sum(dim=(0, 2)) + 1).rsqrt(), weights["table"]
+    messages = weights["relation_messages"].flatten(0, 1)[:, None] * (
+        (scale[:, None] * a * scale) @ table
+    )
+    expected = normalize(messages.sum(dim=0) + (scale[:, None] ** 2 + run.plan.own_weight) * table)
+    assert_close(normalize(EmbeddingCache(run)("train")), expected)
+    assert weights["relation_messages"].std(dim=(0, 1)).min() > 0.01
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_filtered_ranks_equal_brute_force(typed_runs, monkeypatch, kind):
+    monkeypatch.setattr("biggae.metrics.triples.CANDIDATES_AT_ONCE", 70)
+    graph, found = Run.open(typed_runs[kind]).graph, biggae.evaluate(typed_runs[kind])["test"]
+    first, ranks = graph.sides[-1].start, []
+    known = {(a, b - first, r) for split in SPLITS for a, b, r in graph.pairs(split).T}
+    known |= {(b, a, r) for a, b, r in known} if kind == "symmetric" else set()
+    scores = [score_matrices(typed_runs[kind], name) for name in graph.relations or [None]]
+    loops = kind in ("triples", "two-sided")
+    for a, b, r in graph.pairs("test").T - [0, first, 0]:
+        tails, heads = (
+            [(a, n) for n in range(scores[r].shape[1])],
+            [(n, b) for n in range(len(scores[r]))],
+        )
+        for rivals in (tails, heads):
+            others = [
+                scores[r][p] for p in rivals if (*p, r) not in known and (loops or p[0] != p[1])
+            ]
+            ranks.append((r, 1 + np.sum(others > scores[r][a, b])))
+    relations, ranks = np.array(ranks).T
+    assert found["mrr"] == approx(np.mean(1 / ranks), abs=5e-4)
+    for k in (1, 3, 10):
+        assert found[f"hits@{k}"] == approx(np.mean(ranks <= k), abs=5e-3)
+    by_relation = [np.mean(1 / ranks[relations == r]) for r in range(len(graph.relations))]
+    assert [row["mrr"] for row in found["by_relation"]] == approx(by_relation, abs=1e-3)
+
+
+def test_existence_and_direction_equal_scikit_learns(typed_runs, tmp_path):
+    run = typed_runs["directed"]
+    graph, found, scores = Run.open(run).graph, biggae.evaluate(run), score_matrices(run, None)
+    held, degrees = HeldTriples.of(graph, "test"), typed_adjacency(graph).sum(dim=2).numpy() + 0.5
+
+    def auc(scores, edges, others):
+        return roc_auc_score(
+            np.repeat([1, 0], [edges.shape[1], others.shape[1]]),
+            scores[*np.hstack([edges, others])[:2]],
+        )
+
+    for own, result in (
+        (scores, found["test"]),
+        (np.outer(*degrees), found["baselines"]["preferential_attachment"]),
+    ):
+        assert result["auc"] == approx(auc(own, held.warm, held.negatives), abs=1e-3)
+        assert result["auc_direction"] == approx(
+            auc(own, held.one_way, held.one_way[[1, 0, 2]]), abs=1e-3
+        )
+    assert (
+        found["test"]["auc_direction"]
+        > 0.75
+        > 0.65
+        > found["baselines"]["untrained"]["auc_direction"]
+    )
+    biggae.embed(run, tmp_path / "z", edges="train")
+    assert biggae.evaluate(run, embeddings=tmp_path / "z")["test"]["mrr"] == approx(
+        found["test"]["mrr"], abs=1e-3
+    )
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_training_learns_what_each_relation_leads_to(typed_runs, kind):
+    assert_learned(typed_runs[kind])
+    found = biggae.evaluate(typed_runs[kind])
+    assert all(found["test"]["auc"] > own["auc"] + 0.02 for own in found["baselines"].values())
+
+
+@pytest.mark.parametrize(
+    "flags", [{"directed": True}, {"directed": True, "relation": "r"}, {"relation": "r"}]
+)
+@pytest.mark.parametrize("nodes", [1500, 15_000])
+def test_a_random_graph_scores_as_chance(tmp_path, flags, nodes):
+    src, dst, r = np.random.default_rng(7).integers([[nodes], [nodes], [3]], size=(3, 24_000))
+    edges = pa.table({"src": src, "dst": dst, "r": r})
+    graph = prepared(tmp_path / "g", edges, val=0.02, test=0.25, **flags)
+    biggae.train(graph.path, tmp_path / "run", dim=8, steps=16)
+    held, triples = (
+        HeldTriples.of(graph, "test"),
+        EmbeddingCache(Run.open(tmp_path / "run")).triples("train"),
+    )
+    scores = list(map(triples.scores, held.contests))
+    for edges, others in filter(lambda pair: len(pair[0]), (scores[:2], scores[2:])):
+        found = roc_auc_score(
+            np.repeat([1, 0], [len(edges), len(others)]), np.append(edges, others)
+        )
+        assert found == approx(0.5, abs=0.04)
+
+
+def test_resume_ranks_and_init_from(typed_graphs, tmp_path):
+    graph, flags = typed_graphs["triples"], {"dim": 12, "model": "vgae"}
+    for name, stops in {"whole": [20], "parts": [7, 20]}.items():
+        for steps in stops:
+            biggae.train(graph.path, tmp_path / name, steps=steps, **flags)
+    assert (
+        len({embedded_bytes(tmp_path / name, relation="treats") for name in ("whole", "parts")})
+        == 1
+    )
+    command = (
+        "train",
+        graph.path,
+        "-o",
+        tmp_path / "parts",
+        "--dim=12",
+        "--model=vgae",
+        "--steps=150",
+    )
+    assert "resuming from step 20" in finish(torchrun(2, "-m", "biggae", *command)).stderr
+    assert_learned(tmp_path / "parts")
+
+    edges = triples(seed=1)[0]
+    renamed = pa.array([{"causes": "alters"}.get(name, name) for name in edges["kind"].to_pylist()])
+    later = prepared(
+        tmp_path / "later",
+        edges.set_column(2, "kind", renamed),
+        split_seed=1,
+        directed=True,
+        relation="kind",
+    )
+    biggae.train(later.path, tmp_path / "next", init_from=tmp_path / "parts", steps=0)
+    before, after = (
+        Run.open(tmp_path / name).weights()["relation_cross"] for name in ("parts", "next")
+    )
+    assert later.relations[0] == "alters" and before.any()
+    assert_close(after, torch.cat([before.mean(dim=0, keepdim=True), before[1:]]))
+    assert biggae.evaluate(tmp_path / "next")["test_edges_left_out"] > 0
+    assert (
+        len(biggae.load(tmp_path / "parts", graph=later.path).recommend([3], relation="alters"))
+        == 10
+    )
+
+
+@needs_dgl
+def test_a_users_layers_see_the_kinds(typed_graphs, tmp_path):
+    from dgl import ETYPE
+    from dgl.nn import RelGraphConv
+
+    class Rgcn(torch.nn.Module):
+        def __init__(self, in_dim, out_dim):
+            super().__init__()
+            self.layers = torch.nn.ModuleList([RelGraphConv(in_dim, out_dim, 7, self_loop=False)])
+
+        def layer(self, index, block, h):
+            return self.layers[index](block, h, block.edata[ETYPE])
+
+    biggae.train(typed_graphs["triples"].path, tmp_path, encoder=Rgcn, dim=9, steps=30)
+    assert_learned(tmp_path, Rgcn)
+    assert (
+        len(biggae.load(tmp_path, encoder=Rgcn).recommend([2], relation="treats", explain=True))
+        == 10
+    )
+
+
+def test_combinations_that_make_no_sense_are_refused_by_name(
+    typed_graphs, typed_runs, runs, tmp_path
+):
+    graph, run, out = typed_graphs["triples"].path, typed_runs["triples"], ("-o", tmp_path / "out")
+    for command, cause in {
+        ("prepare", graph / "train.parquet", "--directed", "--bipartite"): "drop --directed",
+        ("prepare", graph / "train.parquet", "--relation=kind"): "give --relation one of",
+        ("train", graph, "--preset=paper"): "--preset paper",
+        ("train", graph, "--decoder=pair"): "--decoder pair",
+        ("train", graph, "--init-from", typed_runs["directed"]): "has --relation",
+        ("match", run): "no --directed",
+        ("recommend", run): "give --relation",
+        ("recommend", run, "--relation=treat"): "the nearest are 'treats'",
+        ("embed", run, "--side=src"): "--side needs --relation",
+        ("embed", runs["bare"], "--relation=treats"): "prepared with --relation",
+    }.items():
+        assert cause in refusal(*command, *out)
+        assert not (tmp_path / "out").exists()

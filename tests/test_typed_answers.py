@@ -1,0 +1,163 @@
+"""Answers for edges with types, held to the vectors that `embed` writes."""
+
+import pickle
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.csv
+import pyarrow.parquet as pq
+import pytest
+from pytest import approx
+
+import biggae
+from biggae.runs.folder import Run
+from tests.helpers import cli, finish, refusal, torchrun, triples
+from tests.test_typed import KINDS, stored
+
+
+def relation_of(kind):
+    return None if kind == "directed" else "treats"
+
+
+def vectors(run, folder, relation):
+    """Each side's, by id."""
+    biggae.embed(run, folder / "z.parquet", relation=relation)
+    rows = pq.read_table(folder / "z.parquet").to_pylist()
+    return [
+        {row["id"]: np.array(row["embedding"]) for row in rows if row.get("side", side) == side}
+        for side in ("src", "dst")
+    ]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_score_is_the_inner_product_of_the_written_vectors(typed_runs, tmp_path, kind):
+    run, pairs = typed_runs[kind], triples(alike=kind == "symmetric")[0].slice(0, 60)
+    pa.csv.write_csv(pairs, tmp_path / "pairs.csv")
+    biggae.score(run, tmp_path / "pairs.csv", tmp_path / "scores.parquet")
+    rows = pq.read_table(tmp_path / "scores.parquet").to_pylist()
+    for relation in {row.get("relation") for row in rows}:
+        src, dst = vectors(run, tmp_path, relation)
+        own = [row for row in rows if row.get("relation") == relation]
+        assert [row["score"] for row in own] == approx(
+            [src[row["src"]] @ dst[row["dst"]] for row in own], abs=1e-3
+        )
+    assert kind == "directed" or [row["relation"] for row in rows] == pairs["kind"].to_pylist()
+    assert np.mean([row["probability"] for row in rows]) > 0.55
+    if kind != "two-sided":
+        there, back = (
+            biggae.load(run)
+            .score([(2, 4), (4, 2)], relation=relation_of(kind))["score"]
+            .to_pylist()
+        )
+        assert (there == approx(back, abs=1e-4)) == (kind == "symmetric")
+
+
+@pytest.mark.parametrize(
+    ("kind", "end"), [(k, e) for k in KINDS for e in (0, 1) if (k, e) != ("symmetric", 1)]
+)
+def test_lists_equal_brute_force_with_filters(typed_runs, tmp_path, kind, end):
+    run, relation, asker = typed_runs[kind], relation_of(kind), 12
+    sides, side = vectors(run, tmp_path, relation), "dst" if end else None
+    known = {edge[:2] for edge in stored(Run.open(run).graph) if edge[2] == relation}
+    known |= {pair[::-1] for pair in known} if kind == "symmetric" else set()
+    allowed = [n for n in sides[1 - end] if (asker, n)[:: 1 - 2 * end] not in known and n % 3 != 1]
+    allowed = [n for n in allowed if n != asker or kind == "two-sided"]
+    best = sorted(allowed, key=lambda n: -sides[end][asker] @ sides[1 - end][n])
+    # Only the first of these rows is of this relation and this direction.
+    rows = [((asker, best[0])[:: 1 - 2 * end], "treats")] + [
+        ((asker, best[1])[:: 1 - 2 * end], "causes")
+    ] * bool(relation)
+    rows += [((best[2], asker)[:: 1 - 2 * end], "treats")] * (kind in ("directed", "triples"))
+    exclude = pa.table(
+        list(zip(*[(*pair, name) for pair, name in rows], strict=True)), ["src", "dst", "kind"]
+    )
+    flags = {"relation": relation, "side": side, "top": 500, "exclude": exclude, "explain": True}
+    flags["candidates"] = [n for n in sides[1 - end] if n % 3 != 1]
+    found = biggae.load(run).recommend([asker], **flags)
+    assert found["dst"].to_pylist()[:10] == best[1:11] and len(found) == len(best) - 1
+    neighbours = {n for *pair, _ in stored(Run.open(run).graph) if asker in pair for n in pair}
+    assert set() < set(found["because"][0].as_py()) <= neighbours
+
+    biggae.export(run, tmp_path / "model")
+    assert biggae.load(tmp_path / "model").recommend([asker], **flags).equals(found)
+    assert vectors(tmp_path / "model", tmp_path, relation)[end][asker] == approx(sides[end][asker])
+    again, before = (biggae.load(own).score(exclude) for own in (tmp_path / "model", run))
+    assert again.equals(before)
+
+
+def test_the_first_reason_counts_most(typed_runs):
+    model, history = biggae.load(typed_runs["directed"]), [10, 18, 26, 5, 7, 33]
+
+    def answers(nodes, **flags):
+        return model.recommend(history=[("new", n) for n in nodes], popularity=0, **flags)
+
+    (best,) = answers(history, top=1, explain=True).to_pylist()
+    without = {
+        n: answers(set(history) - {n}, candidates=[best["dst"]])["score"][0].as_py()
+        for n in history
+    }
+    assert without[best["because"][0]] < min(best["score"], np.median(list(without.values())))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_history_gives_a_known_node_its_list_and_a_new_one_a_like_list(typed_runs, kind):
+    model, relation = biggae.load(typed_runs[kind]), relation_of(kind)
+    edges = [edge for edge in stored(Run.open(typed_runs[kind]).graph) if edge[0] == 12]
+    _, dst, kinds = map(list, zip(*edges, strict=True))
+
+    def lists(asker):
+        history = pa.table({"src": [asker] * len(dst), "dst": dst, "kind": kinds})
+        return model.recommend(history=history, relation=relation, explain=True)
+
+    usual, known, new = model.recommend([12], relation=relation), lists(12), lists(999)
+    assert known["dst"].equals(usual["dst"])
+    assert known["score"].to_numpy() == approx(usual["score"].to_numpy(), abs=1e-3)
+    assert len(new) == 10 and not {(999, n, relation) for n in new["dst"].to_pylist()} & {
+        (999, *e[1:]) for e in edges
+    }
+    assert set(new["because"][0].as_py()) <= set(dst)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_other_commands(typed_runs, tmp_path, kind):
+    run, flags = typed_runs[kind], [] if kind == "directed" else ["--relation=treats"]
+    said = cli("evaluate", run).stdout
+    assert ("their reverses" in said, "treats" in said) == (kind in KINDS[:2], kind != "directed")
+    assert cli("similar", run, "-o", tmp_path / "like", "--id=12").status == 0
+    like = pq.read_table(tmp_path / "like")["dst"].to_numpy()
+    assert 12 not in like and np.mean(like % 8 == 4) > 0.3
+    assert cli("recommend", run, "-o", tmp_path / "best", "--overall=20", *flags).status == 0
+    best = {
+        (row["src"], row["dst"], relation_of(kind))
+        for row in pq.read_table(tmp_path / "best").to_pylist()
+    }
+    assert len(best) == 20 and not best & set(stored(Run.open(run).graph))
+    if kind in KINDS[:2]:
+        biggae.report(run, tmp_path / "report.html")
+        page = (tmp_path / "report.html").read_text()
+        assert "heads and tails were in the top 10" in page and ("treats" in page) == bool(flags)
+
+
+def test_pairs_without_a_known_relation_are_refused(typed_runs, tmp_path):
+    command = "score", typed_runs["triples"], tmp_path / "pairs.csv", "-o", tmp_path / "out"
+    command[2].write_text("src,dst,kind\n1,2,treats\n1,2,folows\n")
+    said = refusal(*command)
+    assert "line 3" in said and "'follows'" in said
+    command[2].write_text("src,dst\n1,2\n")
+    assert "need a column 'kind'" in refusal(*command)
+
+
+def test_the_ranks_parts_equal_one_file(typed_runs, tmp_path):
+    run = typed_runs["triples"]
+    finish(torchrun(2, "jobs/embed_ddp.py", run, "-o", tmp_path / "parts", "--relation=treats"))
+    biggae.embed(run, tmp_path / "one", relation="treats")
+    assert pq.read_table(tmp_path / "parts").equals(pq.read_table(tmp_path / "one"))
+
+
+def test_fit_and_the_estimator(tmp_path):
+    edges = triples()[0]
+    found = biggae.fit(edges, tmp_path / "z", directed=True, relation="kind", dim=8, steps=2)
+    assert found["relations"] == 3 and pq.read_table(tmp_path / "z").num_rows == 160
+    estimator = biggae.GraphAutoEncoder(directed=True, relation="kind", dim=16).fit(edges)
+    copy = pickle.loads(pickle.dumps(estimator))
+    assert copy.transform().shape == (160, 15) and copy.score(triples(seed=1)[0]) > 0.8
