@@ -177,8 +177,9 @@ def als() -> str:
             )
 
     tried = [RESULTS.once(partial(theirs, n), part="als", iterations=n) for n in (5, 10, 15, 25)]
-    best = max(tried, key=lambda row: row["recall"])
-    found = _first_to_reach({"recall": best["recall"]}, ours, (0, 25, 50, 100, 200), part="to als")
+    mark = max(row["recall"] for row in tried)
+    best = next(row for row in tried if round(row["recall"], 3) == round(mark, 3))
+    found = _first_to_reach({"recall": mark}, ours, (25, 35, 50, 100), part="to als")
     lines = [_line(f"ALS, {row['iterations']} iterations", row, best, ["recall"]) for row in tried]
     return markdown_table(
         ["", "Recall@20", "time", "lead"], [*lines, _line("biggae", found, best, ["recall"])]

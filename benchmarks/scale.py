@@ -171,7 +171,7 @@ def shards() -> str:
             biggae.prepare(folder / "edges.parquet", folder / "graph")
         with TemporaryDirectory(dir=folder) as run:
             train = "jobs/train_ddp.py", folder / "graph", "-o", f"{run}/run", "--dim=129"
-            # No validation falls between these steps, so the second job's traffic is the steps' own.
+            # No validation falls between these steps, so the second job's traffic is theirs.
             found = {
                 "train": job(world, *train, "--steps=62"),
                 "more": job(world, *train, "--steps=82"),

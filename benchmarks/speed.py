@@ -111,7 +111,7 @@ def _race(
 
 def throughput() -> str:
     """The same VGAE on 1M nodes."""
-    ways = "", ", single edges", ", single edges, float32"
+    ways = ", single edges", ", single edges, float32", ""
     entrants = [(f"biggae VGAE{way}", True) for way in ways]
     if os.environ.get("BIGGAE_DEVICE", "cpu") != "cpu":
         note = "\nThe peers are written for the CPU, so none is raced against a GPU.\n"

@@ -50,7 +50,8 @@ def fb15k() -> str:
     row, keys = _knowledge_graph(), ["mrr", "hits@1", "hits@3", "hits@10"]
     results = {"biggae": row["found"]["test"]} | row["found"]["baselines"]
     lines = [[name, *(f"{found[key]:.3f}" for key in keys)] for name, found in results.items()]
-    note = f"\nThe whole `fit` took {row['seconds']:.0f} s, and kept step {row['found']['kept_step']:,}.\n"
+    kept = row["found"]["kept_step"]
+    note = f"\nThe whole `fit` took {row['seconds']:.0f} s, and kept step {kept:,}.\n"
     return markdown_table(["", *keys], lines) + note
 
 

@@ -1,6 +1,8 @@
 """The command line: each command is a call of the function of that name in `biggae.api`."""
 
+import atexit
 import errno
+import gc
 import json
 import os
 import signal
@@ -112,6 +114,9 @@ click.version_option(biggae.__version__, prog_name="biggae")(commands)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    if arguments is None:  # the process is ours
+        gc.set_threshold(100_000)  # imports make a million objects, and hardly any garbage
+        atexit.register(gc.freeze)
     try:
         with _unwinding_on_sigterm():
             commands.main(arguments, "biggae", standalone_mode=False)

@@ -5,4 +5,5 @@ import sys
 from biggae.cli import main
 
 if __name__ == "__main__":
-    main(["embed", *sys.argv[1:]])
+    sys.argv.insert(1, "embed")
+    main()

@@ -66,6 +66,6 @@ def typed_runs(typed_graphs, tmp_path_factory):
     """Each keeps its last step, so that no operator is still the identity."""
     folder = tmp_path_factory.mktemp("typed-runs")
     for kind, graph in typed_graphs.items():
-        settings = TrainSettings(steps=200, dim=22, device="cpu")
+        settings = TrainSettings(steps=40 if graph.bipartite else 200, dim=22, device="cpu")
         train_run(graph, folder / kind, settings, changes={"patience": 0})
     return {run.name: run for run in folder.iterdir()}

@@ -20,6 +20,7 @@ import biggae
 from biggae.graph.ids import find_ids, find_sorted
 from biggae.nn.dense import DenseReference
 from biggae.ops.search import InnerProduct
+from biggae.ops.sparse import Csr
 from biggae.runs import embedding
 from biggae.runs.folder import Run
 from examples.serve import server_for
@@ -127,7 +128,8 @@ def test_no_command_computes_the_same_embeddings_twice(tmp_path, monkeypatch):
     computed, inner = [], embedding.Layerwise
 
     def counting(model, graph, x, table):
-        computed.append((len(graph.indices), table.numpy().tobytes()))
+        first = table(Csr.selecting(torch.arange(9)))
+        computed.append((len(graph.a_hat.indices), first.numpy().tobytes()))
         return inner(model, graph, x, table)
 
     monkeypatch.setattr(embedding, "Layerwise", counting)

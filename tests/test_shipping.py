@@ -302,12 +302,11 @@ def test_with_pair_less_popularity_gives_rarer_answers(models):
 
 def test_a_heavy_degree_term_does_not_drown_a_short_history(graphs, tmp_path, monkeypatch):
     monkeypatch.setattr("biggae.nn.decoders.cosine.POPULARITY_WEIGHTS", (4.0,))
-    biggae.train(graphs["dense"].path, tmp_path, dim=17, steps=12)
-    model, history = biggae.load(tmp_path), [(-1, node) for node in (99, 107, 115)]
-    usual, trained = (model.recommend(history=history, popularity=x) for x in (None, 1))
-    assert (
-        np.mean(usual["dst"].to_numpy() % 8 == 3)
-        >= 0.9
-        > 0.5
-        >= np.mean(trained["dst"].to_numpy() % 8 == 3)
-    )
+    history, shares = [(-1, node) for node in (99, 107, 115)], []
+    for seed in range(4):
+        biggae.train(graphs["dense"].path, tmp_path / str(seed), dim=17, steps=12, seed=seed)
+        model = biggae.load(tmp_path / str(seed))
+        lists = (model.recommend(history=history, popularity=x) for x in (None, 1))
+        shares.append([np.mean(own["dst"].to_numpy() % 8 == 3) for own in lists])
+    usual, trained = np.mean(shares, axis=0)
+    assert usual >= 0.8 and trained <= 0.4

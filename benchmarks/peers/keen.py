@@ -35,7 +35,7 @@ def curve(seconds: float) -> list[tuple[float, float]]:
         TriplesFactory.from_labeled_triples(triples(s), **maps).mapped_triples
         for s in ("val", "test")
     ]
-    small = {"entity_initializer": _small, "relation_initializer": _small}
+    small: Any = {"entity_initializer": _small, "relation_initializer": _small}
     model = ComplEx(
         triples_factory=train,
         embedding_dim=128,
@@ -49,7 +49,8 @@ def curve(seconds: float) -> list[tuple[float, float]]:
         triples_factory=train,
         optimizer=torch.optim.Adagrad(model.parameters(), lr=0.1),
     )
-    judged, points, spent = held[0][torch.randperm(len(held[0]))[:JUDGED]], [], 0.0
+    judged, spent = held[0][torch.randperm(len(held[0]))[:JUDGED]], 0.0
+    points: list[tuple[float, float]] = []
     while spent < seconds:
         epoch = len(points) + 1
         loop.train(

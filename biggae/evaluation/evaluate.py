@@ -12,7 +12,7 @@ from biggae.evaluation.typed import evaluate_typed
 from biggae.graph.pairs import pack_unordered
 from biggae.metrics.estimates import auc
 from biggae.metrics.heldout import HeldOut
-from biggae.metrics.labels import probe_labels
+from biggae.metrics.labels import labelled_nodes, probe_labels
 from biggae.metrics.protocols import Protocols
 from biggae.ops.search import InnerProduct, Scorer
 from biggae.runs.embedding import EmbeddingCache
@@ -22,6 +22,15 @@ COSTLY_RANKED = 2000  # edges that meet the uniform nodes, where each pair takes
 
 
 def evaluate_run(matrices: EmbeddingCache, ks: list[int], embeddings: Any = None) -> dict[str, Any]:
+    graph = matrices.run.graph
+    if (  # nothing to measure needs no embeddings
+        embeddings is None
+        and graph.distinct("all") == "train"
+        and not len(labelled_nodes(graph)[0])
+    ):
+        counts = dict.fromkeys(["val_edges_left_out", "test_edges_left_out"], 0)
+        nothing = dict.fromkeys(["val", "test", "labels"]) | {"baselines": {}, "loses_to": {}}
+        return nothing | counts | {"decoder": matrices.run.plan.decoder}
     result = (evaluate_typed if matrices.run.types else _evaluate_plain)(matrices, ks, embeddings)
     losses = {
         name: _clearly_higher(found, result["test"]) for name, found in result["baselines"].items()

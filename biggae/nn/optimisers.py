@@ -10,7 +10,7 @@ from torch.optim.adam import adam
 from biggae.ops import updates
 from biggae.ops.compiled import arrays, compiles
 from biggae.ops.sparse import ROWS_AT_ONCE, Csr, fetch, take
-from biggae.ops.threads import in_threads
+from biggae.ops.threads import by_threads
 from biggae.ops.updates import BETA1, BETA2, EPSILON
 
 
@@ -56,7 +56,7 @@ class RowGradient(NamedTuple):
         def update(at: slice) -> None:
             kernel(entries(at), rows[at], dense, *arrays(torch.empty(dense.shape[1])), *own, *rates)
 
-        in_threads(update, len(rows), 4 * ROWS_AT_ONCE)
+        by_threads(update, len(rows), 4 * ROWS_AT_ONCE)
 
 
 class TableOptimiser(Protocol):

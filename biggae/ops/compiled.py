@@ -31,5 +31,5 @@ def compiles(tensor: Tensor) -> bool:
 
 def arrays(*tensors: Tensor) -> list[np.ndarray]:
     """As kernels take them. numpy has no bfloat16, so they get its bits."""
-    plain = (t.view(torch.uint16) if t.dtype == torch.bfloat16 else t for t in tensors)
-    return [tensor.detach().contiguous().numpy() for tensor in plain]
+    plain = [t.view(torch.uint16) if t.dtype is torch.bfloat16 else t for t in tensors]
+    return [(t.detach() if t.requires_grad else t).contiguous().numpy() for t in plain]

@@ -16,7 +16,7 @@ from biggae.ops.compiled import arrays, compiles
 from biggae.ops.features import FeatureRows, SparseRows
 from biggae.ops.rows import TINY_NORM
 from biggae.ops.sparse import Csr, Groups, fetch, offsets_of, take
-from biggae.ops.threads import in_threads
+from biggae.ops.threads import by_threads, in_threads
 
 TILE_ROWS = 2048
 
@@ -218,4 +218,4 @@ class _PairScores(Function):
 def by_rows(kernel: Any, *tensors: Tensor) -> None:
     """Run a kernel whose arguments all have a row per node."""
     given = arrays(*tensors)
-    in_threads(lambda at: kernel(*(array[at] for array in given)), len(given[0]), TILE_ROWS)
+    by_threads(lambda at: kernel(*(array[at] for array in given)), len(given[0]), TILE_ROWS)

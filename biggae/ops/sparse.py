@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from biggae.ops import rows as kernels
 from biggae.ops.compiled import arrays, compiled, compiles
-from biggae.ops.threads import in_threads
+from biggae.ops.threads import by_threads
 
 ROWS_AT_ONCE = 1024
 RADIX_BITS = 11
@@ -58,7 +58,7 @@ class Csr:
             return into.copy_(self._plain_times(dense.detach(), into if add else 0, factors))
         source, sums, scales = arrays(dense, into, torch.empty(0) if factors is None else factors)
         entries = self.in_parts()
-        in_threads(
+        by_threads(
             lambda at: kernels.sum_rows(entries(at), source, sums[at], add, scales[at]),
             self.height,
             ROWS_AT_ONCE,
@@ -136,7 +136,7 @@ def fetch(matrix: Tensor, rows: Tensor, dtype: torch.dtype = torch.float32) -> T
         return take(matrix.detach(), rows).to(dtype)
     result = torch.empty(len(rows), matrix.shape[1], dtype=dtype)
     source, wanted, into = arrays(matrix, rows, result)
-    in_threads(lambda at: kernels.gather(source, wanted[at], into[at]), len(rows), 8 * ROWS_AT_ONCE)
+    by_threads(lambda at: kernels.gather(source, wanted[at], into[at]), len(rows), 8 * ROWS_AT_ONCE)
     return result
 
 

@@ -59,6 +59,11 @@ def in_threads(work: Callable[[slice], T], count: int, at_once: int) -> list[T]:
     return [done[place] for place in range(len(parts))]
 
 
+def by_threads(work: Callable[[slice], object], count: int, least: int) -> None:
+    """`in_threads` for rows whose results do not depend on the cut, so that chunks can be few."""
+    in_threads(work, count, max(least, -(-count // (4 * thread_count() - 3))))
+
+
 @cache
 def _pool(process: int, taken: bool) -> ThreadPoolExecutor:
     """A thread keeps the count that torch had when it first asked."""

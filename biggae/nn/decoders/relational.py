@@ -87,8 +87,8 @@ class Asks(NamedTuple):
 
 
 class RelationalDecoder(Decoder):
-    """Its blend is the table's share of the score, the weight of the degree terms, and the contrast:
-    the factor on what sets an edge apart from its reverse.
+    """Its blend is the table's share of the score, the weight of the degree terms, and the
+    contrast: the factor on what sets an edge apart from its reverse.
     """
 
     unit_length = True
