@@ -29,7 +29,13 @@ def evaluate_run(matrices: EmbeddingCache, ks: list[int], embeddings: Any = None
         and not len(labelled_nodes(graph)[0])
     ):
         counts = dict.fromkeys(["val_edges_left_out", "test_edges_left_out"], 0)
-        nothing = dict.fromkeys(["val", "test", "labels"]) | {"baselines": {}, "loses_to": {}}
+        nothing: dict[str, Any] = {
+            "val": None,
+            "test": None,
+            "labels": None,
+            "baselines": {},
+            "loses_to": {},
+        }
         return nothing | counts | {"decoder": matrices.run.plan.decoder}
     result = (evaluate_typed if matrices.run.types else _evaluate_plain)(matrices, ks, embeddings)
     losses = {

@@ -26,8 +26,8 @@ from biggae.training.validation import (
     wide_neighbourhood,
 )
 
-DIRECTION_WEIGHT = 0.3
-LEAD = 0.03  # over the degree baselines' AUCs. What falls short of it counts more
+DIRECTION_WEIGHT = 0.05
+LEAD = 0.015  # over the degree baselines' AUCs. What falls short of it counts more
 RANKED_SCORES, RANKED = 60_000_000, (500, 2500)
 
 
@@ -71,14 +71,17 @@ class TypedValidator:
         z = torch.cat(model.parts(self._on_device, move(read, self._device)), dim=1).cpu()
         start = current_blend(decoder)
 
+        whole = replace(decoder.scorer(z, self._roles, self._degrees), nodes=self._nodes)
+        products = list(map(whole.part, decoder.columns))
+        their_scores = [[part.scores(edges) for part in products] for edges in self._contests]
+
         @cache
         def parts(contrast: float) -> tuple[list[TripleScorer], list[np.ndarray]]:
             """A scorer for each part and one for the degrees, and their scores in the contests."""
-            whole = decoder.scorer(z, self._roles, self._degrees, [1, 1, contrast])
-            assert whole.last
-            own = [replace(whole, nodes=self._nodes).part(columns) for columns in decoder.columns]
-            own.append(TripleScorer.of_degrees(whole.types, whole.last))
-            return own, [np.stack([part.scores(edges) for part in own]) for edges in self._contests]
+            last = decoder.degree_coordinate(self._roles, self._degrees, 1, contrast)
+            degrees = TripleScorer.of_degrees(whole.types, last)
+            scores = zip(their_scores, map(degrees.scores, self._contests), strict=True)
+            return [*products, degrees], [np.vstack(own) for own in scores]
 
         def weights(blend: list[float]) -> list[float]:
             return [*decoder.part_weights(blend), blend[1]]

@@ -29,7 +29,7 @@ from biggae.ops.triples import TripleScorer
 from biggae.sampling.batches import Batch
 
 DEGREE_WEIGHTS = (1.0, 0.25, 0.5, 0.75, 1.5, 2.5, 4.0)
-CONTRASTS = (1.0, 1.5, 2.0, 2.5, 3.0, 4.0)
+CONTRASTS = (1.0, 1.25, 1.5, 1.75, 2.0, 2.5, 3.0, 3.5, 4.0, 5.0)
 PENALTY = 0.07  # on a query's squared length. Without it the table memorises the training edges
 OFFSET = 8.0  # c in the last coordinate, c + term/c, whose products are about c² + both terms
 
@@ -63,14 +63,9 @@ class DegreeCoordinate:
         own, opposite, degrees = (torch.from_numpy(count).float() for count in counts)
         term = degree_term(self.slopes[kinds], own, opposite, degrees)
         if self.contrast != 1:
-            term = _apart(
-                term, degree_term(self.slopes[mirrored], opposite, own, degrees), self.contrast
-            )
+            reverse = degree_term(self.slopes[mirrored], opposite, own, degrees)
+            term = term + (self.contrast - 1) * (term - reverse) / 2
         return ((OFFSET + term / OFFSET) * self.weight**0.5).numpy()
-
-
-def _apart(value: Tensor, reverse: Tensor, contrast: float) -> Tensor:
-    return value + (contrast - 1) * (value - reverse) / 2
 
 
 class Asks(NamedTuple):
@@ -88,7 +83,7 @@ class Asks(NamedTuple):
 
 class RelationalDecoder(Decoder):
     """Its blend is the table's share of the score, the weight of the degree terms, and the
-    contrast: the factor on what sets an edge apart from its reverse.
+    contrast: the factor on what sets those terms apart from the reverse edge's.
     """
 
     unit_length = True
@@ -109,13 +104,12 @@ class RelationalDecoder(Decoder):
         slopes = torch.tensor([1.0, 2.0 * bool(types.relations), 0, 0])
         self.relation_slopes = nn.Parameter(slopes.repeat(shape[0], 1 + types.oriented, 1))
 
-    def operators(self, columns: slice, contrast: float = 1) -> tuple[Tensor, Tensor]:
+    def operators(self, columns: slice) -> tuple[Tensor, Tensor]:
         """Of one part, a row per kind. The dst end has the transpose of the src end's."""
         diagonal = self.relation_diagonal[:, columns]
         if self.relation_cross is None:
             return diagonal.square(), torch.zeros_like(diagonal)
         cross = self.relation_cross[:, columns]
-        cross = _apart(cross, cross.flip(1), contrast)
         both_ends = torch.stack([cross, cross.flip(1)], dim=1)
         return diagonal.repeat_interleave(2, dim=0), both_ends.flatten(0, 1)
 
@@ -185,17 +179,19 @@ class RelationalDecoder(Decoder):
         shares = (1 - blend[0], blend[0])[-len(self.columns) :]
         return [share / self.temperature for share in shares]
 
+    def degree_coordinate(
+        self, roles: Roles, degrees: np.ndarray, weight: float, contrast: float
+    ) -> DegreeCoordinate:
+        slopes = self.relation_slopes.detach().flatten(0, 1).cpu()
+        return DegreeCoordinate(slopes, weight, contrast, roles, degrees)
+
     @torch.no_grad()
-    def scorer(
-        self, z: Tensor, roles: Roles, degrees: np.ndarray, blend: Sequence[float] | None = None
-    ) -> TripleScorer:
+    def scorer(self, z: Tensor, roles: Roles, degrees: np.ndarray) -> TripleScorer:
         """On the host. The parts of `z` must have their weights already."""
-        _, weight, contrast = blend or self.blend.tolist()
-        operators = (self.operators(own, contrast) for own in self.columns)
+        operators = map(self.operators, self.columns)
         diagonal, cross = (torch.cat(own, dim=1).cpu() for own in zip(*operators, strict=True))
         swap = torch.cat([torch.arange(own.start, own.stop).flip(0) for own in self.columns])
-        slopes = self.relation_slopes.detach().flatten(0, 1).cpu()
-        last = DegreeCoordinate(slopes, weight, contrast, roles, degrees)
+        last = self.degree_coordinate(roles, degrees, *self.blend.tolist()[1:])
         return TripleScorer(self.types, z, diagonal, cross, swap, last)
 
     def describe(self, blend: Sequence[float]) -> str:
