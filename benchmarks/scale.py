@@ -168,13 +168,13 @@ def shards() -> str:
     def measure(world: int) -> Row:
         if not (folder / "graph").exists():
             biggae.dataset("synthetic", folder, nodes=4_000_000, edges=41_000_000, features=0)
-            biggae.prepare(folder / "edges.parquet", folder / "graph")
+            biggae.prepare(folder / "edges.parquet", folder / "graph", val=0)
         with TemporaryDirectory(dir=folder) as run:
             train = "jobs/train_ddp.py", folder / "graph", "-o", f"{run}/run", "--dim=129"
-            # No validation falls between these steps, so the second job's traffic is theirs.
+            # The second job's traffic is that of its steps.
             found = {
-                "train": job(world, *train, "--steps=62"),
-                "more": job(world, *train, "--steps=82"),
+                "train": job(world, *train, "--steps=5"),
+                "more": job(world, *train, "--steps=25"),
             }
             return found | {
                 "embed": job(world, "jobs/embed_ddp.py", f"{run}/run", "-o", f"{run}/z")

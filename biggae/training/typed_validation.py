@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import cache
+from itertools import product
 
 import numpy as np
 import torch
@@ -26,8 +27,8 @@ from biggae.training.validation import (
     wide_neighbourhood,
 )
 
-DIRECTION_WEIGHT = 0.05
-LEAD = 0.015  # over the degree baselines' AUCs. What falls short of it counts more
+DIRECTION_WEIGHT, MRR_WEIGHT = 0.05, 0.2  # beside the AUC of existence, for a direction alone
+LEAD = 0.02  # over the degree baselines' AUCs. What falls short of it counts more
 RANKED_SCORES, RANKED = 60_000_000, (500, 2500)
 
 
@@ -65,7 +66,7 @@ class TypedValidator:
     def __call__(
         self, model: AutoEncoder, read: Tensor | None, untrained_auc: float = 0
     ) -> Validation:
-        """Under the best contrast, and then the best step in one other number of the blend."""
+        """Under the best blend within one step of the present one, or of the best for the AUCs."""
         decoder = model.eval().decoder
         assert isinstance(decoder, RelationalDecoder)
         z = torch.cat(model.parts(self._on_device, move(read, self._device)), dim=1).cpu()
@@ -91,11 +92,15 @@ class TypedValidator:
             quality = auc / 2 + mrr**0.5
             if decoder.judges_direction:
                 shortfall = float((self._floors - [auc, direction or 0]).clip(min=0).sum())
-                quality += auc / 2 + DIRECTION_WEIGHT * (direction or 0) - shortfall - mrr**0.5 / 2
+                quality = (
+                    auc + DIRECTION_WEIGHT * (direction or 0) + MRR_WEIGHT * mrr**0.5 - shortfall
+                )
             return Validation(auc, None, blend, quality, mrr, direction)
 
-        tried = ([*start[:2], contrast] for contrast in decoder.blend_options[2])
-        blends = [start := max(map(judge, tried), key=lambda found: found.quality).blend]
+        if decoder.judges_direction:  # these two trade against each other
+            tried = ([start[0], *both] for both in product(*decoder.blend_options[1:]))
+            start = max(map(judge, tried), key=lambda found: found.quality).blend
+        blends = [start]
         for place, options in enumerate(map(sorted, decoder.blend_options[:2])):
             now = options.index(start[place])
             near = sorted({*options[max(0, now - 1) : now + 2]} - {start[place]})
