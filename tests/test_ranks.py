@@ -38,7 +38,8 @@ def check_ranks_agree(folder, world):
         apart, one = (
             pq.read_table(path) for path in (folder / f"{name}-embedded", f"{whole.path}.parquet")
         )
-        assert apart.equals(one)
+        assert apart["id"].equals(one["id"])
+        assert_close(*(torch.tensor(own["embedding"].to_pylist()) for own in (apart, one)))
         assert len(list(whole.path.glob("checkpoints/weights-00000024.rows-*"))) == world
         assert [row["step"] for row in parts.metrics()] == [row["step"] for row in whole.metrics()]
 

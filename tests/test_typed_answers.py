@@ -1,6 +1,7 @@
 """Answers for edges with types, held to the vectors that `embed` writes."""
 
 import pickle
+import shutil
 
 import numpy as np
 import pyarrow as pa
@@ -11,7 +12,8 @@ from pytest import approx
 
 import biggae
 from biggae.runs.folder import Run
-from tests.helpers import cli, finish, refusal, torchrun, triples
+from tests.helpers import cli, finish, read_embeddings, refusal, torchrun, triples
+from tests.test_formats import FIXTURES
 from tests.test_typed import KINDS, stored
 
 
@@ -147,11 +149,12 @@ def test_pairs_without_a_known_relation_are_refused(typed_runs, tmp_path):
     assert "need a column 'kind'" in refusal(*command)
 
 
-def test_the_ranks_parts_equal_one_file(typed_runs, tmp_path):
-    run = typed_runs["triples"]
-    finish(torchrun(2, "jobs/embed_ddp.py", run, "-o", tmp_path / "parts", "--relation=treats"))
+def test_the_ranks_parts_of_a_sharded_table_equal_one_file(tmp_path):
+    run = shutil.copytree(FIXTURES / "relations-2", tmp_path / "stored") / "run"
+    finish(torchrun(3, "jobs/embed_ddp.py", run, "-o", tmp_path / "parts", "--relation=treats"))
     biggae.embed(run, tmp_path / "one", relation="treats")
-    assert pq.read_table(tmp_path / "parts").equals(pq.read_table(tmp_path / "one"))
+    (ids, apart), (expected, one) = (read_embeddings(tmp_path / name) for name in ("parts", "one"))
+    assert ids == expected and apart == approx(one, abs=1e-5)
 
 
 def test_fit_and_the_estimator(tmp_path):

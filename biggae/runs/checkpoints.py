@@ -76,6 +76,9 @@ class Checkpoints:
     def weights(self, step: int) -> Tensors:
         return self.read(weights_name(step))[0]
 
+    def is_sharded(self, step: int) -> bool:
+        return "parts" in _read(self._path(weights_name(step)), with_tensors=False)[1]
+
     def has(self, name: str) -> bool:
         return self._path(name).exists()
 

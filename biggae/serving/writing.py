@@ -112,11 +112,11 @@ def _of_run(given: PathLike, settings: EmbedSettings, ranks: Ranks, stack: ExitS
     directory, whole = Directory.of(graph), settings.relation is None and graph.types.relations > 1
     relation = 0 if whole else directory.relation(settings.relation)
     device = device_for(settings.device, run, graph)
-    if ranks.world > 1 and run.plan.table_width and not other:
+    if ranks.world > 1 and not other and run.checkpoints.is_sharded(run.progress.kept_step):
         weights = run.weights(rows=ranks.share(graph.num_nodes))
         table = Table(weights["table"].to(device), graph.num_nodes, ranks)
         stack.enter_context(table.shared())
-        shared = weights, table.exact_product
+        shared = weights, table.product
     found = Embeddings(run, settings.edges, other, device=device, shared=shared)
     columns = {"embedding": found.rows} | ({"sigma": found.sigmas} if settings.sigma else {})
     if whole:

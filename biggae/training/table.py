@@ -48,11 +48,6 @@ class Table:
     def product(self, entries: Csr) -> Tensor:
         return self.read(entries)[0]
 
-    def exact_product(self, entries: Csr) -> Tensor:
-        """With the bytes of one process, since the rows themselves travel."""
-        compact = entries.compacted()
-        return compact.matrix @ self.product(Csr.selecting(compact.used))
-
     def gradient(self, read: Compacted | Order, grad: Tensor) -> RowGradient:
         """Of this rank's rows, as the mean over the ranks. `grad` is that of the product."""
         if isinstance(read, Compacted):
