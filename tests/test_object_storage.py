@@ -4,6 +4,7 @@ import socket
 import threading
 from contextlib import suppress
 from io import BytesIO
+from urllib.parse import quote
 from urllib.request import ProxyHandler, Request, build_opener
 
 import numpy as np
@@ -91,6 +92,28 @@ def test_a_listing_of_over_a_thousand_parts(bucket, tmp_path):
         frozenset((n, n + 1)) for n in range(1005)
     }
     assert len(id_pairs(prepared(tmp_path / "h", "s3://data/parts/day=1/10*.csv"))) == 7
+
+
+@pytest.mark.parametrize("key", ["my files/é 1.csv", "100% #1/a+b.csv"])
+def test_keys_are_taken_as_they_are_written(bucket, runs, tmp_path, key):
+    bucket.put_object(Key=key, Body="src,dst\n1,2\n")
+    for number, url in enumerate([key, quote(key), key.replace(".csv", "*")]):
+        assert len(id_pairs(prepared(tmp_path / str(number), f"s3://data/{url}"))) == 1
+    biggae.score(runs["bare"], f"s3://data/{key}", f"s3://data/{key}.parquet")
+    assert keys(bucket, key) == [key, f"{key}.parquet"]
+
+
+def test_a_glob_finds_what_it_would_on_a_disk(bucket, tmp_path):
+    for n, name in enumerate(["0.csv", "a/1.csv", "a/b/2.csv", "c/3.csv"]):
+        (tmp_path / "tree" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "tree" / name).write_text(content := f"src,dst\n{n},9\n")
+        bucket.put_object(Key=f"tree/{name}", Body=content)
+    for pattern in ("*.csv", "*/*.csv", "**/*.csv", "a/**", "*/b/*"):
+        there, here = (
+            id_pairs(prepared(tmp_path / "g", f"{root}/tree/{pattern}", overwrite=True))
+            for root in ("s3://data", tmp_path)
+        )
+        assert there == here, pattern
 
 
 @pytest.mark.parametrize("url", ["s3://data/missing.csv", "s3://no-bucket/edges.csv"])

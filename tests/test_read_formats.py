@@ -34,6 +34,7 @@ OWN_PARSERS = {
     "a.csv": ",1,2,3,4,5\n1,0,1,1,0,0\n2,1,0,1,,0\n3,1,1,0,2.5,0\n4,0,0,2.5,0,0\n5,0,0,0,0,0\n",
     "a.mtx": "%%MatrixMarket matrix coordinate pattern symmetric\n5 5 4\n2 1\n3 1\n3 2\n4 3\n",
     "train2id.txt": "5\n1 2 0\n1 3 0\n2 3 1\n3 4 0\n5 5 1\n",
+    "a.edgelist": "1 2 {}\n1 3 {'w': 2, 'c': '#f00'}\n2 3 {'w': 1}\n3 4 {}\n5 5 {'c': 'a b'}\n",
     "a.dat": "1::2::a b\n1::3::c, d\n2::3::e\n3::4::f\n5::5::g\n",
     "a.txt": 'src;dst;w\n1;2;0,5\n1;3;"1"\n# note\n2;3;1\n3;4;1\n5;5;1\n',
 }

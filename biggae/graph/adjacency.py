@@ -153,7 +153,9 @@ def write_adjacency(
         counts = np.bincount(nodes)
         indptr[first + 1 : last + 2] += counts
         if weights is not None:
-            weights[span] = np.maximum(columns["weight"] * (slots / total_weight), 1e-20)
+            fraction, exponent = np.frexp(total_weight)  # one over a tiny total would overflow
+            scaled = np.ldexp(columns["weight"], -exponent) * (slots / fraction)
+            weights[span] = np.maximum(scaled, 1e-20)
             counts = np.bincount(nodes, weights[span])
         strength[first : last + 1] += counts
         start = span.stop

@@ -19,6 +19,9 @@ from biggae.io.columns import end_columns
 from biggae.io.inputs import open_edges
 from biggae.io.source import Batch, Source
 from biggae.io.spill import RUN_LENGTH, Appender, Sorter, scratch_array, spill
+from biggae.io.times import has_day_first, read_times
+
+MAX_WEIGHT = 1e290  # so that no sum of them overflows
 
 
 @dataclass
@@ -74,7 +77,7 @@ def _chunks(parts: list[pa.Table], column: int) -> list[pa.Array]:
 
 
 def read_edges(given: Any, settings: PrepareSettings, scratch: Path) -> EdgeRows:
-    source = open_edges(given, settings, settings.bipartite, scratch)
+    source = open_edges(given, settings, settings.bipartite, settings.directed, scratch)
     weight = settings.weight and source.require(settings.weight, "--weight")
     time = settings.time and source.require(settings.time, "--time")
     relation = relation_column(source, settings.relation)
@@ -87,17 +90,17 @@ def read_edges(given: Any, settings: PrepareSettings, scratch: Path) -> EdgeRows
         f"{source.name}: {source.layout}; ids in columns {listed(rows.ends)}"
         + (f"; unused: {listed(unused)}" if unused else "")
     )
+    day_first = has_day_first(source, time) if time else None
     with progress("read", None, "rows") as bar:
-        for batch in source.read(list(dict.fromkeys([*rows.ends, *extra]))):
+        for batch in source.edges(rows.ends, extra):
             columns = {"src": batch.ids(rows.ends[0]), "dst": batch.ids(rows.ends[1])}
             if relation:
                 columns["relation"] = batch.ids(relation)
             if weight:
                 columns["weight"] = edge_weights(batch, weight, settings.min_weight)
             if time:
-                columns["time"] = batch.times(time)
-            if len(batch):
-                rows.parts.append(spill(pa.table(columns), scratch))
+                columns["time"] = read_times(batch, time, day_first)
+            rows.parts.append(spill(pa.table(columns), scratch))
             bar.update(len(batch))
     return rows
 
@@ -111,15 +114,15 @@ def relation_column(source: Source, wanted: str | None) -> str | None:
 
 
 def read_pairs(
-    given: Any, settings: TableSettings, bipartite: bool, scratch: Path, relation: str | None = None
+    given: Any, settings: PrepareSettings, scratch: Path, relation: str | None
 ) -> EdgeRows:
     """A small list of edges, kept in memory. --src and --dst apply if it has such columns."""
-    source = open_edges(given, settings, bipartite, scratch)
-    if not all(source.find(name) for name in (settings.src, settings.dst) if name):
-        settings = TableSettings() if isinstance(settings, PrepareSettings) else settings
+    source = open_edges(given, settings, settings.bipartite, settings.directed, scratch)
+    named = all(source.find(name) for name in (settings.src, settings.dst) if name)
     extra = [name for name in [relation and relation_column(source, relation)] if name]
-    rows = EdgeRows(source, end_columns(source, settings, extra))
-    for batch in filter(len, source.read(names := [*rows.ends, *extra])):
+    rows = EdgeRows(source, end_columns(source, settings if named else TableSettings(), extra))
+    names = [*rows.ends, *extra]
+    for batch in source.edges(rows.ends, extra):
         rows.parts.append(
             pa.table(list(map(batch.ids, names)), ["src", "dst", "relation"][: len(names)])
         )
@@ -130,6 +133,7 @@ def edge_weights(batch: Batch, name: str, least: float | None) -> np.ndarray:
     """Weights, with 0 for the rows to drop."""
     weights = batch.numbers(name)
     batch.refuse(~np.isfinite(weights), name, "is no weight; fill it in or drop the row")
+    batch.refuse(weights > MAX_WEIGHT, name, f"is past the limit of {MAX_WEIGHT:g}; rescale them")
     if least is not None:
         weights = np.where(weights < least, 0, weights)
     batch.refuse(weights < 0, name, "is a negative weight; --min-weight 0 drops such rows")

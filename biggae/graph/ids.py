@@ -2,17 +2,26 @@
 
 import re
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from biggae.console import say
+from biggae.errors import UserError
 from biggae.io.source import is_text
+from biggae.io.spelling import (
+    FLOAT,
+    INTEGER,
+    are_integers,
+    as_whole_numbers,
+    may_be_rounded,
+    unescaped,
+)
 
 FEW_IDS = 64
-_CANONICAL_INTEGER = r"^(0|-?[1-9][0-9]{0,19})$"
 
 
 @dataclass
@@ -26,21 +35,23 @@ class IdMap:
 
     def __init__(self, columns: Sequence[IdColumn]) -> None:
         chunks = [chunk for column in columns for chunk in column.chunks if len(chunk)]
-        typed = [
-            c.type for column in columns if not column.untyped for c in column.chunks if len(c)
-        ]
+        typed = (chunk for column in columns if not column.untyped for chunk in column.chunks)
+        declared = [chunk for chunk in typed if len(chunk) and is_text(chunk.type)]
         self._table: np.ndarray | None = None
         self._key_type = _common_type([chunk.type for chunk in chunks])
         if not is_text(self._key_type) and self._index_directly(chunks):
             return
-        keys = pc.unique(self._as_keys(chunks))
-        ids = keys
-        if is_text(keys.type):
-            declared = [kind for kind in typed if is_text(kind)]
-            ids = keys if declared else _as_integers(keys)
-        order = pc.sort_indices(ids)
-        self._keys, self.ids = keys.take(order), ids.take(order)
-        if is_text(ids.type) and ids.nbytes < 2**31 and pa.large_string() not in typed:
+        ids = self._keys = pc.unique(self._as_keys(chunks))
+        if is_text(ids.type):
+            ids = _without_floats(ids, declared)
+            ids = ids if declared else as_integers(ids)
+        # Several keys may spell one id.
+        self._numbers = pc.rank(ids, tiebreaker="dense").to_numpy().astype(np.int32) - 1
+        places = np.empty(self._numbers.max(initial=-1) + 1, np.int64)
+        places[self._numbers] = np.arange(len(ids))
+        self.ids = ids.take(places)
+        large = any(chunk.type == pa.large_string() for chunk in declared)
+        if is_text(ids.type) and ids.nbytes < 2**31 and not large:
             self.ids = self.ids.cast(pa.string())
 
     def __len__(self) -> int:
@@ -51,7 +62,7 @@ class IdMap:
         keys = self._as_keys(chunks)
         if self._table is not None:
             return self._table[keys.to_numpy().astype(np.int64, copy=False) - self._lowest]
-        return pc.index_in(keys, self._keys).to_numpy().astype(np.int32, copy=False)
+        return self._numbers[pc.index_in(keys, self._keys).to_numpy()]
 
     def _as_keys(self, chunks: Sequence[pa.Array]) -> pa.ChunkedArray:
         kept = [chunk.cast(self._key_type) for chunk in chunks if len(chunk)]
@@ -77,9 +88,25 @@ def _common_type(kinds: list[pa.DataType]) -> pa.DataType:
     return kinds[0] if len(set(kinds)) == 1 else pa.int64()
 
 
-def _as_integers(text: pa.Array) -> pa.Array:
+def _without_floats(keys: pa.Array, declared: list[pa.Array]) -> pa.Array:
+    """Floats become integers if all ids are whole numbers. Among other text they may be codes."""
+    floats = keys.filter(pc.match_substring_regex(keys, FLOAT))
+    if not len(floats) or not all(map(are_integers, declared)):
+        return keys
+    if not are_integers(plain := as_whole_numbers(keys)):
+        return keys
+    if len(rounded := floats.filter(may_be_rounded(floats))):
+        raise UserError(
+            f"the id {rounded[0].as_py()!r} was saved as a float, and may have lost digits; save "
+            "the ids again as integers or text"
+        )
+    say(f"ids such as {floats[0].as_py()!r} are read as whole numbers")
+    return plain
+
+
+def as_integers(text: pa.Array) -> pa.Array:
     """Integers if every id is written exactly as its number would be, else the text."""
-    if pc.all(pc.match_substring_regex(text, _CANONICAL_INTEGER)).as_py():
+    if are_integers(text):
         for kind in (pa.int64(), pa.uint64()):
             try:
                 return text.cast(kind)
@@ -90,9 +117,17 @@ def _as_integers(text: pa.Array) -> pa.Array:
 
 def find_ids(wanted: pa.Array | pa.ChunkedArray, known: pa.ChunkedArray) -> np.ndarray:
     """Positions of `wanted` in `known`, or -1. The integer 7 and the text "7" are one id."""
-    if wanted.type != known.type:
-        wanted, known = wanted.cast(pa.large_string()), known.cast(pa.large_string())
-    return pc.index_in(wanted, known).fill_null(-1).to_numpy().astype(np.int64)
+    if is_text(known.type) and not is_text(wanted.type):
+        plain = as_whole_numbers(known)  # a stored graph may have kept `3.0` as text
+        known = plain if are_integers(plain) else known
+    kind = known.type if wanted.type == known.type else pa.large_string()
+
+    def search(ids: pa.Array) -> np.ndarray:
+        return (
+            pc.index_in(ids.cast(kind), known.cast(kind)).fill_null(-1).to_numpy().astype(np.int64)
+        )
+
+    return _in_any_spelling(search, wanted, known.type)
 
 
 def find_sorted(wanted: pa.Array, known: pa.Array) -> np.ndarray:
@@ -101,13 +136,33 @@ def find_sorted(wanted: pa.Array, known: pa.Array) -> np.ndarray:
         return find_ids(wanted, known)
 
     def find(text: str) -> int:
-        if not (is_text(known.type) or re.match(_CANONICAL_INTEGER, text)):
+        if not (is_text(known.type) or re.match(INTEGER, text)):
             return -1
         id_ = text if is_text(known.type) else int(text)
         place = bisect_left(known, id_, key=lambda scalar: scalar.as_py())
         return place if place < len(known) and known[place].as_py() == id_ else -1
 
-    return np.array([find(str(id_)) for id_ in wanted.to_pylist()], np.int64)
+    def search(ids: pa.Array) -> np.ndarray:
+        return np.array([find(str(id_)) for id_ in ids.to_pylist()], np.int64)
+
+    return _in_any_spelling(search, wanted, known.type)
+
+
+def _in_any_spelling(
+    search: Callable[[pa.Array], np.ndarray], wanted: pa.Array, among: pa.DataType
+) -> np.ndarray:
+    """An id that is not there as it is written may be there as another tool writes it."""
+    found = search(wanted)
+    if is_text(wanted.type) and (missed := found < 0).any():
+        written = wanted.filter(missed)
+        if not (plain := respelt(written, among)).equals(written):
+            found[missed] = search(plain)
+    return found
+
+
+def respelt(text: pa.Array, among: pa.DataType) -> pa.Array:
+    """Without biggae's apostrophe against formulas, and among integers without a float's form."""
+    return unescaped(text) if is_text(among) else as_whole_numbers(unescaped(text))
 
 
 def mix(values: np.ndarray) -> np.ndarray:

@@ -14,9 +14,11 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from biggae.config import PrepareSettings
-from biggae.console import listed, say
+from biggae.console import listed, say, warn
 from biggae.errors import UserError
+from biggae.graph.edges import EdgeRows
 from biggae.graph.ids import IdColumn, IdMap
+from biggae.graph.row_ids import with_ids, without_ids
 from biggae.graph.terms import fit_terms, is_list_of_text, looks_tagged, split_tags
 from biggae.graph.transform import Column, ScaleFitter, stays_sparse, terms_of
 from biggae.io.columns import id_column
@@ -35,16 +37,21 @@ class NodeTable:
     """Reads ids, labels, names and categories on construction, and numbers when stored."""
 
     def __init__(
-        self, given: Any, settings: PrepareSettings, edge_names: Sequence[str], scratch: Path
+        self, given: Any, settings: PrepareSettings, edges: EdgeRows, ends: list[int], scratch: Path
     ) -> None:
+        """`ends` are the edge list's columns whose nodes it describes."""
+        edge_names = [edges.ends[end] for end in ends]
         aliases = [
             *edge_names,
             settings.label or "label",
             *_words(settings.features, settings.tags, settings.text),
         ]
-        self.source = source = open_nodes(given, settings.encoding, aliases, scratch)
-        self.settings = settings
+        source = open_nodes(given, settings.encoding, aliases, scratch)
         self.id = id_column(source, edge_names)
+        self._linked = list(map(edges.ids, ends))
+        if not source.named:
+            source, self.id = with_ids(source, self._linked)
+        self.source, self.settings = source, settings
         self.names = settings.names and source.find(settings.names)
         self.label = self._find_label()
         if self.names and source.head.column(self.names).type.num_fields:
@@ -95,7 +102,7 @@ class NodeTable:
             found = source.find(self.settings.label or "label")
             return found if found != self.id else None
         # Without a header, a last column of words after numbers is a class, as in LINQS files.
-        *middle, last = source.columns[1:] or [self.id]
+        *middle, last = [name for name in source.columns if name != self.id] or [self.id]
         words = last not in (self.id, self.names) and self._kind(last) == "category"
         return last if words and all(self._kind(name) == "number" for name in middle) else None
 
@@ -245,7 +252,17 @@ class NodeTable:
                 f"{listed(id_map.ids.take(absent[:5]).to_pylist())}; add them or give "
                 "--missing zero"
             )
+        if 3 * len(absent) > len(id_map):
+            self._doubt_ids(nodes, id_map)
         return len(absent)
+
+    def _doubt_ids(self, nodes: np.ndarray, id_map: IdMap) -> None:
+        """With --missing zero, nothing else would tell that its ids are not the edge list's."""
+        linked = id_map.index([chunk for column in self._linked for chunk in column.chunks])
+        if 2 * (shared := int(np.isin(nodes, linked).sum())) < len(nodes):
+            if not self.source.named:
+                raise without_ids(self.source)
+            warn(f"only {shared:,} of the {len(nodes):,} ids in {self.source.name} have an edge")
 
     def _write_rows(self, path: Path, nodes: np.ndarray, counts: dict[str, int]) -> list[str]:
         numbers = [column.name for column in self.features if column.kind == "number"]

@@ -35,7 +35,7 @@ from biggae.graph.edges import (
 from biggae.graph.folder import FORMAT_VERSION, MANIFEST, Graph, Transform, digest
 from biggae.graph.ids import IdMap, hash_ids, mix
 from biggae.graph.nodes import NodeTable, check_requested_columns, for_side
-from biggae.graph.sides import check_first_row, check_one_side
+from biggae.graph.sides import check_first_row, check_node_types, check_one_side
 from biggae.graph.split import Hashing
 from biggae.graph.store import content_hash, write_splits, write_table, write_typed_negatives
 from biggae.graph.summary import announce, degree_summary, warn_of_doubts
@@ -153,13 +153,18 @@ def _reuses(output: Path, now: dict[str, Any]) -> bool:
 
 def _build(edges: Any, folder: Path, settings: PrepareSettings, scratch: Path) -> Graph:
     rows = read_edges(edges, settings, scratch)
-    if rows.source.two_sided and not (settings.bipartite or settings.one_side or settings.directed):
+    if rows.source.two_sided and not (settings.bipartite or settings.one_side):
+        if settings.directed:
+            raise UserError(
+                f"{rows.source.name} says that it has two sides, and its edges run from one to the "
+                "other; drop --directed, or give --one-side if they are the same nodes"
+            )
         say(f"{rows.source.name} says that it has two sides, so it is read as with --bipartite")
         settings = replace(settings, bipartite=True)
+    if not settings.one_side:
+        check_node_types(rows, settings.bipartite)
     given = {
-        name: read_pairs(
-            own, _reading(own, edges, settings), settings.bipartite, scratch, rows.relation
-        )
+        name: read_pairs(own, _reading(own, edges, settings), scratch, rows.relation)
         for name in _GIVEN_PAIRS
         if (own := getattr(settings, name)) is not None
     }
@@ -206,6 +211,7 @@ def _build(edges: Any, folder: Path, settings: PrepareSettings, scratch: Path) -
     summary = {"nodes": sum(sizes), **splits, **feature_summary, "rows": len(rows), **counts}
     summary |= {"weighted": "weight" in pairs, "bipartite": settings.bipartite}
     summary |= {"directed": types.directed, "relations": types.relations}
+    summary |= {"declared_undirected": rows.source.undirected}
     manifest = {
         "format": "biggae.graph",
         "version": FORMAT_VERSION,
@@ -244,9 +250,7 @@ def _open_node_tables(
 ) -> dict[str, NodeTable]:
     inputs = {"node": settings.nodes, "src": settings.src_nodes, "dst": settings.dst_nodes}
     tables = {
-        side: NodeTable(
-            inputs[side], for_side(settings, side), [rows.ends[end] for end in ends], scratch
-        )
+        side: NodeTable(inputs[side], for_side(settings, side), rows, ends, scratch)
         for side, ends in sides.items()
         if inputs[side] is not None
     }

@@ -2,10 +2,15 @@
 
 import re
 
+import pyarrow as pa
+import pyarrow.compute as pc
+
 from biggae.console import listed, say, warn
 from biggae.errors import UserError
 from biggae.graph.edges import EdgeRows
-from biggae.io.columns import ROLE, plain_name
+from biggae.io.columns import ROLE, plain_name, type_column
+from biggae.io.source import Batch
+from biggae.io.spelling import as_whole_numbers
 
 KINDS = (
     "user|customer|person|people|author|member|visitor|client|reviewer|reader|listener|student"
@@ -61,6 +66,37 @@ def _looks_rated(rows: EdgeRows) -> bool:
             map(ROLE.search, map(plain_name, rows.ends))
         )
     return len(source.columns) > 2 and 1 < len(source.head.column("3").unique()) <= 21
+
+
+def check_node_types(rows: EdgeRows, bipartite: bool) -> None:
+    """Where columns give each end's type, an id may be unique only within its type."""
+    source, ends = rows.source, rows.ends
+    kinds = [type_column(source.columns, end) or "" for end in ends]
+    if not all(kinds) or not len(rows):
+        return
+    seen = [
+        _typed_ids(batch, ends[end], kinds[end], side=end * bipartite)
+        for batch in source.edges(ends, kinds)
+        for end in (0, 1)
+    ]
+    nodes = pa.concat_tables(seen).group_by(["side", "id"])
+    nodes = nodes.aggregate([("type", "min"), ("type", "max")])
+    if len(shared := nodes.filter(pc.field("type_min") != pc.field("type_max"))):
+        first = shared.sort_by("id").slice(0, 1).to_pylist()[0]
+        flags = ". Or give --bipartite if each column holds one type, or --one-side to merge them"
+        raise UserError(
+            f"{source.name}: by the columns {listed(kinds)}, {len(shared):,} ids are of several "
+            f"types, as {first['id']!r:.80} is of {listed([first['type_min'], first['type_max']])}"
+            f". Write its type before each id, as in drug:7{flags * (not bipartite)}"
+        )
+
+
+def _typed_ids(batch: Batch, id_column: str, kind_column: str, side: int) -> pa.Table:
+    """Each distinct id and type, where the type is given."""
+    ids = as_whole_numbers(batch.ids(id_column).cast(pa.string()))
+    kinds = batch.column(kind_column).cast(pa.string())
+    table = pa.table({"side": pa.repeat(side, len(ids)), "id": ids, "type": kinds})
+    return table.filter(pc.field("type") != "").group_by(table.column_names).aggregate([])
 
 
 def check_first_row(rows: EdgeRows, nodes: int) -> None:

@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 from biggae.console import listed, say, warn
 from biggae.graph.folder import WHOLE_WEIGHT, Graph
 from biggae.io.source import is_text
+from biggae.io.spelling import FLOAT, as_whole_numbers, unescaped
 
 FEW_RECIPROCATED = 0.75
 _PLACEHOLDERS = {"-", "?", "null", "none", "nan", "n/a", "unknown", "\\n", "-1"}
@@ -47,7 +48,8 @@ def announce(graph: Graph) -> None:
         + (f", {summary['light_rows']:,} dropped for their weight" if summary["weighted"] else "")
     )
     both_ways = summary["reciprocal"] / summary["edges"]
-    if both_ways < FEW_RECIPROCATED and not (graph.bipartite or graph.types.directed):
+    settled = graph.bipartite or graph.types.directed or summary.get("declared_undirected")
+    if both_ways < FEW_RECIPROCATED and not settled:
         say(f"  {both_ways:.0%} of edges run both ways; if direction matters, give --directed")
     if graph.types and summary["test_edges"]:
         twin = "their reverse" if graph.types.directed else "their pair"
@@ -87,12 +89,18 @@ def warn_of_doubts(graph: Graph) -> None:
     for side in graph.sides:
         ids = graph.ids(side)
         if is_text(ids.type):
-            decimals = ids.filter(pc.match_substring_regex(ids, r"^\d+\.0+$"))
-            whole = pc.replace_substring_regex(decimals, r"\.0+$", "")
-            if len(twins := decimals.filter(pc.is_in(whole, ids))):
-                twin = twins[0].as_py()
-                warn(f"{twin!r} and {twin.split('.')[0]!r} are two nodes; write one id one way")
+            _warn_of_respelt_twins(ids.combine_chunks())
             _warn_of_unicode_twins(ids)
+
+
+def _warn_of_respelt_twins(ids: pa.Array) -> None:
+    odd = ids.filter(pc.match_substring_regex(ids, f"^'|{FLOAT}"))
+    plain = as_whole_numbers(unescaped(odd))
+    if len(odd) and len(
+        twins := np.flatnonzero(pc.and_(pc.not_equal(odd, plain), pc.is_in(plain, ids)))
+    ):
+        first, second = odd[twins[0]].as_py(), plain[twins[0]].as_py()
+        warn(f"{first!r} and {second!r} are two nodes; write one id one way")
 
 
 def _warn_of_unicode_twins(ids: pa.ChunkedArray) -> None:

@@ -10,7 +10,8 @@ import pyarrow.compute as pc
 from biggae.config import TableSettings
 from biggae.console import warn
 from biggae.errors import UserError
-from biggae.io.source import DATE, LOCAL_NUMBER, TYPE_SUFFIX, Source, is_text
+from biggae.io.source import LOCAL_NUMBER, TYPE_SUFFIX, Source, is_text
+from biggae.io.times import DATE
 
 END_NAMES = [
     ("src", "dst"),
@@ -69,6 +70,16 @@ def numbered_ends(names: Sequence[str]) -> tuple[str, str] | None:
         if re.search(rf"[^\W\d]\D*{first}$", key) and key[:-1] + second in by_case
     ]
     return pairs[0] if len(pairs) == 1 else None
+
+
+def type_column(names: Sequence[str], end: str) -> str | None:
+    """The column that says what kind of node an id is, as `x_type` does for `x_id`."""
+
+    def stem(name: str, words: str) -> tuple[str, int]:
+        return re.subn(f"(node)?({words})(?=\\d?$)|^({words})", "", plain_name(name), count=1)
+
+    wanted = stem(end, "id|name")[0], 1
+    return next((name for name in names if name != end and stem(name, "type|kind") == wanted), None)
 
 
 def known_id(names: Sequence[str]) -> str | None:
@@ -156,6 +167,8 @@ def _ends_by_name(source: Source, free: list[str]) -> tuple[str, str] | None:
     ]
     if not found and len(own) == len(related) == 1:
         return own[0], related[0]  # as in `id, parent_id, depth`
+    typed = [name for name in rest if name.lower().endswith("id") and type_column(free, name)]
+    rest = typed if len(typed) == 2 else rest
     short = known_ends(free, SHORT_END_NAMES)
     return found or ((rest[0], rest[1]) if len(rest) == 2 else short or numbered_ends(rest))
 

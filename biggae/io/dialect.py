@@ -8,12 +8,13 @@ from dataclasses import dataclass
 
 from biggae.errors import UserError
 from biggae.io.columns import numbered_ends
-from biggae.io.source import DATE, LOCAL_NUMBER
+from biggae.io.source import LOCAL_NUMBER
+from biggae.io.times import DATE
 
 SEPARATOR_NAMES = {"\t": "tabs", ";": "semicolons", ",": "commas", "|": "bars", " ": "spaces"}
 COLONS = "\x01"  # stands for "::", since parsers take one character
 MARKERS = ("#", "%")
-KONECT = re.compile(r"%\s*(bip|sym|asym)\b")
+DECLARATION = re.compile(r"%\s*(bip|sym|asym)\b|#\s*(Undirected) graph\b")  # KONECT's, SNAP's
 SPREADSHEET_ERROR = re.compile(r"#(N/A|[A-Z/0]+[!?])")
 
 Recogniser = Callable[[Sequence[str]], bool]  # whether these fields are known column names
@@ -28,7 +29,8 @@ class Dialect:
     marked_ids: bool  # ids may start with a comment marker, as hashtags do
     integer_ids: bool
     preamble: list[str]
-    declared: str | None  # KONECT's word for the kind of graph
+    declared: str | None  # the first comment's word for the kind of graph
+    escaped: bool = False  # biggae wrote it, with an apostrophe before each formula
 
     def describe(self) -> str:
         separator = SEPARATOR_NAMES.get(self.separator, repr(self.separator.replace(COLONS, "::")))
@@ -100,6 +102,10 @@ def sniff(
 
     names: list[str] | None = None
     start = rows[0]
+    if header is not False and (
+        whole := _completed(first, rest, lines[start : start + 2], separator)
+    ):
+        first, header = whole, True
     forced = header and any(map(_is_number, first))
     if header is not False and not known(first) and len(commented) == len(first):
         names = commented if known(commented) or forced or _names_ends(commented) else None
@@ -113,6 +119,7 @@ def sniff(
             )
     if names is None and header:
         names, start = first, start + 1
+    declared = DECLARATION.match(comments[0]) if comments else None
     return Dialect(
         separator=separator,
         names=_distinct(names or [str(index + 1) for index in range(len(first))]),
@@ -121,8 +128,25 @@ def sniff(
         marked_ids=marked_ids,
         integer_ids=all(_is_number(row[0]) for row in rest or [first]),
         preamble=[] if names else comments[-1:],
-        declared=next((found[1] for line in comments[:1] if (found := KONECT.match(line))), None),
+        declared=declared and (declared[1] or declared[2]),
     )
+
+
+def _completed(
+    header: list[str], rows: list[list[str]], lines: list[str], separator: str
+) -> list[str] | None:
+    """A name for each field, where a tool writes fewer. `lines` are the header and the next."""
+    widths = set(map(len, rows))
+    if len(widths) != 1 or (lacking := widths.pop() - len(header)) < 1 or _is_number(header[0]):
+        return None
+    if not any(field for row in rows for field in row[len(header) :]):  # trailing separators
+        return header + [""] * lacking if separator != " " else None
+    if re.search("(?i)feat|embed|vector", header[-1]):  # JODIE's last name covers all the rest
+        return header + [f"{header[-1]}_{number}" for number in range(2, lacking + 2)]
+    labels = [row[0] for row in rows]  # R's write.table names the rows, but not their column
+    counted = separator in " \t" and labels == [str(n + 1) for n in range(len(rows))]
+    as_r_does = all(line.startswith('"') for line in lines) or counted
+    return ["", *header] if lacking == 1 and as_r_does and len(set(labels)) == len(rows) else None
 
 
 def _names_ends(fields: list[str]) -> bool:

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from biggae.errors import UserError
 from biggae.io.objects import edge_object_source, node_object_source
-from biggae.io.readers import lines, markup, matrices, tables
+from biggae.io.readers import lines, markup, matrices, rdf, tables
 from biggae.io.readers.base import File
 from biggae.io.source import Source
 
@@ -29,16 +29,25 @@ def _array(file: File) -> Source:
     return edge_object_source(array, file.name, file.bipartite)
 
 
+_NODE_LINK = (
+    rb'(?s)(?=\s*\{\s*"(directed|multigraph|graph|nodes|links|edges)")'
+    rb'.*"(nodes|links|edges)"\s*:\s*\[\s*\{'
+)
+# While every dictionary is empty it is read as text, which takes less memory.
+_WITH_DICTIONARY = rb"(#.*\n|\s|[^\s,]+[ \t,][^\s,]+[ \t,]\{\}\n)*+[^{\n]*[ \t,;]\{('.*)?\} *\n"
+
 FORMATS = {
     "text": Format(tables.delimited, holds_nodes=True),
     "parquet": Format(tables.parquet, r"\.(parquet|pq)", b"PAR1", True),
     "arrow": Format(tables.arrow, r"\.(arrows?|feather|ipc)", b"ARROW1|FEA1", True),
+    "node-link": Format(markup.node_link, "", _NODE_LINK),
     "jsonl": Format(tables.json_lines, r"\.(jsonl|ndjson|json)", rb'\{\s*"[^\n]*\}\s*\n', True),
     "xlsx": Format(tables.spreadsheet, r"\.(xls[xmb]?|ods)", holds_nodes=True),
     "npy": Format(_array, r"\.np[yz]", holds_nodes=True),
     "mtx": Format(matrices.matrix_market, r"\.mtx", b"%%MatrixMarket matrix"),
     "matrix": Format(matrices.text_matrix),
     "adjlist": Format(lines.adjacency_list, r"\.adjlist"),
+    "edgelist": Format(lines.networkx_edges, "", _WITH_DICTIONARY),
     "sif": Format(lines.sif, r"\.sif"),
     "pajek": Format(lines.pajek, r"\.paj", rb"(?i:(%.*\n|\s)*+\*(vertices|network)\b)"),
     "dimacs": Format(lines.dimacs, "", rb"(c\b.*\n|\s)*+p +[a-z]+\s+\d+\s+\d+\s*\n"),
@@ -47,6 +56,7 @@ FORMATS = {
     "graphml": Format(markup.graphml, r"\.graphml", rb"(<[?!][^>]*>|\s)*+<graphml"),
     "gexf": Format(markup.gexf, r"\.gexf"),
     "gml": Format(markup.gml, r"\.gml"),
+    "ntriples": Format(rdf.n_triples, r"\.nt", rb"(#.*\n|\s)*+<\S+>\s+<\S+>\s+\S.*\.\s*\n"),
 }
 
 

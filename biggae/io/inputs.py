@@ -7,15 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from biggae.config import TableSettings
+from biggae.errors import UserError
 from biggae.files import local_path, without_credentials
 from biggae.io import remote
 from biggae.io.columns import known_ends, known_id
 from biggae.io.formats import read_file
 from biggae.io.objects import edge_object_source, node_object_source
-from biggae.io.parts import ARCHIVE, DELTA_LOG, extract_member, join_parts, list_files
+from biggae.io.parts import ARCHIVE, DELTA_LOG, check_alike, extract_member, join_parts, list_files
 from biggae.io.readers.base import File
 from biggae.io.readers.tables import delta
-from biggae.io.source import Source
+from biggae.io.source import Batch, Source, is_text
 
 
 def is_path(given: Any) -> bool:
@@ -23,18 +24,51 @@ def is_path(given: Any) -> bool:
 
 
 def open_edges(
-    given: Any, settings: TableSettings, bipartite: bool, scratch: Path, aliases: Sequence[str] = ()
+    given: Any,
+    settings: TableSettings,
+    bipartite: bool,
+    directed: bool,
+    scratch: Path,
+    aliases: Sequence[str] = (),
 ) -> Source:
     """`aliases` are names, beside the usual ones, that mark its header."""
-    if not is_path(given):
-        return edge_object_source(given, f"the {type(given).__name__}", bipartite)
     asked = {name.casefold() for name in (settings.src, settings.dst, *aliases) if name}
     asked = {name for name in asked if not name.isdecimal()}
 
     def known(fields: Sequence[str]) -> bool:
         return known_ends(fields) is not None or bool(asked & {f.casefold() for f in fields})
 
-    return _open(File(*_located(given, scratch), scratch, settings, known, "edges", bipartite))
+    if is_path(given):
+        place = _located(given, scratch)
+        source = _open(File(*place, scratch, settings, known, "edges", bipartite, directed))
+    else:
+        source = edge_object_source(given, f"the {type(given).__name__}", bipartite)
+    source.undirected |= _is_undirected_for_gephi(source)
+    if directed and source.undirected:
+        raise UserError(
+            f"{source.name} says that its edges have no direction, so it cannot serve --directed; "
+            "drop the flag, or list each edge from its source to its target"
+        )
+    return source
+
+
+def _is_undirected_for_gephi(source: Source) -> bool:
+    """Its edge tables have a column that says so for each row."""
+    column = source.find("Type")
+
+    def says_so(batch: Batch) -> bool:
+        values = batch.column(column or "")
+        return is_text(values.type) and set(values.unique().to_pylist()) <= {
+            "Undirected",
+            "undirected",
+        }
+
+    return bool(
+        column
+        and len(source.head)
+        and says_so(source.head)
+        and all(map(says_so, source.read([column])))
+    )
 
 
 def open_nodes(given: Any, encoding: str, aliases: Sequence[str], scratch: Path) -> Source:
@@ -73,4 +107,7 @@ def _open(whole: File) -> Source:
     if files == [whole.path]:
         return open_part(whole.path)
     filled = [path for path in files if path.stat().st_size or path.suffix == ".parquet"]
-    return join_parts(whole.name, {path: open_part(path) for path in filled or files})
+    parts = {path: open_part(path) for path in filled or files}
+    if whole.role == "edges" and not (whole.settings.src and whole.settings.dst):
+        check_alike(whole.name, parts)
+    return join_parts(whole.name, parts)

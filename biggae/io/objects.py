@@ -63,8 +63,11 @@ def _frame_source(frame: Any, name: str, layout: str = "a table") -> Source:
 
 
 def _networkx_source(graph: Any, name: str, bipartite: bool) -> Source:
-    edges = list(graph.edges(data=True))
-    sides = dict(graph.nodes(data="bipartite", default=0)) if bipartite else {}
+    # NetworkX's readers keep a file's default values with the graph.
+    usual = graph.graph.get("edge_default", {})
+    edges = [(u, v, usual | data) for u, v, data in graph.edges(data=True)]
+    usual_side = graph.graph.get("node_default", {}).get("bipartite", 0)
+    sides = dict(graph.nodes(data="bipartite", default=usual_side)) if bipartite else {}
     edges = [(v, u, data) if sides.get(u) else (u, v, data) for u, v, data in edges]
     if bipartite and not all(sides[v] and not sides[u] for u, v, _ in edges):
         raise UserError(f"{name}: every edge must join a node with bipartite=0 to one with 1")
@@ -76,6 +79,7 @@ def _networkx_source(graph: Any, name: str, bipartite: bool) -> Source:
     members = ([node for node in graph if bool(sides.get(node)) == side] for side in (False, True))
     src, dst = (_frame_source({"id": ids}, name) for ids in members)
     source.lone_ids = _all_ids(src), _all_ids(dst)
+    source.undirected = not graph.is_directed()
     return source
 
 

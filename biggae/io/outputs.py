@@ -4,13 +4,11 @@ import hashlib
 import json
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from fnmatch import fnmatchcase
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet as pq
 
@@ -21,6 +19,7 @@ from biggae.io import remote
 from biggae.io.inputs import is_path
 from biggae.io.parts import list_files
 from biggae.io.source import is_text
+from biggae.io.spelling import escaped
 
 REPORT_MARK = '<meta name="generator" content="biggae">'
 EMBEDDINGS, PAIRS, REPORT = "embeddings", "scored pairs", "a report"
@@ -42,9 +41,8 @@ def write_output(
     """Claim a file or an object, and have it written. `what` is formatted with the summary."""
     if remote.is_remote(given):
         name = without_credentials(str(given))
-        if any(
-            fnmatchcase(name, without_credentials(url)) for url in filter(remote.is_remote, inputs)
-        ):
+        read = map(without_credentials, filter(remote.is_remote, inputs))
+        if any(remote.matches(name, pattern) for pattern in read):
             raise UserError(f"{name} is an input of this command; choose another output")
         with (
             TemporaryDirectory() as scratch,
@@ -178,10 +176,5 @@ def _spreadsheet_safe(table: pa.Table) -> pa.Table:
         if pa.types.is_list(field.type):
             lists = (json.dumps(items, ensure_ascii=False) for items in table[place].to_pylist())
             table = table.set_column(place, field.name, pa.array(lists, pa.string()))
-    columns = [
-        pc.replace_substring_regex(column, r"^(\s*[=+\-@]|[\t\r])", r"'\1", max_replacements=1)
-        if is_text(column.type)
-        else column
-        for column in table.columns
-    ]
+    columns = [escaped(column) if is_text(column.type) else column for column in table.columns]
     return pa.table(columns, table.column_names)

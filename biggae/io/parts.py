@@ -15,13 +15,14 @@ from urllib.parse import unquote
 
 import pyarrow as pa
 
-from biggae.console import listed
+from biggae.console import listed, warn
 from biggae.errors import UserError
 from biggae.files import PathLike, local_path
 from biggae.io.source import Batch, Source
 
 ARCHIVE = re.compile(r"\.(zip|tgz|tar(\.(gz|bz2|xz))?)$", re.IGNORECASE)
 DELTA_LOG = "_delta_log"
+_NUMBERING = re.compile(r"[0-9a-f]{8}[-0-9a-f]*|[-_\d]")  # in the names of parts
 MEMBER_NAMES = {"edges": r"\.cites$|edge|^out\.|\.mtx$", "nodes": r"\.content$|node"}
 
 
@@ -92,6 +93,24 @@ def _partition_values(path: Path) -> dict[str, str]:
     return {unquote(key): unquote(value) for key, equals, value in folders if equals}
 
 
+def check_alike(name: str, parts: dict[Path, Source]) -> None:
+    """Several edge lists in one folder may each have their own kinds of node, whose ids collide."""
+    filled = [part for part in parts.values() if len(part.head)]
+    mend = "If they are parts of one edge list, give --src and --dst; else name one file"
+    for part in filled[1:]:
+        for first, second in ((part, filled[0]), (filled[0], part)):
+            if lacking := [column for column in second.columns if column not in first.columns]:
+                raise UserError(
+                    f"{first.name} has no column {lacking[0]!r}, which {second.name} has. {mend}"
+                )
+    stems = {_NUMBERING.sub("", path.name.partition(".")[0]): path.name for path in parts}
+    if len(stems) > 1:
+        warn(
+            f"{name} holds {listed(stems.values(), 3)}, and an id that is in several of them "
+            f"becomes one node. {mend}"
+        )
+
+
 def join_parts(name: str, parts: dict[Path, Source]) -> Source:
     """One source over all the parts. Hive's `key=value` folders become columns."""
     hive = {path: _partition_values(path) for path in parts}
@@ -124,4 +143,13 @@ def join_parts(name: str, parts: dict[Path, Source]) -> Source:
         if lone
         else None
     )
-    return replace(first, name=name, layout=layout, head=head, read=read, lone_ids=joined)
+    undirected = any(part.undirected for part in parts.values())
+    return replace(
+        first,
+        name=name,
+        layout=layout,
+        head=head,
+        read=read,
+        lone_ids=joined,
+        undirected=undirected,
+    )

@@ -12,6 +12,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 from tempfile import mkdtemp
 from typing import Any
+from urllib.parse import quote
 
 import pyarrow as pa
 
@@ -25,6 +26,20 @@ def is_remote(given: Any) -> bool:
     return isinstance(given, str) and re.match(r"(s3|gs|gcs)://", given) is not None
 
 
+def matches(key: str, pattern: str) -> bool:
+    """As a glob does on a disk: `*` stays within a folder's name, and `**` is any folders."""
+    (name, deeper, rest), (first, more, later) = key.partition("/"), pattern.partition("/")
+    if first == "**":
+        return not more or matches(key, later) or (bool(deeper) and matches(rest, pattern))
+    same = name == first or fnmatchcase(name, first)
+    return same and deeper == more and (not more or matches(rest, later))
+
+
+def _quoted(url: str) -> str:
+    """Arrow takes only a well-formed URI. What is percent-encoded already stays so."""
+    return quote(re.sub(r"%(?![0-9a-fA-F]{2})", "%25", url), safe="%/:@?&=+*")
+
+
 @contextmanager
 def _storage(
     url: str, action: str, kind: type[BiggaeError] = UserError
@@ -32,7 +47,7 @@ def _storage(
     from pyarrow.fs import FileSystem
 
     try:
-        filesystem, path = FileSystem.from_uri(url)
+        filesystem, path = FileSystem.from_uri(_quoted(url))
     except (OSError, pa.ArrowException):  # whose message would repeat the credentials
         raise UserError(
             f"cannot open {without_credentials(url)}; check the bucket, its region and the "
@@ -61,7 +76,7 @@ def listing(url: str) -> tuple[str, list[Any]]:
         )
     files = [info for info in inside if info.is_file]
     if star and not any("/_delta_log/" in info.path for info in files):
-        files = [info for info in files if fnmatchcase(info.path, path)]
+        files = [info for info in files if matches(info.path, path)]
     elif star:
         raise UserError(
             f"{without_credentials(url)} reaches into a Delta Lake table; name the table's folder"

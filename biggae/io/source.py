@@ -1,7 +1,7 @@
 """What every reader returns: named columns in batches that can say where a row came from."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NoReturn
@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from biggae.console import listed
+from biggae.console import listed, warn
 from biggae.errors import UserError
 
 MAX_NODES = 2**31 - 1
@@ -25,7 +25,6 @@ GROUPED_NUMBER = (
     r"|(\.\d{3})+,\d+|(,\d{3})+\.\d+)$"
 )
 LOCAL_NUMBER = rf"{NUMBER}|{GROUPED_NUMBER}|^[+-]?\d+,\d+$"
-DATE = r"^\d{4}[-/]\d\d?[-/]\d\d?"
 
 
 def is_text(kind: pa.DataType) -> bool:
@@ -54,6 +53,10 @@ class Batch:
         return replace(
             self, table=self.table.slice(rows), locate=lambda row: self.locate(row + rows)
         )
+
+    def without(self, dropped: np.ndarray) -> "Batch":
+        rows = np.flatnonzero(~dropped)
+        return replace(self, table=self.table.take(rows), locate=lambda row: self.locate(rows[row]))
 
     def column(self, name: str) -> pa.Array:
         values = self.table[name].combine_chunks()
@@ -140,32 +143,6 @@ class Batch:
         )
         return pc.replace_substring(pc.replace_substring(values, ".", ""), ",", ".")
 
-    def times(self, name: str) -> np.ndarray:
-        """A column of numbers, timestamps or ISO 8601 text as float64. Dates become seconds."""
-        values = self.column(name)
-        if (
-            is_text(values.type)
-            and not pc.any(pc.match_substring_regex(values, LOCAL_NUMBER)).as_py()
-        ):
-            if pc.any(pc.match_substring(values, "/")).as_py():  # 2024/1/31 9:30
-                values = pc.replace_substring_regex(values, r"^(\d{4})/(\d+)/", r"\1-\2-")
-                for _ in range(2):  # neighbouring fields share a separator
-                    values = pc.replace_substring_regex(values, r"([- ])(\d)([- :T]|$)", r"\10\2\3")
-            zoned = pc.all(pc.match_substring_regex(values, r":.*(Z|[+-]\d\d(:?\d\d)?)$")).as_py()
-            kind = pa.timestamp("ns", "UTC" if zoned else None)
-            try:
-                values = values.cast(kind)
-            except pa.ArrowInvalid:
-                problem = "is not a time; write numbers, or the year first, as in 2024-01-31 09:30"
-                self.fail(_first_uncastable(values, kind), name, problem)
-        if pa.types.is_timestamp(values.type) or pa.types.is_date(values.type):
-            micros = values.cast(pa.timestamp("us"), safe=False).cast(pa.int64())
-            times = micros.to_numpy(zero_copy_only=False) / 1e6
-        else:
-            times = self.numbers(name)
-        self.refuse(~np.isfinite(times), name, "is no time; fill it in or drop the row")
-        return times
-
 
 def _binary_as_text(ids: pa.Array) -> pa.Array:
     """A UUID's usual form, printable ASCII as it is, and other bytes in hexadecimal."""
@@ -185,18 +162,6 @@ def _plain(kind: pa.DataType) -> pa.DataType:
     return pa.string() if pa.types.is_string_view(kind) else kind
 
 
-def _first_uncastable(values: pa.Array, kind: pa.DataType) -> int:
-    low, high = 0, len(values)
-    while high - low > 1:
-        middle = (low + high) // 2
-        try:
-            values[low:middle].cast(kind)
-            low = middle
-        except pa.ArrowInvalid:
-            high = middle
-    return low
-
-
 @dataclass
 class Source:
     name: str
@@ -208,6 +173,7 @@ class Source:
     preamble: list[str] = field(default_factory=list)  # the last comment before the rows
     lone_ids: tuple[pa.Array, pa.Array] | None = None  # src and dst nodes that may have no edge
     two_sided: bool | None = None  # if the file says
+    undirected: bool = False  # whether the file says so
     relation: str | None = None  # the column of a graph's own edge types
 
     @cached_property
@@ -233,6 +199,22 @@ class Source:
                 f"{listed(self.columns, 20)}"
             )
         return column
+
+    def edges(self, ends: tuple[str, str], others: Sequence[str] = ()) -> Iterator[Batch]:
+        """Batches of an edge list, less the rows of text that have neither id, such as a total."""
+        skipped = 0
+        for batch in self.read(list(dict.fromkeys([*ends, *others]))):
+            columns = [batch.table[name] for name in ends]
+            if self.untyped and all(is_text(column.type) for column in columns):
+                blank = pc.and_(*(pc.equal(own, "") for own in columns)).fill_null(False).to_numpy()
+                batch, skipped = (
+                    batch.without(blank) if blank.any() else batch,
+                    skipped + blank.sum(),
+                )
+            if len(batch):
+                yield batch
+        if skipped:
+            warn(f"{skipped:,} rows of {self.name} have no ids, and are skipped")
 
     def preview(self) -> str:
         """The first rows, for a message."""

@@ -18,6 +18,7 @@ import pyarrow.csv
 from biggae.errors import UserError
 from biggae.io.dialect import COLONS, Dialect, Recogniser, is_split_by_colons, sniff
 from biggae.io.source import Batch, Source
+from biggae.io.spelling import unescaped
 
 MAX_LINE = 1 << 23
 MAX_COLUMNS = 100_000
@@ -26,6 +27,7 @@ HEAD = 1 << 18
 ARROW_TO_COLUMNS = 4096  # its CSV reader takes 10 kB or more for each
 _UNMARKED_LINE = re.compile(r"(?m)^[ \t]*[^#%\s]")
 
+_OWN_HEADER = re.compile(r'"src","dst","score"[,\n]|"id",.*"embedding_0"')
 csv.field_size_limit(max(csv.field_size_limit(), 4 * MAX_LINE))
 
 
@@ -80,6 +82,7 @@ def text_source(
     if sep == "::" or (sep is None and is_split_by_colons(head.split("\n"))):
         sep, head = COLONS, head.replace("::", COLONS)
     dialect = sniff(name, head.split("\n"), sep, header, known, header_mend)
+    dialect = replace(dialect, escaped=_OWN_HEADER.match(head) is not None)
     if len(dialect.names) > MAX_COLUMNS:
         raise UserError(
             f"{name} has {len(dialect.names):,} columns, past the limit of {MAX_COLUMNS:,}; "
@@ -100,7 +103,8 @@ def text_source(
         untyped=True,
         named=dialect.header is not None,
         preamble=dialect.preamble,
-        two_sided=None if dialect.declared is None else dialect.declared == "bip",
+        two_sided={"bip": True, "sym": False, "asym": False}.get(dialect.declared or ""),
+        undirected=dialect.declared in ("sym", "Undirected"),
     )
 
 
@@ -126,19 +130,24 @@ def _parse(name: str, dialect: Dialect, columns: list[str], before: int, block: 
         block = block.replace("::", COLONS)
     block = _tidy(name, dialect, before, block)
     records = partial(_records, dialect, before, block)
-    if len(dialect.names) > ARROW_TO_COLUMNS:
-        table = _wide_table(dialect, columns, _of_full_width(name, dialect, records(strict=name)))
-    else:
-        table = _arrow_table(name, dialect, columns, before, block)
-    table = _without_fillers(table, dialect)
+
+    def parsed(wanted: list[str]) -> pa.Table:
+        if len(dialect.names) <= ARROW_TO_COLUMNS:
+            return _arrow_table(name, dialect, wanted, before, block)
+        return _wide_table(dialect, wanted, _of_full_width(name, dialect, records(strict=name)))
+
+    table = parsed(columns)
+    if len(kept := _without_fillers(table, dialect)) < len(table) and columns != dialect.names:
+        # Whole rows decide, so that every choice of columns gets the same ones.
+        kept = _without_fillers(parsed(dialect.names), dialect).select(columns)
+    if dialect.escaped:
+        kept = pa.table(list(map(unescaped, kept.columns)), columns)
 
     def locate(row: int) -> str:
-        at = [dialect.names.index(column) for column in columns]
-        filler = [[""] * len(at), dialect.header and [dialect.header[index] for index in at]]
-        lines = (line for line, fields in records() if [fields[i] for i in at] not in filler)
+        lines = (line for line, fields in records() if fields != dialect.header)
         return f"{name}, line {next(itertools.islice(lines, row, None), '?')}"
 
-    return Batch(table, locate, decimal_commas=dialect.separator == ";")
+    return Batch(kept, locate, decimal_commas=dialect.separator == ";")
 
 
 def _arrow_table(

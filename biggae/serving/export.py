@@ -164,7 +164,11 @@ def _read(path: Path) -> TrainedModel:
         raise damaged from None
     types, of_relations = types_of(manifest), _group("relations", arrays)
     directory = Directory(
-        nodes, path, Reading(**manifest.get("reading", {})), manifest.get("relations", [])
+        nodes,
+        path,
+        Reading(**manifest.get("reading", {})),
+        manifest.get("relations", []),
+        types.directed,
     )
     known, z = Adjacency(**_group("edges", arrays), types=types), as_tensor(arrays["embeddings"])
     sums = NeighbourSums(

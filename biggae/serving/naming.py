@@ -17,13 +17,15 @@ from biggae.console import listed, say, warn
 from biggae.errors import UserError
 from biggae.graph.edges import edge_weights
 from biggae.graph.folder import Graph, Reading, Side, chosen_sides, sides_of
-from biggae.graph.ids import find_ids, find_sorted
+from biggae.graph.ids import as_integers, find_ids, find_sorted, respelt
 from biggae.io.columns import end_columns, known_ends
 from biggae.io.id_lists import read_ids
 from biggae.io.inputs import is_path, open_edges
 from biggae.io.source import Batch, Source, is_text
 from biggae.io.vectors import to_arrow
 from biggae.serving.links import Links
+
+MAX_RELATIVE_WEIGHT = 1e12  # so that a vector's squared length stays within float32
 
 
 class EdgeList(NamedTuple):
@@ -54,8 +56,9 @@ class Directory:
         path: Path,
         reading: Reading,
         relations: Sequence[Any] = (),
+        directed: bool = False,
     ) -> None:
-        self.reading, self.relations = reading, relations
+        self.reading, self.relations, self.directed = reading, relations, directed
         self.tables, self.path = {side: t.combine_chunks() for side, t in tables.items()}, path
         self.sides = sides_of({side: len(table) for side, table in tables.items()})
         self.ends = self.sides[0], self.sides[-1]
@@ -76,12 +79,13 @@ class Directory:
             graph.path,
             graph.reading,
             graph.relations,
+            graph.types.directed,
         )
 
     def doubled(self) -> "Directory":
         """Each node as a source, and again as a target."""
         tables = dict.fromkeys(["src", "dst"], self.tables["node"])
-        return Directory(tables, self.path, self.reading, self.relations)
+        return Directory(tables, self.path, self.reading, self.relations, self.directed)
 
     def relation(self, name: Any) -> int:
         """The number of --relation, which a graph needs if it has several."""
@@ -159,25 +163,28 @@ class Directory:
         relations = [np.empty(0, np.int64)]
         unknown, reading = [list[str](), list[str]()], self.reading
         with TemporaryDirectory() if is_path(given) else nullcontext("") as scratch:
-            source = open_edges(given, settings, self.bipartite, Path(scratch), reading.ends)
+            source = open_edges(
+                given, settings, self.bipartite, self.directed, Path(scratch), reading.ends
+            )
             columns, weight, relation = self._columns(source, settings, weighed)
             if is_path(given):
                 say(f"{source.name}: {source.layout}; ids in columns {listed(columns)}")
-            for batch in filter(len, source.read([*columns, *filter(None, [weight, relation])])):
+            for batch in source.edges(columns, list(filter(None, [weight, relation]))):
                 relations.append(self._relations_in(batch, relation))
                 parts.append(np.empty((2, len(batch)), np.int64))
                 weights.append(np.ones(len(batch)))
                 if weight:
-                    weights[-1] = (
-                        edge_weights(batch, weight, reading.min_weight) / reading.mean_weight
-                    )
+                    weights[-1] = self._weights_in(batch, weight)
                 for end, (name, side) in enumerate(zip(columns, self.ends, strict=True)):
                     ids = batch.ids(name)
                     parts[-1][end] = self.find(ids, side)
                     if (missing := parts[-1][end] < 0).any():
                         if required[end]:
                             batch.refuse(missing, name, self._unknown(side))
-                        unknown[end] += map(str, ids.filter(missing).to_pylist())
+                        new = respelt(
+                            ids.filter(missing).cast(pa.string()), self._ids[side.name].type
+                        )
+                        unknown[end] += new.to_pylist()
         return EdgeList(
             np.concatenate(parts, axis=1),
             unknown,
@@ -185,11 +192,20 @@ class Directory:
             np.concatenate(relations),
         )
 
+    def _weights_in(self, batch: Batch, column: str) -> np.ndarray:
+        weights, mean = (
+            edge_weights(batch, column, self.reading.min_weight),
+            self.reading.mean_weight,
+        )
+        problem = f"is over {MAX_RELATIVE_WEIGHT:g} times the graph's mean weight; rescale it"
+        batch.refuse(weights / MAX_RELATIVE_WEIGHT > mean, column, problem)
+        return weights / mean
+
     def _relations_in(self, batch: Batch, column: str | None) -> np.ndarray:
         if column is None:
             return np.full(len(batch), -1)
         given = batch.ids(column)
-        found = find_ids(given, pa.chunked_array([list(map(str, self.relations))]))
+        found = find_ids(given, as_integers(pa.array(map(str, self.relations), pa.string())))
         if (found < 0).any():
             batch.refuse(found < 0, column, self._unknown_relation(str(given[int(found.argmin())])))
         return found

@@ -15,6 +15,7 @@ from biggae.config import TableSettings
 from biggae.errors import UserError
 from biggae.io.dialect import Recogniser
 from biggae.io.source import MAX_NODES
+from biggae.io.text import BLOCK, text_blocks
 
 PLAUSIBLE_NODES, NODES_PER_EDGE = 10_000_000, 50
 
@@ -28,10 +29,15 @@ class File:
     known: Recogniser
     role: str = "edges"  # or "nodes"
     bipartite: bool = False
+    directed: bool = False
 
     def stream(self) -> Any:
         """Its bytes, decompressed."""
         return pa.input_stream(str(self.path))
+
+    def text(self) -> str:
+        blocks = text_blocks(self.path, self.name, self.settings.encoding, BLOCK)
+        return "".join(block for _, block in blocks)
 
 
 @contextmanager

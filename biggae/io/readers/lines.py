@@ -1,6 +1,7 @@
-"""The field's line formats: adjacency lists, METIS, DIMACS, OpenKE, Pajek and SIF."""
+"""The field's line formats: adjacency lists, NetworkX's, METIS, DIMACS, OpenKE, Pajek and SIF."""
 
 import re
+from ast import literal_eval
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import NoReturn
@@ -78,6 +79,35 @@ def adjacency_list(file: File) -> Source:
     return _from_lists(file, "an adjacency list", nodes, targets)
 
 
+def networkx_edges(file: File) -> Source:
+    """`write_edgelist`'s default: two nodes, and a dictionary whose keys become columns.
+
+    NetworkX's own reader cuts a line at any `#`, and fails on the NumPy scalars that it writes.
+    """
+    lines, form = Lines.of(file, r"^#(\s|$|[^{]*$)"), "two nodes and a dictionary"
+    lines.require(r"[^{]*[^{\w]\{.*\}", form)
+    separator = re.escape(lines.text[0].as_py().partition("{")[0][-1])
+    pattern = (
+        f"(?P<src>[^{separator}]+){separator}+(?P<dst>[^{separator}]+){separator}+(?P<data>\\{{.*)"
+    )
+    lines.require(pattern, form)
+    src, dst, written = pc.extract_regex(lines.text, pattern).flatten()
+    written, records = written.dictionary_encode(), []
+    for text in written.dictionary.to_pylist():
+        try:
+            record = literal_eval(re.sub(r"(?<=: )np\.\w+(?=\()", "", text))
+            records.append({str(key): str(v) for key, v in record.items() if v is not None})
+        except (ValueError, SyntaxError, TypeError, AttributeError, MemoryError, RecursionError):
+            row = pc.index(written.indices, len(records)).as_py()
+            lines.fail(row, "has no dictionary of plain values; write it with data=['weight']")
+    keys = dict.fromkeys(key for record in records for key in record if key not in ("src", "dst"))
+    columns = {
+        key: pa.array([record.get(key) for record in records]).take(written.indices) for key in keys
+    }
+    table = pa.table({"src": src, "dst": dst} | columns)
+    return replace(table_source(table, file.name, "NetworkX's edge list"), untyped=True)
+
+
 def sif(file: File) -> Source:
     """Cytoscape's format: a node, an interaction type, then any number of targets."""
     lines = Lines.of(file, r"^[#%](\s|$)")
@@ -133,9 +163,8 @@ def metis(file: File) -> Source:
         )
     _check_range(lines, rows, dst, nodes)
     table = pa.table({"src": src, "dst": dst} | ({"weight": values[:, 1]} if stride == 2 else {}))
-    return _counted(
-        file, "METIS, ids from 1", table.filter(src < dst), nodes
-    )  # each is there twice
+    once = table.filter(src < dst)
+    return _counted(file, "METIS, ids from 1", once, nodes, undirected=True)
 
 
 def dimacs(file: File) -> Source:
@@ -148,7 +177,7 @@ def dimacs(file: File) -> Source:
         raise UserError(
             f"{file.name} declares {edges:,} edges, and lists {len(table):,}; is it whole?"
         )
-    return _counted(file, "DIMACS, ids from 1", table, nodes)
+    return _counted(file, "DIMACS, ids from 1", table, nodes, not lines.match(r"^a\s").any())
 
 
 def openke(file: File) -> Source:
@@ -169,10 +198,18 @@ def pajek(file: File) -> Source:
     lines.at(slice(1)).require(rf"(?i)\*vertices\s+{COUNT}(\s+{COUNT})?", "Pajek's *Vertices")
     nodes, first_side = [*map(int, lines.text[0].as_py().split()[1:]), 0][:2]
     attributes = np.flatnonzero(lines.match(r"(?i)^\*(partition|vector)"))  # of the vertices
-    lines = lines.at(slice(*attributes[:1] if len(attributes) else [None]))
+    if len(attributes):
+        later = lines.at(slice(attributes[0], None))
+        later.refuse(later.match(r"(?i)^\*(edges|arcs)"), "is of a further network; save one alone")
+        lines = lines.at(slice(attributes[0]))
     starts = np.flatnonzero(lines.match(r"^\*")).tolist()
     vertices, *sections = (lines.at(slice(a, b)) for a, b in pairwise([*starts, len(lines.text)]))
     tables = [_pajek_edges(section, nodes) for section in sections or [lines.at(slice(0))]]
+    arcs = [section.match(r"(?i)^\*arcs")[0] for section in sections]
+    undirected = not any(len(own) for own, directed in zip(tables, arcs, strict=False) if directed)
+    if file.directed:  # among arcs, an edge runs both ways
+        reverses = (own.rename_columns(["dst", "src", "weight"]) for own in tables)
+        tables += [own for own, directed in zip(reverses, arcs, strict=False) if not directed]
     table = pa.concat_tables(tables, promote_options="default")
     ids = numbered_nodes(nodes, 1, len(table), file.name)
     labelled = pc.extract_regex(
@@ -189,7 +226,9 @@ def pajek(file: File) -> Source:
     table = table.set_column(0, "src", ids.take(src - 1)).set_column(1, "dst", ids.take(dst - 1))
     sides = (ids[:first_side], ids[first_side:]) if first_side else _lone(file, ids)
     source = table_source(table, file.name, "Pajek")
-    return replace(source, untyped=True, lone_ids=sides, two_sided=bool(first_side))
+    return replace(
+        source, untyped=True, lone_ids=sides, two_sided=bool(first_side), undirected=undirected
+    )
 
 
 def _pajek_edges(section: Lines, nodes: int) -> pa.Table:
@@ -229,6 +268,8 @@ def _lone(file: File, ids: pa.Array) -> tuple[pa.Array, pa.Array]:
     return ids[:0] if file.bipartite else ids, ids[:0]
 
 
-def _counted(file: File, layout: str, table: pa.Table, nodes: int) -> Source:
+def _counted(file: File, layout: str, table: pa.Table, nodes: int, undirected: bool) -> Source:
     ids = numbered_nodes(nodes, 1, len(table), file.name)
-    return replace(table_source(table, file.name, layout), lone_ids=_lone(file, ids))
+    return replace(
+        table_source(table, file.name, layout), lone_ids=_lone(file, ids), undirected=undirected
+    )

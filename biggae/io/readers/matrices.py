@@ -28,7 +28,8 @@ def matrix_market(file: File) -> Source:
         matrix = scipy.sparse.coo_array(scipy.io.mmread(BytesIO(content)))
     if symmetry != "general" and not file.bipartite:
         matrix = scipy.sparse.tril(matrix)  # scipy mirrors the half that the file holds
-    return matrix_source(matrix, file.name, "Matrix Market, ids from 1", file.bipartite, first_id=1)
+    source = matrix_source(matrix, file.name, "Matrix Market, ids from 1", file.bipartite, 1)
+    return replace(source, undirected=symmetry != "general")
 
 
 def text_matrix(file: File) -> Source:

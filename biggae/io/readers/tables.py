@@ -3,15 +3,18 @@
 import csv
 import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
+from itertools import dropwhile
 from pathlib import Path
 from tempfile import mkdtemp
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from biggae.console import listed
+from biggae.console import listed, warn
 from biggae.errors import UserError
 from biggae.io.readers.base import File, from_extra, reading
 from biggae.io.source import Batch, Source, table_source
@@ -81,19 +84,36 @@ def arrow(file: File) -> Source:
 def json_lines(file: File) -> Source:
     import pyarrow.json
 
-    with reading(file.name, "JSON Lines (one object a line)"):
+    def read(kinds: dict[str, pa.DataType]) -> pa.Table:
+        parsing = pyarrow.json.ParseOptions(explicit_schema=pa.schema(kinds))
         options = pyarrow.json.ReadOptions(block_size=BUFFER_BYTES)
-        table = pyarrow.json.read_json(file.stream(), options)
+        return pyarrow.json.read_json(file.stream(), options, parsing)
+
+    with reading(file.name, "JSON Lines (one object a line)"):
+        table = read({})
         table.validate(full=True)
+        # Arrow takes text that looks like a date for one, and an integer past 2⁶³ for a float.
+        exact = {}
+        for name, column in zip(table.column_names, table.columns, strict=True):
+            if pa.types.is_timestamp(column.type):
+                exact[name] = pa.string()
+            elif pa.types.is_floating(column.type) and pc.max(column).as_py() >= 2**63:
+                with suppress(pa.ArrowInvalid):  # unless they are floats indeed
+                    exact[name] = read({name: pa.uint64()})[name].type
+        table = read(exact).select(table.column_names) if exact else table
     return table_source(table, file.name, "JSON Lines")
 
 
 def delta(file: File) -> Source:
-    """Only its log says which of its parquet files are the table."""
+    """Only its log says which of its parquet files, and which of their rows, are the table."""
     deltalake = from_extra("deltalake", "delta", f"the Delta Lake table {file.name}")
     with reading(file.name, "Delta Lake"):
         table = deltalake.DeltaTable(file.path)
-        dataset = table.to_pyarrow_dataset()
+        if table.protocol().min_reader_version == 1:
+            dataset = table.to_pyarrow_dataset()
+        else:  # deletion vectors and column mapping need its query engine
+            query = deltalake.QueryBuilder().register("given", table).execute("select * from given")
+            dataset = _stored(pa.RecordBatchReader.from_stream(query), file.scratch)
         head = Batch(dataset.head(1000), row_locator(file.name, 0))
 
     def read(columns: list[str]) -> Iterator[Batch]:
@@ -106,26 +126,61 @@ def delta(file: File) -> Source:
     return Source(file.name, f"Delta Lake, version {table.version()}", head, read)
 
 
+def _stored(batches: pa.RecordBatchReader, scratch: Path) -> Any:
+    """A table is read more than once, and a query's rows come in another order each time."""
+    import pyarrow.dataset
+
+    folder = mkdtemp(dir=scratch)
+    pyarrow.dataset.write_dataset(batches, folder, format="parquet")
+    return pyarrow.dataset.dataset(folder, batches.schema)
+
+
 def spreadsheet(file: File) -> Source:
     """By way of CSV, since a sheet has the same titles, gaps and doubtful headers."""
     calamine = from_extra("python_calamine", "formats", file.name)
     with reading(file.name, "spreadsheet"):
         book = calamine.CalamineWorkbook.from_path(file.path)
-        filled = [name for name in book.sheet_names if book.get_sheet_by_name(name).height]
-        likely = [name for name in filled if re.search(file.role[:-1], name, re.IGNORECASE)]
-        if len(filled) != 1 and len(likely) != 1:
-            raise UserError(
-                f"{file.name} has the sheets {listed(filled)}; call the right one {file.role!r}"
-            )
-        sheet = (likely or filled)[0]
-        rows = book.get_sheet_by_name(sheet).to_python(skip_empty_area=True)
+        shown = calamine.SheetVisibleEnum.Visible
+        names = [own.name for own in book.sheets_metadata if own.visible == shown]
+        filled = {name: own for name in names if (own := book.get_sheet_by_name(name)).height}
+        sheet = _chosen_sheet(file, filled)
+        rows = [list(map(_cell_text, row)) for row in filled[sheet].to_python()]
     path = Path(mkdtemp(dir=file.scratch), "sheet.csv")
     with path.open("w", newline="", encoding="utf-8") as output:
-        csv.writer(output).writerows(map(_cell_text, row) for row in rows)
+        csv.writer(output).writerows(rows)
+    body = dropwhile(lambda row: sum(map(bool, row)) < min(2, len(row)), rows)  # past the titles
+    if empty := sum(not any(row) for row in body):  # the library gives an error as an empty cell
+        warn(f"skipping {empty:,} rows of {file.name} that are empty, or all errors such as #N/A")
     source = delimited(
         replace(file, path=path, settings=replace(file.settings, sep=",", encoding="utf-8"))
     )
     return replace(source, layout=source.layout.replace("text split by commas", f"sheet {sheet!r}"))
+
+
+def _chosen_sheet(file: File, sheets: dict[str, Any]) -> str:
+    """The one called edges or nodes, or else with such a header, or with that word in its name."""
+
+    def called(pattern: str) -> list[str]:
+        return [name for name in sheets if re.search(pattern, name.strip(), re.IGNORECASE)]
+
+    def has_header(name: str) -> bool:
+        top = sheets[name].to_python(nrows=10)
+        return any(file.known([_cell_text(cell).strip() for cell in row]) for row in top)
+
+    own, other = ("edge", "node") if file.role == "edges" else ("node", "edge")
+    word = "(?<![a-z]){}(s|list)?(?![a-z])".format
+    found = called(rf"^{own}s?[ _]?(list|table)?$")
+    found = found or [
+        name for name in sheets if name not in called(word(other)) and has_header(name)
+    ]
+    found = found or called(word(own)) or list(sheets)
+    if len(found) != 1:
+        raise UserError(
+            f"{file.name} has the sheets {listed(sheets)}; call the right one {file.role!r}"
+            if sheets
+            else f"{file.name} has no rows on any sheet that is not hidden"
+        )
+    return found[0]
 
 
 def _cell_text(cell: Any) -> str:
