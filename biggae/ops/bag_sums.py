@@ -28,22 +28,21 @@ class _BagSums(Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, scales: Tensor, bags: Bags) -> Tensor:
         result = torch.empty(len(bags.offsets) - 1, rows.shape[1])
-        ctx.offsets, *ctx.given, sums = arrays(bags.offsets, bags.kinds, rows, scales, result)
+        ctx.save_for_backward(bags.offsets, bags.kinds, rows, scales)
+        offsets, *given, sums = arrays(bags.offsets, bags.kinds, rows, scales, result)
         in_threads(
-            lambda at: _sum(ctx.offsets[at.start :], *ctx.given, sums[at]),
-            len(sums),
-            TILE_ROWS // 4,
+            lambda at: _sum(offsets[at.start :], *given, sums[at]), len(sums), TILE_ROWS // 4
         )
         return result
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        (_, rows, scales), (grad,) = ctx.given, arrays(grads[0])
+        offsets, kinds, rows, scales, grad = arrays(*ctx.saved_tensors, grads[0])
         of_rows = torch.empty(rows.shape)
 
         def tile(at: slice) -> Tensor:
             of_scales = torch.zeros(scales.shape)
-            _spread(ctx.offsets[at.start :], *ctx.given, grad[at], *arrays(of_rows, of_scales))
+            _spread(offsets[at.start :], kinds, rows, scales, grad[at], *arrays(of_rows, of_scales))
             return of_scales
 
         return of_rows, summed(in_threads(tile, len(grad), max(TILE_ROWS // 2, len(scales)))), None

@@ -1,6 +1,7 @@
 """Loops that numpy cannot express. Numba compiles each on first use, and keeps it on disk."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numba
@@ -8,15 +9,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from biggae.ops.kernel_cache import KernelCache
+
 
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """It cannot allocate. Counting references to arrays would cost more than the loops do."""
     options: dict[str, Any] = {"nogil": True, "_nrt": False, "error_model": "numpy"}
     options["fastmath"] = {"reassoc", "contract"}  # vector instructions, in a fixed order
-    try:
-        return numba.njit(function, cache=True, **options)
-    except RuntimeError:  # neither the package's folder nor the user's cache can be written
-        return numba.njit(function, **options)
+    kernel: Any = numba.njit(function, **options)
+    with suppress(RuntimeError):  # neither the package's folder nor the user's cache can be written
+        kernel._cache = KernelCache(function)  # where `cache=True` puts Numba's own
+    return kernel
 
 
 def inlined(function: Callable[..., Any]) -> Callable[..., Any]:

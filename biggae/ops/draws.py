@@ -31,7 +31,7 @@ class _Draw(Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        of_logstd = ctx.slopes.mul_(grads[0]).index_add_(0, ctx.pool, grads[2])
+        of_logstd = (ctx.slopes * grads[0]).index_add_(0, ctx.pool, grads[2])
         return grads[0].index_add(0, ctx.pool, grads[1]), of_logstd, None, None
 
 

@@ -1,6 +1,7 @@
 """Operations with their gradients. Each docstring is the plain torch that tests hold it to.
 
-None adds floats in an order that depends on timing, so a seed gives the same bytes.
+None adds floats in an order that depends on timing, so a seed gives the same bytes. None writes to
+an input, to a gradient that it is handed, or to what it saved: other operations may share them.
 """
 
 from dataclasses import dataclass
@@ -73,8 +74,8 @@ def distinct_rows(h: Tensor, rows: Tensor) -> Tensor:
 
 
 def rectified(h: Tensor) -> Tensor:
-    """`relu(h)`, overwriting `h` and its gradient"""
-    return _Rectified.apply(h.float())
+    """`relu(h)`, in float32"""
+    return h.float().relu()
 
 
 def unit(h: Tensor) -> Tensor:
@@ -117,7 +118,11 @@ class _SparseProduct(Function):
         ctx: Any, dense: Tensor, plus: Tensor | None, matrix: Csr, transposed: Csr | None
     ) -> Tensor:
         ctx.transposed = transposed
-        return matrix @ dense if plus is None else matrix.times(dense, plus.clone(), add=True)
+        return (
+            matrix @ dense
+            if plus is None
+            else matrix.times(dense, plus.clone(memory_format=torch.contiguous_format), add=True)
+        )
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
@@ -135,11 +140,12 @@ class _DenseProduct(Function):
             return rows
 
         ctx.tiles = in_threads(tile, len(x), TILE_ROWS)
+        ctx.save_for_backward(x, weight)  # so that a write to either is noticed
         return result
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        grad, weight = grads[0], ctx.weight
+        grad, weight, _ = grads[0], ctx.weight, ctx.saved_tensors
         of_x = grad.new_empty(len(grad), len(weight)) if ctx.needs_input_grad[0] else None
 
         def tile(at: slice) -> Tensor:
@@ -149,19 +155,6 @@ class _DenseProduct(Function):
             return ctx.tiles[at.start // TILE_ROWS].T @ own
 
         return of_x, summed(in_threads(tile, len(grad), TILE_ROWS))
-
-
-class _Rectified(Function):
-    @staticmethod
-    def forward(ctx: Any, h: Tensor) -> Tensor:
-        ctx.mark_dirty(h.relu_())
-        ctx.save_for_backward(h)
-        return h
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> Tensor:
-        grad, (h,) = grads[0], ctx.saved_tensors
-        return torch.ops.aten.threshold_backward(grad, h, 0, grad_input=grad)
 
 
 class _DistinctRows(Function):

@@ -77,8 +77,7 @@ class _Softmax(Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        found, ctx.grads = ctx.grads, None  # so that autograd may add to them in place
-        return *(grad if grads[0] == 1 else grad * grads[0] for grad in found), None
+        return *(grad * grads[0] for grad in ctx.grads), None
 
 
 @compiled
