@@ -68,7 +68,7 @@ def _by_scorer(graph: Path, seed: int, edges: Any, judge: Callable[[Scorer, Call
     run, seconds = default_run(graph, seed, "pair")
     model = TrainedModel.of(EmbeddingCache(Run.open(run)), edges)
     scorers: dict[str, Scorer] = {"dot": model.scorer.retriever, "pair": model.scorer}
-    scorers["Adamic-Adar"] = AdamicAdar(model.propagated)
+    scorers["Adamic-Adar"] = AdamicAdar(model.known)
     nodes = partial(model.directory.pairs, settings=TableSettings())
     found = {name: judge(scorer, nodes) for name, scorer in scorers.items()}
     return found | {name: found[name] | {"seconds": took} for name, took in seconds.items()}

@@ -209,6 +209,7 @@ def fit(
     from biggae.io.outputs import EMBEDDINGS, protect_inputs, write_output
     from biggae.io.remote import is_remote
     from biggae.runs.folder import FITTED_GRAPH, locked
+    from biggae.serving.naming import Directory
     from biggae.serving.writing import WROTE, check_embedding, write_embeddings
     from biggae.training.train import check_settings, check_trainable, train_run
 
@@ -220,7 +221,8 @@ def fit(
     folder = Path(f"{beside}.run") if run is None else local_path(run)
 
     def check(graph: "Graph") -> None:
-        check_embedding(embedding, graph, check_trainable(graph, folder, training, overwrite).model)
+        plan = check_trainable(graph, folder, training, overwrite)
+        check_embedding(embedding, Directory.of(graph), plan.model)
 
     def write(path: Path) -> Summary:
         protect_inputs(folder, inputs)

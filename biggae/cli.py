@@ -17,12 +17,26 @@ import click
 
 import biggae
 from biggae import api, config
-from biggae.console import is_speaker, printable
+from biggae.console import is_speaker, listed, printable
 from biggae.errors import BiggaeError, UserError
 from biggae.evaluation.text import render
 
-_REPEATED = "--id", "--where"
+_REPEATED = "--id", "--where", "--features", "--tags", "--text"
+_GIVEN_ONCE = "NODES", "FILE", "PAIRS", "OTHER", "RUN", "R", "MODULE:CLASS"
 _METAVARS = {int: "N", float: "X"}
+
+
+def _only_value(_: click.Context, option: click.Parameter, values: tuple[str, ...]) -> str | None:
+    """A later number may override an earlier one, but a second file is meant to be read too."""
+    if len(set(values)) > 1:
+        raise UserError(
+            f"{option.opts[0]} takes one value, and has {listed(values)}; give one. For a table "
+            "in several files, that may be their folder or a quoted glob"
+        )
+    return values[0] if values else None
+
+
+_ONCE: dict[str, Any] = {"multiple": True, "callback": _only_value}
 
 
 def _option(declared: Field) -> click.Option:
@@ -37,7 +51,8 @@ def _option(declared: Field) -> click.Option:
         return click.Option([flag], type=click.Choice(details["choices"]), **common)
     kind = str if details["kind"] is object else details["kind"]
     metavar = details["metavar"] or _METAVARS[kind]
-    return click.Option([flag], type=kind, metavar=metavar, multiple=flag in _REPEATED, **common)
+    common |= _ONCE if metavar in _GIVEN_ONCE else {"multiple": flag in _REPEATED}
+    return click.Option([flag], type=kind, metavar=metavar, **common)
 
 
 def _options(*kinds: type[config.Settings], without: Sequence[str] = ()) -> Iterator[click.Option]:
@@ -80,7 +95,9 @@ def _command(
     )
 
 
-_CONFIG = click.Option(["--config"], metavar="FILE.toml", help="Settings; flags take precedence.")
+_CONFIG = click.Option(
+    ["--config"], metavar="FILE.toml", help="Settings; flags take precedence.", **_ONCE
+)
 _RUN = click.Option(["--run"], metavar="RUN", help="Where to keep the run. [default: OUTPUT.run]")
 _FIT = config.PrepareSettings, config.TrainSettings, config.EmbedSettings, config.EvaluateSettings
 
@@ -125,7 +142,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.exit(2)
     except click.ClickException as error:
         _fail(error.format_message(), 2)
-    except click.Abort:
+    except click.Abort as error:
+        if isinstance(error.__cause__, EOFError):  # which click takes for Ctrl-D at a prompt
+            raise error.__cause__ from None
         _fail("interrupted", 130)
     except BiggaeError as error:
         _fail(str(error), error.exit_status)

@@ -283,7 +283,9 @@ class TrainSettings(DeviceSettings):
 @dataclass(kw_only=True)
 class PropagationSettings(DeviceSettings):
     edges: EdgeSet = setting(
-        "Which edges to propagate over.", default="all", choices=("all", "train")
+        "Which edges to propagate over, and to leave out of answers.",
+        default="all",
+        choices=("all", "train"),
     )
 
 

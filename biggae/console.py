@@ -10,6 +10,7 @@ from typing import Any
 
 from tqdm import tqdm
 
+PLAIN_LINE_SECONDS = 10  # between the lines of a bar in a log file
 _QUIET = ContextVar("quiet", default=False)
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -71,4 +72,6 @@ def progress(label: str, total: int | None, unit: str, initial: int = 0) -> tqdm
     }
     if sys.stderr.isatty():
         return tqdm(**options, delay=1, dynamic_ncols=True)
-    return _PlainLines(**options, delay=10, mininterval=10, maxinterval=60, ncols=0)
+    return _PlainLines(
+        **options, delay=PLAIN_LINE_SECONDS, mininterval=PLAIN_LINE_SECONDS, maxinterval=60, ncols=0
+    )

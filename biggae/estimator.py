@@ -12,15 +12,16 @@ from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 
 from biggae import api
-from biggae.config import PrepareSettings, TableSettings
+from biggae.config import ModelSettings, PairSettings, PrepareSettings
 from biggae.errors import UserError
 from biggae.evaluation.evaluate import auc_on_new_edges
 from biggae.evaluation.typed import typed_auc
 from biggae.files import PathLike, entries, local_path, new_folder
 from biggae.graph.folder import Graph
-from biggae.runs.embedding import Embeddings
 from biggae.runs.folder import FITTED_GRAPH, Run
+from biggae.serving.export import open_model
 from biggae.serving.model import TrainedModel
+from biggae.serving.naming import Directory
 from biggae.serving.typed import TypedModel
 
 _REBUILT = shutil.ignore_patterns("derived")
@@ -31,7 +32,8 @@ class GraphAutoEncoder(BaseEstimator):
 
     A graph is a path, an Arrow table, a pandas or Polars frame, a scipy sparse matrix, a NetworkX
     or DGL graph, or a 2 × E `edge_index`. Rows of embeddings follow `ids_`, which is sorted; in a
-    bipartite graph the src side comes first, and `sides_` says which is which.
+    bipartite graph the src side comes first, and `sides_` says which is which. They are the rows
+    that `embed` writes, so a directed graph has each node as a source, and again as a target.
     """
 
     def __init__(
@@ -83,36 +85,35 @@ class GraphAutoEncoder(BaseEstimator):
         """Embeddings of the fitted graph, or of another in the order of its sorted ids."""
         check_is_fitted(self)
         if graph is None:
-            return self.trained_.z.numpy().copy()
+            return self.trained_.about_or_whole(None).z.numpy().copy()
         alike = {
             name: getattr(self, name) for name in ("bipartite", "weight", "directed", "relation")
         }
         inputs = alike | {"val": 0, "test": 0} | inputs
         with TemporaryDirectory(prefix="biggae-", ignore_cleanup_errors=True) as folder:
             api.prepare(graph, Path(folder, "graph"), **inputs)
-            other = Graph.open(Path(folder, "graph"))
-            return Embeddings(Run.open(self.run_, self.encoder), "all", other).matrix().numpy()
+            settings = ModelSettings(graph=f"{folder}/graph", encoder=self.encoder, device="cpu")
+            return open_model(self.run_, settings).about_or_whole(None).z.numpy()
 
     def fit_transform(self, graph: Any, y: None = None, **inputs: Any) -> np.ndarray:
         return self.fit(graph, **inputs).transform()
 
-    def vectors(self, ids: Any, side: str | None = None) -> np.ndarray:
+    def vectors(self, ids: Any, side: str | None = None, relation: Any = None) -> np.ndarray:
         """The embeddings of some nodes of the fitted graph, by id or name."""
         check_is_fitted(self)
-        directory = self.trained_.directory
-        side = "src" if side is None and directory.bipartite else side
-        return self.trained_.z.numpy()[directory.require(pa.array(ids), side)[1]]
+        model = self.trained_.about_or_whole(relation, side)
+        side = "src" if side is None and model.directory.bipartite else side
+        return model.z.numpy()[model.directory.require(pa.array(ids), side)[1]]
 
     def score(self, graph: Any = None, y: None = None, **reading: Any) -> float:
         """The AUC of edges that `fit` has not seen, or else of its own validation edges."""
         check_is_fitted(self)
-        if graph is not None and isinstance(self.trained_, TypedModel):
-            return typed_auc(self.trained_, graph, TableSettings.build(reading))
         if graph is not None:
-            edges = self.trained_.directory.pairs(
-                graph, TableSettings.build(reading), all_known=False
-            )
-            return auc_on_new_edges(self.trained_, edges)
+            model = self.trained_
+            edges = model.edges_in(graph, PairSettings.build(reading), all_known=False)
+            if isinstance(model, TypedModel):
+                return typed_auc(model, edges)
+            return auc_on_new_edges(model, edges)
         if not (found := self.evaluate()["val"]) or found["auc"] is None:
             raise UserError("the graph has no validation edges; give edges to score on")
         return found["auc"]
@@ -176,8 +177,11 @@ class GraphAutoEncoder(BaseEstimator):
     def _open(self, path: Path) -> Self:
         self.__dict__.pop("trained_", None)
         graph = Run.open(path).graph
-        ids = [graph.ids(side).to_numpy() for side in graph.sides]
+        directory = Directory.of(graph)
+        if directory.directed and not directory.relations[1:]:
+            directory = directory.doubled()
+        ids = [table["id"].to_numpy() for table in directory.tables.values()]
         self.run_ = path.resolve()
         self.ids_ = np.concatenate(ids, dtype=None if ids[0].dtype == ids[-1].dtype else object)
-        self.sides_ = np.repeat([side.name for side in graph.sides], list(map(len, ids)))
+        self.sides_ = np.repeat([side.name for side in directory.sides], list(map(len, ids)))
         return self

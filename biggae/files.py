@@ -7,6 +7,7 @@ import re
 import shutil
 import socket
 import tempfile
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,6 +19,8 @@ from filelock import FileLock, Timeout
 from biggae.errors import UserError
 
 PathLike = str | os.PathLike[str]
+CHECKSUM = "crc32"
+CHECKSUM_FROM = {"graph": 3, "run": 3, "model": 2}  # the first format versions that have one
 
 
 def local_path(path: PathLike) -> Path:
@@ -109,33 +112,45 @@ def restore_folder(target: Path) -> None:
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
     with new_file(path) as partial:
-        partial.write_text(json.dumps(content, indent=1) + "\n")
+        partial.write_text(json.dumps(content | {CHECKSUM: _checksum(content)}, indent=1) + "\n")
+
+
+def read_json(path: Path) -> dict[str, Any] | None:
+    """What `write_json` wrote, or None if it is missing or damaged. Old files have no checksum."""
+    return _verified(_parsed(path))
 
 
 def read_manifest(path: Path, kind: str, version: int) -> dict[str, Any] | None:
-    """The manifest of a `kind` folder, or None if `path` is not one."""
-    try:
-        manifest = json.loads(path.read_bytes())
-    except (FileNotFoundError, NotADirectoryError, ValueError):
-        return None
-    if not isinstance(manifest, dict) or manifest.get("format") != f"biggae.{kind}":
+    """The manifest of a `kind` folder, or None if `path` is not one, or is damaged."""
+    manifest = _parsed(path) or {}
+    if manifest.get("format") != f"biggae.{kind}" or not isinstance(manifest.get("version"), int):
         return None
     if manifest["version"] > version:
         raise UserError(
             f"{path.parent} has {kind} format {manifest['version']}, from a newer biggae; this "
             f"one reads up to {version}. Upgrade biggae to open it"
         )
-    return manifest
+    unguarded = CHECKSUM not in manifest and manifest["version"] >= CHECKSUM_FROM[kind]
+    return None if unguarded else _verified(manifest)
 
 
-def is_broken_json(path: Path) -> bool:
+def _parsed(path: Path) -> dict[str, Any] | None:
     try:
-        json.loads(path.read_bytes())
-    except (FileNotFoundError, NotADirectoryError):
-        return False
-    except ValueError:
-        return True
-    return False
+        content = json.loads(path.read_bytes())
+    except (FileNotFoundError, NotADirectoryError, ValueError):
+        return None
+    return content if isinstance(content, dict) else None
+
+
+def _verified(content: dict[str, Any] | None) -> dict[str, Any] | None:
+    if content and CHECKSUM in content and content.pop(CHECKSUM) != _checksum(content):
+        return None
+    return content
+
+
+def _checksum(content: dict[str, Any]) -> int:
+    """Of the values in their order, so that line ends and indentation may change."""
+    return zlib.crc32(json.dumps(content).encode())
 
 
 def entries(folder: Path) -> list[str]:

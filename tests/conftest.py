@@ -12,26 +12,38 @@ from scipy import sparse
 import biggae
 from biggae.config import TrainSettings
 from biggae.training.train import train_run
-from tests.helpers import communities, prepared, triples
+from tests.helpers import communities, nearest_neighbours, prepared, triples
 
 settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
 
 
+def of_each_kind(folder, one_side, two_sides, **split):
+    edges, nodes = one_side
+    words = sparse.csr_array(np.random.default_rng(0).random((len(nodes), 150)) < 0.05)
+    kinds = {
+        "dense": (edges, {"nodes": nodes}),
+        "sparse": (edges, {"nodes": words}),
+        "bare": (edges, {}),
+        "weighted": (edges, {"nodes": nodes, "weight": "strength"}),
+        "two-sided": (two_sides[0], {"bipartite": True, "dst_nodes": two_sides[1]}),
+    }
+    return {
+        kind: prepared(folder / kind, own, **given, **split) for kind, (own, given) in kinds.items()
+    }
+
+
 @pytest.fixture(scope="session")
 def graphs(tmp_path_factory):
     """Small graphs of each kind. Tests must leave them as they are."""
-    folder = tmp_path_factory.mktemp("graphs")
-    edges, nodes = communities()
-    words = sparse.csr_array(np.random.default_rng(0).random((200, 150)) < 0.05)
-    kinds = {
-        "dense": {"nodes": nodes},
-        "sparse": {"nodes": words},
-        "bare": {},
-        "weighted": {"nodes": nodes, "weight": "strength"},
-        "two-sided": {"bipartite": True, "dst_nodes": nodes},
-    }
-    return {kind: prepared(folder / kind, edges, **given) for kind, given in kinds.items()}
+    return of_each_kind(tmp_path_factory.mktemp("graphs"), communities(), communities())
+
+
+@pytest.fixture(scope="session")
+def learnable(tmp_path_factory):
+    """The same kinds, where training has something to add to the untrained start."""
+    lists = nearest_neighbours(), nearest_neighbours(two_sided=True)
+    return of_each_kind(tmp_path_factory.mktemp("learnable"), *lists, test=0.2)
 
 
 @pytest.fixture(scope="session")

@@ -2,11 +2,11 @@
 
 import contextlib
 import io
-import itertools
 import os
 import subprocess
 import sys
 from dataclasses import replace
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
@@ -17,19 +17,24 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 from sklearn.metrics import roc_auc_score
+from sklearn.preprocessing import normalize
 
 import biggae
 from biggae.cli import main
 from biggae.config import TrainSettings
 from biggae.graph.folder import Graph
+from biggae.metrics.triples import filtered_ranks
+from biggae.ops.sparse import Csr
 from biggae.recipes.plan import Shape
 from biggae.recipes.presets import resolve
 from biggae.runs.checkpoints import load_into
+from biggae.runs.embedding import Embeddings
 from biggae.runs.folder import Run
 from biggae.training.start import initialise
 from biggae.training.trainer import Trainer
 
 ROOT = Path(__file__).parent.parent
+LEAST_GAIN = 0.02  # in held-out MRR
 needs_dgl = pytest.mark.skipif(find_spec("dgl") is None, reason="DGL is not installed")
 SAMPLERS = [pytest.param("dgl", marks=needs_dgl), "torch"]
 
@@ -51,6 +56,21 @@ def communities(nodes=200, rows=1200, groups=8, seed=0):
     features = rng.standard_normal((groups, 6))[group] + rng.standard_normal((nodes, 6))
     edges = pa.table({"src": src, "dst": dst, "strength": rng.uniform(0.2, 3, rows)})
     return edges, pa.table({"id": np.arange(nodes), "features": list(features), "label": group})
+
+
+def nearest_neighbours(nodes=400, two_sided=False):
+    """Points on a sphere, each linked to its nearest. The features hide the points among noise."""
+    rng = np.random.default_rng(0)
+    points = normalize(rng.standard_normal((nodes, 5)))
+    askers = normalize(rng.standard_normal((nodes, 5))) if two_sided else points
+    dst = np.argsort(-askers @ points.T)[:, :13].ravel()
+    edges = {
+        "src": np.arange(nodes).repeat(13),
+        "dst": dst,
+        "strength": rng.uniform(0.2, 3, len(dst)),
+    }
+    features = np.c_[points * 5**0.5, rng.standard_normal((nodes, 11))]
+    return pa.table(edges), pa.table({"id": np.arange(nodes), "features": list(features)})
 
 
 def triples(nodes=160, rows=2400, groups=8, seed=0, alike=False):
@@ -135,19 +155,33 @@ def auc_of(z, edges, negatives):
     return roc_auc_score(np.arange(len(src)) < edges.shape[1], (z[src] * z[dst]).sum(1))
 
 
-def assert_learned(run, encoder=None):
-    """The last weights fit the same batches clearly better than the first.
+def held_out_mrr(run, weights):
+    """Of the test edges' targets, among all nodes that are not known neighbours."""
+    graph, table = run.graph, weights.get("table")
+    read = None if table is None else partial(Csr.times, dense=table)
+    layers = Embeddings(run, "train", shared=(weights, read))
+    z, edges = layers.matrix(), graph.pairs("test")
+    if graph.types:
+        return (1 / filtered_ranks(graph, edges, [layers.triples(z)])).mean()
+    scores, rows = (z[edges[0]] @ z.T).numpy(), np.arange(edges.shape[1])
+    own = scores[rows, edges[1], None]
+    scores[graph.adjacency("all").neighbours(edges[0])] = scores[rows, edges[0]] = -np.inf
+    return (1 / (1 + (scores[:, graph.sides[-1].start :] >= own).sum(axis=1))).mean()
 
-    An AUC would not do: the untrained model passes any floor that these small graphs allow.
+
+def assert_learned(run, encoder=None):
+    """The last weights rank unseen edges clearly better than the first, and each has moved.
+
+    Both get one blend, which validation chooses whether or not anything is learned. The start is
+    as good as can be on `communities`, so this needs the `learnable` graphs.
     """
     run = Run.open(run, encoder)
-    trainer, losses = Trainer(run.graph, run.plan, encoder=run.encoder), []
-    for step in (0, run.progress.step):
-        load_into(trainer.weights(), run.checkpoints.weights(step))
-        batches = itertools.islice(trainer.batches(10**6), 4)
-        losses.append(sum(float(trainer.gradients(*batch)[0]) for batch in batches))
-    assert losses[1] < 0.98 * losses[0], losses
     first, last = (run.checkpoints.weights(step) for step in (0, run.progress.step))
+    before, after = (held_out_mrr(run, own | {"blend": first["blend"]}) for own in (first, last))
+    assert after > before + LEAST_GAIN, (before, after)
+    trainer = Trainer(run.graph, run.plan, encoder=run.encoder)
+    load_into(trainer.weights(), last)
+    trainer.gradients(*next(trainer.batches(0)))
     learned = [name for name, p in trainer.model.trainable().items() if p.grad is not None]
     for name in [*learned, *{"table"} & last.keys()]:
         assert not last[name].equal(first[name]), name

@@ -36,10 +36,17 @@ def main(graph, folder, device):
         for steps in (7, 24):
             biggae.train(graph, folder / f"{name}-parts", steps=steps, **flags)
         biggae.embed(folder / f"{name}-whole", folder / f"{name}-embedded", device=device)
-    biggae.train(graph, folder / "from-one", steps=12, **FLAGS, device=device)
+    biggae.train(graph, folder / "from-one", steps=60, **FLAGS, device=device)
     biggae.train(
         graph, folder / "carried", steps=0, init_from=folder / "default-whole", device=device
     )
+    shards = {"steps": 15, "checkpoint_every": 1, "device": device, "dim": 16}
+    best = biggae.train(graph, folder / "mended", **shards)["kept_step"]
+    assert best < 14
+    with join_ranks(device) as ranks:
+        for step in {0, best} if ranks.leads else ():
+            next(folder.glob(f"mended/checkpoints/weights-{step:08}.rows-0-*")).unlink()
+    biggae.train(graph, folder / "mended", **shards)
 
 
 if __name__ == "__main__":

@@ -30,10 +30,10 @@ def test_gradients_equal_the_cpus(graphs, kind, home):
 @pytest.mark.parametrize("sampler", SAMPLERS)
 @pytest.mark.parametrize("preset", ["default", "paper"])
 @pytest.mark.parametrize("bf16", [False, True])
-def test_checkpoints_move_between_devices(graphs, tmp_path, sampler, preset, bf16):
+def test_checkpoints_move_between_devices(learnable, tmp_path, sampler, preset, bf16):
     flags = {"preset": preset, "model": "vgae", "dim": 16, "sampler": sampler, "bf16": bf16}
     for steps, device in ((30, "cuda"), (60, "cpu"), (100, "cuda")):
-        biggae.train(graphs["dense"].path, tmp_path, steps=steps, device=device, **flags)
+        biggae.train(learnable["dense"].path, tmp_path, steps=steps, device=device, **flags)
     assert_learned(tmp_path)
 
 
@@ -62,8 +62,8 @@ def test_only_building_a_batch_waits_for_the_host(graphs):
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="NCCL between ranks needs two GPUs")
-def test_nccl_ranks_stay_identical_and_resume_exactly(graphs, tmp_path):
-    finish(torchrun(2, "-m", "tests.rank_worker", graphs["dense"].path, tmp_path, "cuda"))
+def test_nccl_ranks_stay_identical_and_resume_exactly(learnable, tmp_path):
+    finish(torchrun(2, "-m", "tests.rank_worker", learnable["dense"].path, tmp_path, "cuda"))
     check_ranks_agree(tmp_path, 2)
 
 

@@ -13,7 +13,7 @@ import biggae
 from biggae.graph.folder import Graph
 from biggae.metrics.heldout import HeldOut
 from biggae.runs.folder import Run
-from tests.helpers import auc_of, id_pairs, prepared, read_embeddings, refusal
+from tests.helpers import auc_of, id_pairs, needs_dgl, prepared, read_embeddings, refusal
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
@@ -67,14 +67,29 @@ def test_a_folder_from_a_newer_version_is_refused(stored, kind):
 
 
 @pytest.mark.parametrize("folder", ["run", "model"])
-def test_a_stored_pair_decoder_gives_its_stored_answers(tmp_path, folder):
-    stored = shutil.copytree(FIXTURES / "model-1", tmp_path / "stored")
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_pair_decoder_gives_its_stored_answers(tmp_path, folder, version):
+    stored = shutil.copytree(FIXTURES / f"model-{version}", tmp_path / "stored")
     model, expected = biggae.load(stored / folder), pq.read_table(stored / "links.parquet")
     found = model.recommend(top=3, explain=True, where="kind=a")
     assert found.drop_columns("score").equals(
         expected.drop_columns("score").cast(found.drop_columns("score").schema)
     )
     assert found["score"].to_numpy() == approx(expected["score"].to_numpy(), abs=1e-3)
+    assert len(model.recommend(history=[(3, 40), (-1, 40)], top=3)) == 6
+
+
+@needs_dgl
+def test_a_stored_run_still_knows_its_encoder(tmp_path):
+    from tests.encoders import Attention
+
+    stored = shutil.copytree(FIXTURES / "encoder-3", tmp_path / "stored")
+    biggae.embed(stored / "run", stored / "again.parquet", encoder=Attention)
+    before, now = (
+        read_embeddings(stored / f"{name}.parquet")[1] for name in ("embeddings", "again")
+    )
+    assert now == approx(before, abs=1e-5)
+    assert biggae.train(stored / "run/graph", stored / "run", encoder=Attention, dim=4, steps=3)
 
 
 @pytest.mark.parametrize("folder", ["run", "model"])

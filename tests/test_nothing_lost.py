@@ -180,7 +180,7 @@ def test_large_derived_arrays_are_read_through_only_once(here, monkeypatch):
     biggae.prepare("edges.parquet", "g")
     shutil.copytree("g", "copy")
     expected = Graph.open("copy").adjacency("train").indices
-    monkeypatch.setattr(derived, "_checksum", None)
+    monkeypatch.setattr(derived, "file_checksum", None)
     assert np.array_equal(Graph.open("copy").adjacency("train").indices, expected)
 
 
@@ -191,3 +191,71 @@ def test_zeroed_bytes_in_stored_edges_are_named(here):
         file.seek(400)
         file.write(bytes(50))
     assert "train.parquet is missing or damaged" in refusal("train", "g", "-o", "run")
+
+
+@pytest.mark.parametrize(
+    "manifest",
+    ["z.run/graph/graph.json", "z.run/run.json", "model/model.json", "model/arrays.json"],
+)
+def test_no_flipped_bit_of_a_manifest_changes_an_answer(here, manifest):
+    cli("fit", "edges.parquet", "--nodes=nodes.parquet", "-o", "z", *QUICK)
+    biggae.export("z.run", "model")
+
+    def answers():
+        model = biggae.load(Path(manifest).parts[0])
+        return model.score([(1, 2)]), model.recommend(history=[(-1, 3)])
+
+    expected, whole, refused = answers(), Path(manifest).read_bytes(), 0
+    for place in np.random.default_rng(0).integers(8 * len(whole), size=400):
+        flipped = bytearray(whole)
+        flipped[place // 8] ^= 1 << place % 8
+        Path(manifest).write_bytes(flipped)
+        try:
+            assert answers() == expected
+        except biggae.UserError as error:
+            assert "is damaged" in str(error) or "newer biggae" in str(error)
+            refused += 1
+    assert refused > 350
+    Path(manifest).write_bytes(whole.replace(b"\n", b"\r\n"))
+    assert answers() == expected
+
+
+@pytest.mark.parametrize(
+    "lost",
+    [
+        ["model.json"],
+        ["arrays.json"],
+        ["model.json", "arrays.json"],
+        ["messages.npy"],
+        ["nodes-node.parquet"],
+    ],
+)
+def test_a_model_that_lacks_a_file_is_still_a_model(runs, here, lost):
+    biggae.export(runs["bare"], "model")
+    for name in lost:
+        Path("model", name).unlink()
+    assert "export it again" in refusal("recommend", "model", "-o", "links")
+    assert cli("export", runs["bare"], "-o", "model", "--overwrite").status == 0
+
+
+def test_anothers_model_folder_stays(runs, here):
+    Path("model").mkdir()
+    for name in ("model.json", "arrays.json", "embeddings.npy"):
+        Path("model", name).write_text("{}")
+    assert "no part of a MODEL" in refusal("export", runs["bare"], "-o", "model", "--overwrite")
+
+
+@pytest.mark.parametrize("manifest", ["z.run/run.json", "z.run/graph/graph.json"])
+def test_overwrite_replaces_a_lost_manifest(here, manifest):
+    command = "fit", "edges.parquet", "-o", "z", *QUICK
+    cli(*command)
+    Path(manifest).unlink()
+    assert "give --overwrite" in refusal(*command)
+    assert cli(*command, "--overwrite").status == 0
+
+
+def test_a_second_value_is_never_dropped(here):
+    Path("more.csv").write_text("id,a,b\n" + "".join(f"{n},1,0\n" for n in range(200)))
+    command = "prepare", "edges.parquet", "-o", "g", "--nodes=more.csv"
+    assert "--nodes takes one value" in refusal(*command, "--nodes=nodes.parquet")
+    assert "2 features" in cli(*command, "--features=a", "--features=b").stderr

@@ -1,6 +1,7 @@
 """A user's DGL layers get sampling, ranks, resume, exact inference and answers."""
 
 import json
+import linecache
 import sys
 
 import numpy as np
@@ -39,8 +40,8 @@ from tests.encoders import Attention, Convolution, Spy  # noqa: E402
         (Attention, "two-sided", {}),
     ],
 )
-def test_it_learns(graphs, tmp_path, encoder, kind, flags):
-    biggae.train(graphs[kind].path, tmp_path, encoder=encoder, dim=16, steps=60, **flags)
+def test_it_learns(learnable, tmp_path, encoder, kind, flags):
+    biggae.train(learnable[kind].path, tmp_path, encoder=encoder, dim=16, steps=60, **flags)
     assert_learned(tmp_path, encoder)
     assert biggae.evaluate(tmp_path, encoder=encoder)["test"]["edges"]
     assert len(biggae.load(tmp_path, encoder=encoder).recommend([3], top=4)) == 4
@@ -134,3 +135,57 @@ def test_the_estimator_takes_it():
     edges, nodes = communities()
     model = biggae.GraphAutoEncoder(encoder=Sage, dim=8, steps=2).fit(edges, nodes=nodes)
     assert model.transform().shape == (200, 8)
+
+
+EDITABLE = """
+import torch
+from dgl.nn import SAGEConv
+
+SLOPE = 0.1
+
+def bend(h):
+    return torch.nn.functional.leaky_relu(h, SLOPE)
+
+class Mine(torch.nn.Module):
+    def __init__(self, in_dim, out_dim):
+        super().__init__()
+        self.layers = torch.nn.ModuleList([SAGEConv(in_dim, out_dim, "mean", feat_drop=0.0)])
+
+    def layer(self, index, block, h):
+        return bend(self.layers[index](block, h))  # note
+"""
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "refused"),
+    [
+        ("  # note", "\n        # a longer note\n\nSTEPS = 7", []),
+        ("SLOPE = 0.1", "SLOPE = 0.5", ["fit", "embed", "train"]),
+        ("return bend(", "return (", ["fit", "embed", "train"]),
+        ("feat_drop=0.0", "feat_drop=0.25", ["fit"]),  # which changes no answer
+    ],
+)
+def test_an_edit_is_noticed(tmp_path, monkeypatch, old, new, refused):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    biggae.dataset("synthetic", ".", nodes=100)
+    commands = {
+        "fit": ("edges.parquet", "-o", "z", "--dim=8", "--steps=2"),
+        "embed": ("z.run", "-o", "z"),
+        "train": ("z.run/graph", "-o", "next", "--init-from=z.run", "--steps=0"),
+    }
+
+    def edit(source):
+        (tmp_path / "edited.py").write_text(source)
+        sys.modules.pop("edited", None)
+        linecache.clearcache()
+
+    edit(EDITABLE)
+    assert cli("fit", *commands["fit"], "--encoder=edited:Mine").status == 0
+    edit(EDITABLE.replace(old, new))
+    for name, arguments in commands.items():
+        found = cli(name, *arguments, "--encoder=edited:Mine")
+        assert (found.status, "Mine has changed" in found.stderr) == (
+            (2, True) if name in refused else (0, False)
+        )
+    assert cli("fit", *commands["fit"], "--encoder=edited:Mine", "--overwrite").status == 0

@@ -224,3 +224,20 @@ def test_too_few_edges_are_refused_before_any_work(tmp_path):
     with pytest.raises(biggae.UserError, match="needs 100 training edges"):
         biggae.fit([(1, 2), (2, 3)], tmp_path / "z", decoder="pair")
     assert not list(tmp_path.iterdir())
+
+
+def test_a_run_taken_further_never_answers_with_its_old_ranker(learnable, tmp_path, monkeypatch):
+    monkeypatch.setattr(folds, "WANTED_EDGES", 200)
+    run, command = tmp_path / "run", ("train", learnable["bare"].path, "--dim=8", "--decoder=pair")
+    cli(*command, "-o", run, "--steps=0")
+    with monkeypatch.context() as patched, pytest.raises(ZeroDivisionError):
+        patched.setattr(ranker, "fit", lambda *_: 1 / 0)
+        cli(*command, "-o", run, "--steps=16")
+    assert Run.open(run).progress.kept_step > 0
+    for asking in ("export", "recommend", "report"):
+        assert "is unfinished" in refusal(asking, run, "-o", tmp_path / "out")
+    assert "is unfinished" in refusal(*command, "-o", tmp_path / "next", "--init-from", run)
+    said = cli(*command, "-o", run, "--steps=16").stderr
+    assert "going on with the pair decoder" in said and "already finished" not in said
+    assert "already finished" in cli(*command, "-o", run, "--steps=16").stderr
+    assert cli("export", run, "-o", tmp_path / "out").status == 0

@@ -28,7 +28,8 @@ from tests.rank_worker import FLAGS, PRESETS, gradients_of
 def check_ranks_agree(folder, world):
     weights = [load_file(folder / f"weights-{rank}") for rank in range(world)]
     shares = [len(own.pop("table")) for own in weights]
-    assert sum(shares) == 200 and max(shares) <= 200 // world + 1
+    nodes = Run.open(folder / "default-whole").graph.num_nodes
+    assert sum(shares) == nodes and max(shares) <= nodes // world + 1
     for other in weights[1:]:
         assert_close(other, weights[0], rtol=0, atol=0)
     for name in PRESETS:
@@ -45,12 +46,14 @@ def check_ranks_agree(folder, world):
 
 
 @pytest.mark.parametrize("world", [2, 3])
-def test_ranks_average_gradients_stay_identical_and_resume_exactly(graphs, tmp_path, world):
-    graph = graphs["dense"]
+def test_ranks_average_gradients_stay_identical_and_resume_exactly(learnable, tmp_path, world):
+    graph = learnable["dense"]
     biggae.train(graph.path, tmp_path / "from-one", steps=6, **FLAGS)
     said = finish(torchrun(world, "-m", "tests.rank_worker", graph.path, tmp_path, "cpu")).stderr
     assert "resuming from step 6" in said
     assert_learned(tmp_path / "from-one")
+    assert "is lost, so step 15 takes its place" in said and "from step 0" not in said
+    assert_learned(tmp_path / "mended")
     carried, earlier = (Run.open(tmp_path / name) for name in ("carried", "default-whole"))
     assert carried.weights()["table"].equal(earlier.weights()["table"])
     check_ranks_agree(tmp_path, world)
@@ -75,7 +78,7 @@ def test_ranks_average_gradients_stay_identical_and_resume_exactly(graphs, tmp_p
     resumed = tmp_path / "default-parts"
     damaged = next(resumed.glob("checkpoints/weights-00000024.rows-0-*"))
     damaged.write_bytes(damaged.read_bytes()[:-1])
-    assert biggae.train(graph.path, resumed, steps=30, **FLAGS)["steps"] == 30
+    assert biggae.train(graph.path, resumed, steps=100, **FLAGS)["steps"] == 100
     assert any(resumed.glob("checkpoints/weights-00000024.rows-0-*.set-aside-1"))
     assert_learned(resumed)
 
@@ -114,7 +117,7 @@ def test_an_error_on_rank_0_alone_stops_the_other(graphs, runs):
     assert found.stderr.count("trained on another graph") == 1
 
 
-def test_two_agents_train_as_two_machines(graphs, tmp_path):
+def test_two_agents_train_as_two_machines(learnable, tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         endpoint = f"127.0.0.1:{probe.getsockname()[1]}"
@@ -122,7 +125,7 @@ def test_two_agents_train_as_two_machines(graphs, tmp_path):
         "-m torch.distributed.run --nnodes 2 --nproc-per-node 1 --local-addr 127.0.0.1 "
         f"--rdzv-backend c10d --rdzv-endpoint {endpoint} jobs/train_ddp.py"
     )
-    flags = graphs["dense"].path, "-o", tmp_path, "--dim=16", "--steps=20", "--device=cpu"
+    flags = learnable["dense"].path, "-o", tmp_path, "--dim=16", "--steps=20", "--device=cpu"
     agents = [start(*launcher.split(), *flags) for _ in range(2)]
     assert "".join(finish(agent).stderr for agent in agents).count("2 rank(s) on cpu") == 1
     assert_learned(tmp_path)

@@ -272,6 +272,7 @@ def test_decimal_commas_and_slashed_dates_equal_the_clean_file(tmp_path):
         ("id;x\n1;1 000,5\n2;2 000,25\n3;3 000\n", None),
         ('id,x\n1,"1 000,5"\n2,"2 000,25"\n3,3 000\n', "is not a number"),
         ("id;x\n1;1,234\n2;7\n3;12,500\n", "decimal or a thousands comma"),
+        ("id;x;y\n1;1.200;0,5\n2;7;1\n3;12;1\n", "decimal or a thousands point"),
         ("id;x\n1;1,5\n2;2.5\n3;1\n", "has a point"),
     ],
 )
@@ -285,8 +286,9 @@ def test_a_column_of_local_numbers_is_read_or_refused(tmp_path, content, problem
         assert graph.columns(graph.sides[0])["x"].to_pylist() == [1000.5, 2000.25, 3000]
 
 
-def test_ids_that_differ_in_normalisation_get_a_warning(tmp_path):
-    (tmp_path / "e.csv").write_text(f"src,dst\nZoë,a\n{normalize('NFD', 'Zoë')},a\n")
+@pytest.mark.parametrize("twins", [("Zoë", normalize("NFD", "Zoë")), ("Ann Lee", "Ann\u00a0Lee")])
+def test_ids_that_differ_in_normalisation_get_a_warning(tmp_path, twins):
+    (tmp_path / "e.csv").write_text("src,dst\n{},a\n{},a\n".format(*twins))
     assert (
         "Unicode normalisation" in cli("prepare", tmp_path / "e.csv", "-o", tmp_path / "g").stderr
     )

@@ -4,6 +4,7 @@ import resource
 import shutil
 import signal
 import time
+from pathlib import Path
 
 import pytest
 
@@ -139,3 +140,54 @@ def test_a_full_disk_leaves_the_earlier_output_whole(tmp_path, monkeypatch, comm
     after = files_in(tmp_path)
     assert after.keys() == before.keys()
     assert all(after[path] == before[path] for path in before if path.name != "metrics.jsonl")
+
+
+def spoil(path):
+    path.write_bytes(path.read_bytes()[:-1])
+
+
+def test_a_lost_best_step_costs_no_later_checkpoint(learnable, tmp_path):
+    run = tmp_path / "run"
+    command = "train", learnable["bare"].path, "-o", run, "--dim=8", "--checkpoint-every=1"
+    cli(*command, "--steps=19")
+    best = Run.open(run).progress.kept_step
+    assert 0 < best < 18
+    spoil(run / f"checkpoints/weights-{best:08}.safetensors")
+    assert "run the training command again" in refusal("embed", run, "-o", tmp_path / "z")
+    said = cli(*command, "--steps=19").stderr
+    assert f"the best step, {best}, is lost, so step 19 takes its place" in said
+    assert not list(run.glob("checkpoints/*set-aside*")) and Run.open(run).progress.kept_step == 19
+    assert biggae.evaluate(run)["val"]["auc"] == pytest.approx(
+        Run.open(run).progress.kept["auc"], abs=0.01
+    )
+    assert "resuming from step 19" in cli(*command, "--steps=20").stderr
+
+
+def test_a_start_from_nothing_is_announced(graphs, tmp_path):
+    command = "train", graphs["bare"].path, "-o", tmp_path, "--dim=8", "--steps=3"
+    cli(*command)
+    for path in tmp_path.glob("checkpoints/state-*"):
+        spoil(path)
+    assert "starting again from step 0" in cli(*command).stderr
+
+
+@pytest.mark.parametrize("damage", [spoil, Path.unlink])
+def test_training_again_brings_step_0_back(graphs, tmp_path, damage):
+    command = "train", graphs["dense"].path, "-o", tmp_path, "--dim=8", "--steps=9"
+    cli(*command, "--checkpoint-every=4")
+    before = files_in(tmp_path / "checkpoints").keys(), biggae.evaluate(tmp_path)
+    damage(tmp_path / "checkpoints/weights-00000000.safetensors")
+    assert "run the training command again" in refusal("evaluate", tmp_path)
+    assert "step 0 again" in cli(*command).stderr
+    assert (files_in(tmp_path / "checkpoints").keys(), biggae.evaluate(tmp_path)) == before
+
+
+def test_training_again_mends_a_run_whose_carried_parts_are_damaged(runs, tmp_path):
+    earlier = Run.open(runs["weighted pair"])
+    command = "train", earlier.graph.path, "-o", tmp_path, "--init-from", earlier.path, "--steps=4"
+    cli(*command, "--checkpoint-every=2")
+    for name in ("weights-00000000", "untrained", "ranker"):
+        spoil(tmp_path / f"checkpoints/{name}.safetensors")
+    assert "run the training command again" in refusal("evaluate", tmp_path)
+    assert cli(*command).status == 0
+    assert not biggae.evaluate(tmp_path)["baselines"].keys() & {"untrained", "carried"}

@@ -9,14 +9,18 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from pytest import approx
 from sklearn.metrics.pairwise import cosine_similarity
 
 import biggae
+from biggae.config import TableSettings, TrainSettings
+from biggae.runs.folder import Run
 from biggae.serving import links
-from tests.helpers import ROOT, cli, communities, prepared, refusal
+from biggae.training.train import train_run
+from tests.helpers import ROOT, a_hat, all_ids, cli, communities, feature_matrix, prepared, refusal
 
 KINDS = ["weighted", "two-sided", "weighted pair", "two-sided pair"]
 IDS = st.integers(0, 150)
@@ -179,11 +183,44 @@ def test_a_visitor_gets_what_is_like_its_history(models, kind, visitor):
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_known_node_keeps_its_edges_and_gains_those_of_its_history(models, kind):
     model, usual = models[kind], models[kind].recommend([5], explain=True)
-    same = model.recommend(history=[(5, usual["because"][0][0].as_py())], popularity=1)
+    same = model.recommend(history=[(5, usual["because"][0][0].as_py())])
     assert pairs_of(same) == pairs_of(usual)
     assert same["score"].to_numpy() == approx(usual["score"].to_numpy(), abs=1e-4)
-    moved = model.recommend(history=[(149, node) for node in range(2, 120, 8)], top=5)
-    assert np.mean(moved["dst"].to_numpy() % 8 == 2) > 0.5
+    moved = model.recommend(history=[(149, node) for node in range(2, 120, 8)])
+    before, after = (sum(own["dst"].to_numpy() % 8 == 2) for own in (model.recommend([149]), moved))
+    assert after >= before + 3
+
+
+@pytest.mark.parametrize(
+    ("kind", "asker", "hops"),
+    [("bare", 149, 1), ("bare", 999, 1), ("dense", 149, 1), ("dense", 149, 2)],
+)
+def test_a_history_is_the_last_layer_with_its_own_row(
+    graphs, tmp_path, monkeypatch, kind, asker, hops
+):
+    """Against dense maths, in which the asker's degree changes and no other node does."""
+    monkeypatch.setattr("biggae.nn.decoders.cosine.TABLE_SHARES", (0.5,))
+    graph, history = graphs[kind], [2, 10, 18]
+    train_run(
+        graph, tmp_path / "run", TrainSettings(dim=17, steps=4), changes={"fanouts": (5,) * hops}
+    )
+    run, a = Run.open(tmp_path / "run"), a_hat(graph).numpy()
+    table, row = run.weights()["table"].numpy(), np.zeros(200)
+    row[history] = 1
+    if asker < 200:
+        row += (a[asker] > 0) * (np.arange(200) != asker)
+    degree = row.sum() + 1
+    row *= np.sqrt(a.diagonal() / degree)
+    own = table[asker] if asker < 200 else table[history].mean(axis=0)
+    parts = [row @ table + own * (1 / degree + run.plan.own_weight)]
+    if kind == "dense":
+        encoder = run.model(graph, run.weights()).encoder
+        mapped = encoder.features(torch.tensor(feature_matrix(graph))).detach().numpy()
+        h = mapped + a @ mapped if hops == 2 else mapped
+        parts.insert(0, row @ h + h[asker] / degree + mapped[asker])
+    model = biggae.load(run.path, edges="train")
+    found = model.history([(asker, node) for node in history], TableSettings(), 0).visitors.parts
+    assert found[0].numpy() == approx(np.hstack([p / np.linalg.norm(p) for p in parts]), abs=1e-5)
 
 
 def test_the_papers_visitor_is_its_last_layer_over_the_history(graphs, tmp_path):
@@ -310,3 +347,21 @@ def test_a_heavy_degree_term_does_not_drown_a_short_history(graphs, tmp_path, mo
         shares.append([np.mean(own["dst"].to_numpy() % 8 == 3) for own in lists])
     usual, trained = np.mean(shares, axis=0)
     assert usual >= 0.8 and trained <= 0.4
+
+
+@pytest.mark.parametrize("kind", ["bare", "two-sided pair"])
+def test_with_edges_train_held_out_links_are_answers(runs, tmp_path, kind):
+    graph = Run.open(runs[kind]).graph
+    ids = all_ids(graph)
+    train, val, test = (
+        {(ids[u], ids[v]) for u, v in graph.pairs(s).T} for s in ("train", "val", "test")
+    )
+    for edges, expected in (("train", val | test), ("all", set())):
+        biggae.recommend(runs[kind], tmp_path / "links", edges=edges, top=200)
+        assert set(pairs_of(pq.read_table(tmp_path / "links"))) & (train | val | test) == expected
+
+
+def test_a_history_far_heavier_than_the_graph_is_refused(models):
+    history = {"src": [999], "dst": [3], "strength": [1e40]}
+    with pytest.raises(biggae.UserError, match="times the graph's mean weight"):
+        models["weighted"].recommend(history=history)

@@ -247,6 +247,8 @@ def test_rows_without_ids_are_counted_or_refused_and_never_shift_others():
     assert id_pairs(read(write("e.csv", "src,dst,w\n1,2,1\n,,7\n2,3,1\n"), "--weight=w")) == PATH
     assert "1 rows of e.csv have no ids" in read.said
     assert "line 3" in refused("e.csv", "--nodes", write("n.csv", "id,x\n1,1\n,9\n2,0\n3,1\n"))
+    read("e.csv", "--nodes", write("n.csv", "id\n1\n2\n3\n4\nTotal\n"))
+    assert "all ids are numbers but 'Total'" in read.said
     assert "line 5" in refused(write("e.csv", "src,dst,w\n1,2,1\n,,7\n\n2,,1\n"))
 
 

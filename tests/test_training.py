@@ -3,6 +3,7 @@ import os
 
 import numpy as np
 import pytest
+import torch
 from sklearn.metrics import ndcg_score
 
 import biggae
@@ -15,7 +16,7 @@ from biggae.runs.embedding import EmbeddingCache
 from biggae.runs.folder import Run
 from biggae.sampling.batches import POOL_WORTH
 from biggae.training.loop import count_staleness
-from biggae.training.trainer import prefetched
+from biggae.training.trainer import Trainer, prefetched
 from tests.helpers import (
     SAMPLERS,
     assert_learned,
@@ -23,6 +24,7 @@ from tests.helpers import (
     communities,
     embedded_bytes,
     finish,
+    nearest_neighbours,
     prepared,
     read_embeddings,
     real,
@@ -34,9 +36,31 @@ from tests.helpers import (
 @pytest.mark.parametrize("preset", ["default", "paper"])
 @pytest.mark.parametrize("model", ["gae", "vgae"])
 @pytest.mark.parametrize("kind", ["dense", "bare", "weighted", "two-sided"])
-def test_every_model_learns(graphs, tmp_path, preset, model, kind):
-    biggae.train(graphs[kind].path, tmp_path, preset=preset, model=model, dim=16, steps=100)
+def test_every_model_learns(learnable, tmp_path, preset, model, kind):
+    biggae.train(learnable[kind].path, tmp_path, preset=preset, model=model, dim=16, steps=100)
     assert_learned(tmp_path)
+
+
+@pytest.mark.parametrize("fault", ["no step", "noise", "other edges"])
+def test_the_check_on_learning_fails_where_nothing_is_learned(
+    learnable, tmp_path, monkeypatch, fault
+):
+    graph, step = learnable["dense"], Trainer.step
+    shuffled = np.random.default_rng(0).permutation(graph.num_nodes)[graph.pairs("train")]
+    other = prepared(tmp_path / "g", shuffled, nodes=nearest_neighbours()[1], val=0, test=0)
+    source = trainer_for(other, dim=16).source
+
+    def broken(trainer, batch, on_device, number):
+        if fault == "other edges":  # whose loss falls all the same
+            return step(trainer, *[source.batch(number)] * 2, number)
+        for weight in trainer.model.trainable().values() if fault == "noise" else ():
+            weight.data += 0.01 * torch.randn_like(weight)
+        return torch.zeros(())
+
+    monkeypatch.setattr(Trainer, "step", broken)
+    biggae.train(graph.path, tmp_path / "run", dim=16, steps=40)
+    with pytest.raises(AssertionError, match=r"^\("):
+        assert_learned(tmp_path / "run")
 
 
 @pytest.mark.parametrize("preset", ["default", "paper"])

@@ -245,10 +245,10 @@ def test_bfloat16_is_chosen_by_the_hardware_unless_the_user_chooses(graphs):
 
 
 @pytest.mark.parametrize("preset", ["default", "paper"])
-def test_a_table_in_16_bits_learns_and_answers(graphs, tmp_path, preset):
+def test_a_table_in_16_bits_learns_and_answers(learnable, tmp_path, preset):
     for steps in (40, 100):
         biggae.train(
-            graphs["bare"].path, tmp_path, preset=preset, dim=16, steps=steps, half_table=True
+            learnable["bare"].path, tmp_path, preset=preset, dim=16, steps=steps, half_table=True
         )
     assert Run.open(tmp_path).weights()["table"].dtype == torch.bfloat16
     assert_learned(tmp_path)

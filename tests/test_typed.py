@@ -1,5 +1,7 @@
 """Direction and relations: the graph, training and evaluation, against brute force."""
 
+import re
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.csv
@@ -7,7 +9,7 @@ import pytest
 import torch
 from pytest import approx
 from sklearn.metrics import roc_auc_score
-from torch.nn.functional import normalize
+from torch.nn.functional import normalize, softplus
 from torch.testing import assert_close
 
 import biggae
@@ -344,3 +346,117 @@ def test_combinations_that_make_no_sense_are_refused_by_name(
     }.items():
         assert cause in refusal(*command, *out)
         assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("relation", [None, "kind"])
+@pytest.mark.parametrize("each", [None, 7])
+def test_given_negatives_rank_as_benchmarks_define_it(tmp_path, relation, each):
+    edges, rng = triples()[0].select(["src", "dst", "kind"]).to_pandas(), np.random.default_rng(0)
+    test = edges[:60]
+    negatives = test.loc[test.index.repeat(each)] if each else edges[60:161]
+    negatives = negatives.assign(dst=rng.integers(160, size=len(negatives)))
+    given = {"test_edges": test, "test_negatives": negatives, "directed": True}
+    found = biggae.fit(edges, tmp_path / "z", relation=relation, dim=8, steps=4, k="3", **given)
+    model = biggae.load(tmp_path / "z.run", edges="train")
+    positive, negative = (model.score(own)["score"].to_numpy() for own in (test, negatives))
+    meets = test["kind"].to_numpy()[:, None] == negatives["kind"].to_numpy() if relation else True
+    meets = test.index.to_numpy()[:, None] == negatives.index.to_numpy() if each else meets
+    above, level = (
+        (meets & beats(negative, positive[:, None])).sum(1)
+        for beats in (np.greater, np.greater_equal)
+    )
+    ranks = 1 + (above + level) / 2
+    assert found["test"]["mrr_given"] == approx(np.mean(1 / ranks))
+    assert found["test"]["hits@3_given"] == approx(np.mean(ranks <= 3 if each else level < 3))
+    assert (
+        "mrr_given" in found["baselines"]["untrained"]
+        and "given" in cli("evaluate", tmp_path / "z.run").stdout
+    )
+
+
+def test_an_auc_that_no_pair_measures_is_not_printed(tmp_path):
+    edges = {"src": [0, 1, 2, 3], "dst": [1, 2, 3, 0], "r": list("aaaa")}
+    unseen = {"src": [0], "dst": [2], "r": ["b"]}
+    graph = prepared(tmp_path / "g", edges, relation="r", val_edges=unseen, test=0)
+    found = cli("train", graph.path, "-o", tmp_path / "run", "--steps=2", "--dim=4", "--json")
+    assert "MRR" in found.stderr and "AUC" not in found.stderr and '"auc"' not in found.stdout
+    assert not any("val_auc" in row for row in Run.open(tmp_path / "run").metrics())
+
+
+@pytest.mark.parametrize("kind", KINDS[1::2])
+def test_evaluate_shows_its_progress(typed_runs, monkeypatch, kind):
+    monkeypatch.setattr("biggae.console.PLAIN_LINE_SECONDS", 1e-9)
+    shares = re.findall(r"evaluate: +(\d+)%", cli("evaluate", typed_runs[kind]).stderr)
+    assert len(set(shares)) > 3 and max(map(int, shares)) == 100
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_loss_is_its_formula(typed_graphs, kind):
+    """Dense maths, one edge end at a time, with a pool that holds some nodes twice."""
+    graph, pools = (
+        typed_graphs[kind],
+        dict.fromkeys(["negatives", "hub_negatives", "role_negatives"], 30),
+    )
+    trainer = trainer_for(graph, pools | {"smoothing": 0}, dim=9, batch_size=25)
+    batch, decoder, types = trainer.source.batch(0), trainer.model.decoder, graph.types
+    torch.manual_seed(0)
+    for parameter in decoder.parameters():
+        parameter.data += 0.3 * torch.randn_like(parameter)
+    nodes, pool, pairs, t = batch.seen.nodes, batch.pools[0], batch.pairs, decoder.temperature
+    z = normalize(torch.randn(len(nodes), 8)).requires_grad_()
+    hidden = zip(batch.typing.kinds, nodes[pairs.src], nodes[pairs.dst], strict=True)
+    counts = typed_adjacency(graph, hidden).sum(dim=2)[:, nodes]
+
+    def terms(kind):
+        own, slopes = counts[kind], decoder.relation_slopes.flatten(0, 1)[kind]
+        inputs = (
+            own.log1p(),
+            own.clamp(max=1),
+            counts[types.mirror(kind)].log1p(),
+            counts.sum(0).log1p(),
+        )
+        return slopes @ torch.stack(inputs)
+
+    def operator(kind, columns):
+        relation, end = divmod(kind, 1 + types.oriented)
+        diagonal = decoder.relation_diagonal[relation, columns].diag()
+        if not types.oriented:
+            return diagonal**2
+        matrix = diagonal + decoder.relation_cross[relation, columns].diag().flip(0)
+        return matrix.T if end else matrix
+
+    weights = torch.ones(25) if pairs.weights is None else pairs.weights
+    expected = 0
+    for columns in decoder.columns:
+        part = z[:, columns]
+        for *edge, own, weight in zip(
+            pairs.src, pairs.dst, batch.typing.kinds.tolist(), weights, strict=True
+        ):
+            for (u, v), k in ((edge, own), (edge[::-1], types.mirror(own))):
+                query, asking, answering = (
+                    part[u] @ operator(k, columns),
+                    terms(k),
+                    terms(types.mirror(k)),
+                )
+                logits = part @ query / t + answering
+                rivals = (pool != u) & (pool != v)
+                if graph.bipartite:
+                    rivals &= (pool < batch.src_rows) == (v < batch.src_rows)
+                mass = (batch.pool_weights[0] * logits[pool].exp())[rivals].sum()
+                expected += (
+                    weight * softplus(mass.log() - logits[v]) + 0.07 * query.square().sum() / t
+                )
+                if kind == "triples" and u != v:  # where a node may be its own answer
+                    expected += softplus(logits[u] - logits[v])
+                if kind == "directed":
+                    reverse = (
+                        part[v] @ operator(k, columns) @ part[u] / t + asking[v] + answering[u]
+                    )
+                    expected += softplus(reverse - logits[v] - asking[u])
+    found = decoder.loss([z[:, columns] for columns in decoder.columns], [], batch)
+    assert len(pool.unique()) < len(pool)
+    results = [
+        [loss, *torch.autograd.grad(loss, [z, *decoder.parameters()])]
+        for loss in (found, expected / 50)
+    ]
+    assert_close(*results, rtol=1e-3, atol=1e-4)

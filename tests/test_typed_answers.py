@@ -3,8 +3,10 @@
 import pickle
 import shutil
 
+import networkx as nx
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet as pq
 import pytest
@@ -164,3 +166,54 @@ def test_fit_and_the_estimator(tmp_path):
     estimator = biggae.GraphAutoEncoder(directed=True, relation="kind", dim=16).fit(edges)
     copy = pickle.loads(pickle.dumps(estimator))
     assert copy.transform().shape == (160, 15) and copy.score(triples(seed=1)[0]) > 0.8
+
+
+def test_the_estimator_needs_each_edges_relation(typed_runs):
+    estimator, edges = biggae.GraphAutoEncoder.load(typed_runs["triples"]), triples(seed=1)[0]
+    treats = edges.filter(pc.field("kind") == "treats")
+    with pytest.raises(biggae.UserError, match="need a column 'kind'"):
+        estimator.score(treats.drop_columns("kind"))
+    assert estimator.score(treats.drop_columns("kind"), relation="treats") == estimator.score(
+        treats
+    )
+    src, dst = (estimator.vectors([2, 4], side, "treats") for side in ("src", "dst"))
+    scores = estimator.trained_.score([(2, 2), (4, 4)], relation="treats")["score"]
+    assert (src * dst).sum(axis=1) == approx(scores.to_numpy(), abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    "flags", [{"directed": True}, {"relation": "one"}, {"directed": True, "relation": "one"}]
+)
+def test_the_estimators_vectors_are_the_models(tmp_path, flags):
+    edges = triples()[0].append_column("one", pa.repeat("only", 2400))
+    estimator = biggae.GraphAutoEncoder(dim=8, steps=10, **flags).fit(edges)
+    biggae.embed(estimator.run_, tmp_path / "z")
+    (ids, z), written = read_embeddings(tmp_path / "z"), pq.read_table(tmp_path / "z").to_pydict()
+    assert estimator.ids_.tolist() == ids and estimator.sides_.tolist() == written.get(
+        "side", ["node"] * 160
+    )
+    assert estimator.transform() == approx(z) and estimator.transform(edges) == approx(z, abs=1e-5)
+    src, dst = (
+        estimator.vectors([n], side if "directed" in flags else None)[0]
+        for n, side in ((2, "src"), (5, "dst"))
+    )
+    assert src @ dst == approx(estimator.trained_.score([(2, 5)])["score"][0].as_py(), abs=1e-3)
+
+
+@pytest.mark.parametrize("kind", KINDS[:3])
+def test_shared_neighbours_count_any_edge_once(typed_runs, kind):
+    graph = nx.Graph(edge[:2] for edge in stored(Run.open(typed_runs[kind]).graph))
+    best = biggae.load(typed_runs[kind]).recommend(overall=30, relation=relation_of(kind))
+    expected = [len(nx.common_neighbors(graph, row["src"], row["dst"])) for row in best.to_pylist()]
+    assert best["shared_neighbours"].to_pylist() == expected and any(expected)
+
+
+@pytest.mark.parametrize("kind", KINDS[:3])
+def test_with_edges_train_a_held_out_triple_is_an_answer(typed_runs, kind):
+    graph, relation = Run.open(typed_runs[kind]).graph, relation_of(kind)
+    found = biggae.load(typed_runs[kind], edges="train").recommend(top=200, relation=relation)
+    found = {(row["src"], row["dst"], relation) for row in found.to_pylist()}
+    held = {
+        edge for edge in stored(graph, "val", "test") if edge[2] == relation and edge[0] != edge[1]
+    }
+    assert found & set(stored(graph)) == held != set()

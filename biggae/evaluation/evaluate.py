@@ -1,10 +1,11 @@
 """A model beside what doing nothing clever gives, on the same held-out pairs."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
+from biggae.console import progress
 from biggae.errors import UserError
 from biggae.evaluation.baselines import heuristics
 from biggae.evaluation.foreign import read_embeddings
@@ -37,7 +38,11 @@ def evaluate_run(matrices: EmbeddingCache, ks: list[int], embeddings: Any = None
             "loses_to": {},
         }
         return nothing | counts | {"decoder": matrices.run.plan.decoder}
-    result = (evaluate_typed if matrices.run.types else _evaluate_plain)(matrices, ks, embeddings)
+    if matrices.run.types:
+        result = evaluate_typed(matrices, ks, embeddings)
+    else:
+        with progress("evaluate", None, "rankings") as bar:
+            result = _evaluate_plain(matrices, ks, embeddings, bar.update)
     losses = {
         name: _clearly_higher(found, result["test"]) for name, found in result["baselines"].items()
     }
@@ -45,7 +50,9 @@ def evaluate_run(matrices: EmbeddingCache, ks: list[int], embeddings: Any = None
     return result | {"loses_to": lost, "decoder": matrices.run.plan.decoder}
 
 
-def _evaluate_plain(matrices: EmbeddingCache, ks: list[int], embeddings: Any) -> dict[str, Any]:
+def _evaluate_plain(
+    matrices: EmbeddingCache, ks: list[int], embeddings: Any, advance: Callable[[], object]
+) -> dict[str, Any]:
     run, graph = matrices.run, matrices.run.graph
     own = embeddings is None
     scorer = matrices.scorer("train") if own else InnerProduct(read_embeddings(embeddings, graph))
@@ -62,6 +69,7 @@ def _evaluate_plain(matrices: EmbeddingCache, ks: list[int], embeddings: Any) ->
             protocols.add_costly()
         described = {"edges": len(held), "negatives": protocols.describe()}
         result[split] = protocols.judge(scorer, ks) | described
+        advance()
     if result["test"]:
         same = own and run.plan.decoder == "dot" and run.progress.kept_step == 0
         for name, baseline in baselines(matrices):
@@ -71,6 +79,7 @@ def _evaluate_plain(matrices: EmbeddingCache, ks: list[int], embeddings: Any) ->
                 }
             else:
                 result["baselines"][name] = protocols.judge(baseline, ks)
+            advance()
     return result | {"labels": probe_labels(graph, scorer.retriever.z)}
 
 

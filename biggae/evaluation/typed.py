@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from biggae.console import progress
 from biggae.errors import UserError
 from biggae.evaluation.foreign import read_embeddings
 from biggae.graph.folder import Graph
@@ -22,20 +23,24 @@ def evaluate_typed(matrices: EmbeddingCache, ks: list[int], embeddings: Any) -> 
     run, graph = matrices.run, matrices.run.graph
     scorer = matrices.triples("train") if embeddings is None else _foreign(embeddings, graph)
     result: dict[str, Any] = {"val": None, "test": None, "baselines": {}}
+    protocols = {}
     for split in ("val", "test"):
         held = HeldTriples.of(graph, split, run.inherited)
         result[f"{split}_edges_left_out"] = held.left_out
         if held:
-            protocols = TripleProtocols(graph, held)
-            described = {"edges": len(held), "negatives": protocols.describe()}
-            result[split] = protocols.judge(scorer, ks) | described
-    if result["test"]:
-        result["test"]["edges_with_reverse_in_training"] = graph.summary[
-            "test_edges_with_reverse_in_training"
-        ]
-        result["baselines"] = {
-            name: protocols.judge(own, ks) for name, own in typed_baselines(matrices)
-        }
+            protocols[split] = TripleProtocols(graph, held)
+    work = sum(own.work for own in protocols.values())
+    if test := protocols.get("test"):
+        work += test.work * (len(run.controls()) + len(degree_baselines(graph.roles("train"))))
+    with progress("evaluate", work, "scores") as bar:
+        for split, own in protocols.items():
+            described = {"edges": len(own.held), "negatives": own.describe()}
+            result[split] = own.judge(scorer, ks, bar.update) | described
+        if test:
+            twins = graph.summary["test_edges_with_reverse_in_training"]
+            result["test"]["edges_with_reverse_in_training"] = twins
+            for name, baseline in typed_baselines(matrices):
+                result["baselines"][name] = test.judge(baseline, ks, bar.update)
     return result | {"labels": probe_labels(graph, scorer.z)}
 
 
@@ -58,10 +63,9 @@ def _foreign(given: Any, graph: Graph) -> TripleScorer:
     return TripleScorer(graph.types, z, torch.zeros_like(cross), cross, columns.roll(half), None)
 
 
-def typed_auc(model: TypedModel, given: Any, reading: Any) -> float:
+def typed_auc(model: TypedModel, edges: np.ndarray) -> float:
     """Of edges that are new and warm, against non-edges that their relations could take."""
-    found = model.directory.edge_list(given, reading, (False, False))
-    edges = np.vstack([found.nodes, found.relations.clip(min=0)])[:, (found.nodes >= 0).all(axis=0)]
+    edges = edges[:, (edges >= 0).all(axis=0)]
     roles: Roles = model.triples.last.roles  # type: ignore[union-attr]
     edges = edges[:, roles.are_warm(edges) & ~model.known.contains(*edges)]
     drawn = roles.non_edges(edges, model.known, np.random.default_rng(0))

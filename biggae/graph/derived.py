@@ -1,6 +1,5 @@
 """Arrays that are derived from a GRAPH, kept beside it, and built again if they are not whole."""
 
-import json
 import os
 import zlib
 from collections.abc import Callable
@@ -13,7 +12,7 @@ import numpy as np
 from filelock import FileLock
 
 from biggae.console import warn
-from biggae.files import new_folder, scratch_folder, write_json
+from biggae.files import new_folder, read_json, scratch_folder, write_json
 
 LISTING = "arrays.json"
 ALWAYS_CHECKED_BYTES = 256 << 20  # a larger file is read through only when it has been touched
@@ -54,14 +53,14 @@ class DerivedArrays:
 def list_arrays(folder: Path) -> None:
     """Record the checksum of each .npy file, for `map_checked`."""
     files = sorted(folder.glob("*.npy"))
-    listing = {path.stem: {"crc32": _checksum(path), "checked": _stamp(path)} for path in files}
+    listing = {path.stem: {"crc32": file_checksum(path), "checked": _stamp(path)} for path in files}
     write_json(folder / LISTING, listing)
 
 
 def map_checked(folder: Path) -> Arrays:
     """The listed arrays, memory-mapped, or none if one is missing or has changed."""
     try:
-        listing = json.loads((folder / LISTING).read_bytes())
+        listing = read_json(folder / LISTING) or {}
         return {name: _mapped(folder, name, listing) for name in listing}
     except (FileNotFoundError, ValueError, TypeError, KeyError):
         return {}
@@ -71,7 +70,7 @@ def _mapped(folder: Path, name: str, listing: dict) -> np.ndarray:
     path, facts = folder / f"{name}.npy", listing[name]
     stamp, small = _stamp(path), path.stat().st_size <= ALWAYS_CHECKED_BYTES
     if small or facts["checked"] != stamp:
-        if facts["crc32"] != _checksum(path):
+        if facts["crc32"] != file_checksum(path):
             raise ValueError(f"{path} has changed")
         if not small:
             facts["checked"] = stamp
@@ -86,7 +85,7 @@ def _stamp(path: Path) -> list[int]:
     return [status.st_size, status.st_ctime_ns]
 
 
-def _checksum(path: Path) -> int:
+def file_checksum(path: Path) -> int:
     checksum = 0
     with path.open("rb") as file:
         while block := file.read(1 << 20):

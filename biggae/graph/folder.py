@@ -26,7 +26,7 @@ from biggae.graph.transform import Column
 from biggae.graph.types import EdgeTypes
 from biggae.io.spill import RUN_LENGTH
 
-FORMAT_VERSION = 2  # version 1 lacks some files and fields, and needs no migration
+FORMAT_VERSION = 3  # earlier ones lack some files and fields, and need no migration
 MANIFEST = "graph.json"
 WHOLE_WEIGHT = "whole_weight"  # of a training pair, with its rows from the held-out period
 
@@ -103,6 +103,11 @@ class Graph:
         restore_folder(path)
         manifest = read_manifest(path / MANIFEST, "graph", FORMAT_VERSION)
         if manifest is None:
+            if (path / MANIFEST).exists():
+                raise UserError(
+                    f"{path / MANIFEST} is damaged; restore it, or make the graph again with "
+                    "`biggae prepare --overwrite`"
+                )
             problem = f"has no readable {MANIFEST}" if path.exists() else "does not exist"
             raise UserError(f"{given} {problem}; make a GRAPH folder with `biggae prepare`")
         return cls(path, manifest)

@@ -17,7 +17,6 @@ from biggae.errors import UserError
 from biggae.files import (
     entries,
     exclusive,
-    is_broken_json,
     new_folder,
     read_manifest,
     restore_folder,
@@ -38,7 +37,7 @@ from biggae.graph.nodes import NodeTable, check_requested_columns, for_side
 from biggae.graph.sides import check_first_row, check_node_types, check_one_side
 from biggae.graph.split import Hashing
 from biggae.graph.store import content_hash, write_splits, write_table, write_typed_negatives
-from biggae.graph.summary import announce, degree_summary, warn_of_doubts
+from biggae.graph.summary import announce, degree_summary, warn_of_doubts, warn_of_odd_ids
 from biggae.graph.transform import stays_sparse
 from biggae.graph.types import MAX_KEYS, MAX_RELATIONS, EdgeTypes
 from biggae.io import remote
@@ -118,7 +117,7 @@ def _existing_manifest(output: Path, overwrite: bool) -> dict[str, Any] | None:
     restore_folder(output)
     names = entries(output)
     manifest = read_manifest(output / MANIFEST, "graph", FORMAT_VERSION)
-    damaged = is_broken_json(output / MANIFEST) and set(names) >= _ALWAYS_WRITTEN
+    damaged = not manifest and set(names) >= _ALWAYS_WRITTEN
     ours = manifest or damaged
     if strangers := [name for name in names if not (ours and _is_own(output / name))]:
         raise UserError(
@@ -126,7 +125,9 @@ def _existing_manifest(output: Path, overwrite: bool) -> dict[str, Any] | None:
             "empty folder"
         )
     if damaged and not overwrite:
-        raise UserError(f"{output / MANIFEST} is damaged; give --overwrite to make the graph again")
+        raise UserError(
+            f"{output / MANIFEST} is missing or is damaged; give --overwrite to make it again"
+        )
     return manifest
 
 
@@ -177,6 +178,8 @@ def _build(edges: Any, folder: Path, settings: PrepareSettings, scratch: Path) -
         )
         for side, ends in sides.items()
     }
+    for id_map in maps.values():
+        warn_of_odd_ids(id_map.ids)
     sizes = [len(id_map) for id_map in maps.values()]
     if sum(sizes) > MAX_NODES:
         raise UserError(f"{rows.source.name} has {sum(sizes):,} nodes; the limit is {MAX_NODES:,}")

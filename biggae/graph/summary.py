@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 
 from biggae.console import listed, say, warn
 from biggae.graph.folder import WHOLE_WEIGHT, Graph
-from biggae.io.source import is_text
+from biggae.io.source import NUMBER, is_text
 from biggae.io.spelling import FLOAT, as_whole_numbers, unescaped
 
 FEW_RECIPROCATED = 0.75
@@ -86,30 +86,30 @@ def warn_of_doubts(graph: Graph) -> None:
     for hub in summary["hubs"]:
         if str(hub["id"]).lower() in _PLACEHOLDERS:
             warn(f"the hub {hub['id']!r} looks like a placeholder; if so, drop its rows")
-    for side in graph.sides:
-        ids = graph.ids(side)
-        if is_text(ids.type):
-            _warn_of_respelt_twins(ids.combine_chunks())
-            _warn_of_unicode_twins(ids)
 
 
-def _warn_of_respelt_twins(ids: pa.Array) -> None:
+def warn_of_odd_ids(ids: pa.Array) -> None:
+    """A stray word among numbers, and ids that a reader would take for one."""
+    if not is_text(ids.type):
+        return
+    words = ids.filter(pc.invert(pc.match_substring_regex(ids, NUMBER)))
+    if 0 < len(words) <= min(2, len(ids) // 5):
+        warn(
+            f"all ids are numbers but {listed(words.to_pylist())}; if that is no node, drop its row"
+        )
     odd = ids.filter(pc.match_substring_regex(ids, f"^'|{FLOAT}"))
-    plain = as_whole_numbers(unescaped(odd))
-    if len(odd) and len(
-        twins := np.flatnonzero(pc.and_(pc.not_equal(odd, plain), pc.is_in(plain, ids)))
-    ):
-        first, second = odd[twins[0]].as_py(), plain[twins[0]].as_py()
-        warn(f"{first!r} and {second!r} are two nodes; write one id one way")
+    _warn_of_twins(odd, as_whole_numbers(unescaped(odd)), ids, "spelling")
+    # macOS writes é as two code points, and web pages have spaces that do not break.
+    odd = ids.filter(pc.invert(pc.string_is_ascii(ids)))
+    composed = pa.array((normalize("NFKC", id_) for id_ in odd.to_pylist()), ids.type)
+    _warn_of_twins(odd, composed, ids, "Unicode normalisation")
 
 
-def _warn_of_unicode_twins(ids: pa.ChunkedArray) -> None:
-    """macOS writes é as two code points, and most other systems as one."""
-    composed: dict[str, str] = {}
-    for id_ in ids.filter(pc.invert(pc.string_is_ascii(ids))).to_pylist():
-        if (twin := composed.setdefault(normalize("NFC", id_), id_)) != id_:
-            warn(
-                f"{twin!a} and {id_!a} look the same and are two nodes, since they differ in "
-                "Unicode normalisation; convert the ids to NFC"
-            )
-            return
+def _warn_of_twins(odd: pa.Array, plain: pa.Array, ids: pa.Array, cause: str) -> None:
+    odd, plain = (own.filter(pc.not_equal(odd, plain)) for own in (odd, plain))
+    if len(odd) and len(twins := ids.filter(pc.is_in(ids, plain))):
+        first, second = odd[pc.index(plain, twins[0]).as_py()].as_py(), twins[0].as_py()
+        warn(
+            f"{first!a} and {second!a} are two nodes, since they differ in {cause}; write one id "
+            "one way"
+        )

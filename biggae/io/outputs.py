@@ -3,7 +3,6 @@
 import hashlib
 import json
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -14,7 +13,7 @@ import pyarrow.parquet as pq
 
 from biggae.console import say
 from biggae.errors import UserError
-from biggae.files import PathLike, local_path, new_file, without_credentials, write_json
+from biggae.files import PathLike, local_path, new_file, read_json, without_credentials, write_json
 from biggae.io import remote
 from biggae.io.inputs import is_path
 from biggae.io.parts import list_files
@@ -97,7 +96,7 @@ def kind_of(path: Path) -> str | None:
 
 def notes_of(path: Path) -> Notes:
     """What `write_tables` recorded of this file, or of the table that it was derived from."""
-    if _receipt(path).exists() and (notes := _receipts(path).get(_checksum(path))):
+    if (receipts := read_json(_receipt(path))) and (notes := receipts.get(_checksum(path))):
         return notes
     try:
         stored = pq.read_metadata(path).metadata or {}
@@ -140,12 +139,6 @@ def write_tables(
 def _receipt(path: Path) -> Path:
     """CSV has no metadata, so its notes lie beside it, under its checksum."""
     return path.with_name(RECEIPT.format(path.name))
-
-
-def _receipts(path: Path) -> dict[str, Notes]:
-    with suppress(ValueError):
-        return json.loads(_receipt(path).read_bytes())
-    return {}
 
 
 def _checksum(path: Path) -> str:

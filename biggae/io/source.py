@@ -44,7 +44,9 @@ def blank_to_null(text: pa.Array) -> pa.Array:
 class Batch:
     table: pa.Table
     locate: Callable[[int], str]  # a row's place, such as "edges.csv, line 7"
-    decimal_commas: bool = False  # as a file split by semicolons may have
+    decimal_commas: bool = (
+        False  # whether it is split by semicolons, and has a comma between digits
+    )
 
     def __len__(self) -> int:
         return self.table.num_rows
@@ -110,6 +112,8 @@ class Batch:
         """A column as float64, with NaN where a value is missing."""
         values = self.column(name)
         if is_text(values.type):
+            if self.decimal_commas:
+                self._refuse_doubtful_points(values, name)
             try:
                 return values.cast(pa.float64()).to_numpy(zero_copy_only=False)
             except pa.ArrowInvalid:
@@ -119,6 +123,15 @@ class Batch:
         elif not (is_number(values.type) or pa.types.is_null(values.type)) and len(values):
             self.fail(0, name, "is not a number; choose a numeric column")
         return values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+
+    def _refuse_doubtful_points(self, values: pa.Array, name: str) -> None:
+        """`1.200` beside another column's `0,5`."""
+        marked = pc.match_substring_regex(values, "[.,]")
+        grouped = pc.match_substring_regex(values.filter(marked), r"^[+-]?[1-9]\d{0,2}\.\d{3}$")
+        if pc.all(grouped).as_py():
+            self.refuse(
+                marked, name, "could have a decimal or a thousands point; write 1,2 or 1200"
+            )
 
     def _with_decimal_points(self, values: pa.Array, name: str) -> pa.Array:
         """`1 000.5`, and where decimal commas are expected `1 000,5` and `1.000,5`."""

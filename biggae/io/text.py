@@ -147,7 +147,8 @@ def _parse(name: str, dialect: Dialect, columns: list[str], before: int, block: 
         lines = (line for line, fields in records() if fields != dialect.header)
         return f"{name}, line {next(itertools.islice(lines, row, None), '?')}"
 
-    return Batch(kept, locate, decimal_commas=dialect.separator == ";")
+    commas = dialect.separator == ";" and re.search(r",(?<=\d,)\d", block) is not None
+    return Batch(kept, locate, decimal_commas=commas)
 
 
 def _arrow_table(

@@ -1,7 +1,7 @@
 """Metrics from scores, each with a 95% confidence interval."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -70,12 +70,18 @@ def ranking_metrics(rank: np.ndarray, ks: list[int]) -> dict[str, Estimate]:
 
 
 def pooled_ranking_metrics(
-    positive: np.ndarray, negative: np.ndarray, ks: list[int]
+    positive: np.ndarray, negative: np.ndarray, ks: list[int], pools: Any = (0, 0)
 ) -> dict[str, Estimate]:
-    """Against one pool of negatives, as in the Open Graph Benchmark: a hit beats the K-th."""
-    rank = 1 + len(negative) * (1 - share_beaten(positive, negative))
-    best_first = np.append(np.sort(negative)[::-1], np.full(max(ks), -np.inf))
-    return {"mrr": mean(1 / rank)} | {f"hits@{k}": mean(positive > best_first[k - 1]) for k in ks}
+    """Against a pool of negatives, as in the Open Graph Benchmark: a hit beats the K-th.
+
+    `pools` may have a number for each positive and each negative. Only equal ones then meet.
+    """
+    distinct, levels = np.unique(np.append(positive, negative), return_inverse=True)
+    own, others = np.split(levels, [len(positive)])
+    first, others = pools[0] * len(distinct), np.sort(pools[1] * len(distinct) + others)
+    stop = others.searchsorted(first + len(distinct))
+    above, level = stop - others.searchsorted([first + own + 1, first + own])
+    return {"mrr": mean(1 / (1 + (above + level) / 2))} | {f"hits@{k}": mean(level < k) for k in ks}
 
 
 def retrieval_metrics(hits: np.ndarray, relevant: np.ndarray, ks: list[int]) -> dict[str, Estimate]:

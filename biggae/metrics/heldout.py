@@ -25,6 +25,19 @@ class Contest(NamedTuple):
     edges: np.ndarray  # 2 × n: the node that asks, and the node that it should find
     negatives: np.ndarray  # 2 × m, or 2 × n × c where each edge has its own
 
+    @classmethod
+    def given(cls, edges: np.ndarray, negatives: np.ndarray, kept: np.ndarray) -> "Contest":
+        """The user's negatives for the `kept` edges. A third row has the relations."""
+        if (own := _own_negatives(edges, negatives)) is not None:
+            return cls(edges[:, kept], own[:, kept])
+        if len(edges) == 3:  # scores compare only within a relation
+            kept = kept & np.isin(edges[2], negatives[2])
+        return cls(edges[:, kept], negatives)
+
+    def describe(self) -> str:
+        each = "per edge" if self.negatives.ndim == 3 else "non-edges"
+        return f"{self.negatives.shape[-1]:,} given {each}, for all {self.edges.shape[1]:,} edges"
+
 
 @dataclass(frozen=True)
 class HeldOut:
@@ -42,8 +55,7 @@ class HeldOut:
             edges[:, 1::2] = edges[::-1, 1::2].copy()  # so that the order of ids has no say
         fresh, given = ~were_trained_on(graph, edges, inherited), None
         if f"{split}_negatives" in graph.manifest["given"]:
-            own = _own_negatives(edges, negatives)
-            given = Contest(edges[:, fresh], negatives if own is None else own[:, fresh])
+            given = Contest.given(edges, negatives, fresh)
             negatives = given.negatives.reshape(2, -1)
 
         draw = _Negatives(graph, split, inherited)
@@ -124,9 +136,9 @@ def _own_negatives(edges: np.ndarray, negatives: np.ndarray) -> np.ndarray | Non
     each, rest = divmod(negatives.shape[1], max(edges.shape[1], 1))
     if rest or each < 2 or not edges.size:
         return None
-    by_edge, by_negative = (np.argsort(ends[0], kind="stable") for ends in (edges, negatives))
-    own = negatives[:, by_negative].reshape(2, -1, each)[:, np.argsort(by_edge)]
-    return own if (own[0] == edges[0, :, None]).all() else None
+    by_edge, by_negative = (np.lexsort(ends[::2]) for ends in (edges, negatives))  # src, relation
+    own = negatives[:, by_negative].reshape(len(edges), -1, each)[:, np.argsort(by_edge)]
+    return own if (own[::2] == edges[::2, :, None]).all() else None
 
 
 def sample_of(count: int, most: int) -> np.ndarray:

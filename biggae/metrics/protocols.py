@@ -1,5 +1,7 @@
 """What test edges are compared with. Every scorer meets the same pairs."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from biggae.graph.folder import Graph
@@ -69,11 +71,7 @@ class Protocols:
         if len(self._ranked) < len(held):
             described["uniform"] += f", for {len(self._ranked):,} edges"
         if held.given:
-            shape = held.given.negatives.shape
-            each = "per edge" if len(shape) == 3 else "non-edges"
-            described["given"] = (
-                f"{shape[-1]:,} given {each}, for all {held.given.edges.shape[1]:,} edges"
-            )
+            described["given"] = held.given.describe()
         if edges := len(np.unique(self._hard[0])):
             mean, hops = len(self._hard[0]) / edges, "three" if self.graph.bipartite else "two"
             described["hard"] = (
@@ -94,8 +92,7 @@ class Protocols:
         if len(ranks):
             uniform = estimates.ranking_metrics(ranks[self._ranked], ks)
             found |= {"mrr": uniform.pop("mrr")} | _named(uniform, "uniform")
-        if held.given and held.given.edges.size and held.given.negatives.size:
-            found |= _named(_against_given(scorer, held.given, ks), "given")
+        found |= against_given(lambda pairs: scorer.pairs(*pairs), held.given, ks)
         if len(self._hard[0]):
             found |= _named(
                 estimates.ranking_metrics(self._hard_ranks(scorer, positive), ks), "hard"
@@ -196,13 +193,17 @@ def separation(positive: np.ndarray, negative: np.ndarray) -> dict[str, Estimate
     }
 
 
-def _against_given(scorer: Scorer, given: Contest, ks: list[int]) -> dict[str, Estimate]:
-    positive, negative = (scorer.pairs(*pairs.reshape(2, -1)) for pairs in given)
+def against_given(
+    scores: Callable[[np.ndarray], np.ndarray], given: Contest | None, ks: list[int]
+) -> dict[str, Estimate]:
+    if not (given and given.edges.size and given.negatives.size):
+        return {}
+    positive, negative = (scores(pairs.reshape(len(pairs), -1)) for pairs in given)
     if given.negatives.ndim == 2:
-        return estimates.pooled_ranking_metrics(positive, negative, ks)
-    return estimates.ranking_metrics(
-        estimates.ranks(positive, negative.reshape(len(positive), -1)), ks
-    )
+        relations = [pairs[2] if len(pairs) == 3 else 0 for pairs in given]
+        return _named(estimates.pooled_ranking_metrics(positive, negative, ks, relations), "given")
+    ranks = estimates.ranks(positive, negative.reshape(len(positive), -1))
+    return _named(estimates.ranking_metrics(ranks, ks), "given")
 
 
 def _named(found: dict[str, Estimate], protocol: str) -> dict[str, Estimate]:

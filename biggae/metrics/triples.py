@@ -1,6 +1,6 @@
 """What edges with types are compared with: non-edges, their own reverses, and every node."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self
@@ -14,8 +14,8 @@ from biggae.graph.pairs import locate
 from biggae.graph.roles import Roles
 from biggae.io.spill import chunks
 from biggae.metrics import estimates
-from biggae.metrics.heldout import sample_of
-from biggae.metrics.protocols import TIE, by_degree, reported, separation
+from biggae.metrics.heldout import Contest, sample_of
+from biggae.metrics.protocols import TIE, against_given, by_degree, reported, separation
 from biggae.ops.triples import TripleScorer
 
 HITS = (1, 3, 10)
@@ -30,16 +30,18 @@ class HeldTriples:
     negatives: np.ndarray
     one_way: np.ndarray  # those between nodes with a training edge whose reverse is no edge
     left_out: int  # edges that an earlier run trained on
-    given: bool  # whether the negatives are the user's own
+    given: Contest | None  # the user's own negatives, as benchmarks define it
 
     @classmethod
     def of(cls, graph: Graph, split: str, inherited: np.ndarray | None = None) -> Self:
         stored = graph.pairs(split), graph.pairs(f"{split}_negatives")
-        edges, negatives = (own[:, ~were_trained_on(graph, own, inherited)] for own in stored)
-        given = f"{split}_negatives" in graph.manifest["given"]
+        fresh = [~were_trained_on(graph, own, inherited) for own in stored]
+        edges, negatives, given = stored[0][:, fresh[0]], stored[1][:, fresh[1]], None
+        if f"{split}_negatives" in graph.manifest["given"]:
+            given = Contest.given(*stored, fresh[0])
         one_way = graph.adjacency("train").degrees_of(edges[:2]).all(axis=0) & graph.types.directed
         one_way &= ~graph.adjacency("all").contains(*edges[[1, 0, 2]])
-        warm = edges[:, graph.roles("train").are_warm(edges) | given]
+        warm = edges[:, graph.roles("train").are_warm(edges) | bool(given)]
         return cls(
             edges, warm, negatives, edges[:, one_way], stored[0].shape[1] - edges.shape[1], given
         )
@@ -86,9 +88,11 @@ def filtered_ranks(
     scorers: Sequence[TripleScorer],
     blends: Sequence[Sequence[float]] = ((1,),),
     among: np.ndarray | None = None,
+    advance: Callable[[int], object] = lambda _: None,
 ) -> np.ndarray:
     """Blends × 2 × edges: the rank of each tail, then of each head, among the nodes that do not
     make a known edge. A tie counts half. A blend weighs the scorers; `among` limits the rivals.
+    `advance` is told of every so many scores.
     """
     types, known, weights = (
         graph.types,
@@ -125,6 +129,7 @@ def filtered_ranks(
                     rivals = (torch.tensordot(own, parts, 1) if scorers[1:] else parts[0]).numpy()
                     rivals[places[barred >= 0], barred[barred >= 0]] = -np.inf
                     ranks[blend, rows] += estimates.ranks(true[blend, rows], rivals, TIE / 4) - 1
+                advance(len(rows) * len(candidates))
     return ranks.reshape(len(weights), 2, -1)
 
 
@@ -136,27 +141,33 @@ class TripleProtocols:
 
     def describe(self) -> dict[str, str]:
         held, ranked = self.held, self._ranked.shape[1]
-        given = held.given
         drawn = (
             "non-edges that the same relations could take"
             if self.graph.relations
             else "uniform non-edges"
         )
-        drawn = "given non-edges" if given else drawn
-        return {
+        drawn = "given non-edges" if held.given else drawn
+        return ({"given": held.given.describe()} if held.given else {}) | {
             "auc": f"{held.negatives.shape[1]:,} {drawn}, for {held.warm.shape[1]:,} edges",
             "direction": f"their reverses, for {held.one_way.shape[1]:,} edges that run one way",
             "filtered": f"all nodes but known answers, as heads and as tails, for {ranked:,} edges",
         }
 
-    def judge(self, scorer: TripleScorer, ks: list[int]) -> dict[str, Any]:
+    @property
+    def work(self) -> int:
+        """The scores that one `judge` ranks."""
+        return self._ranked.shape[1] * self.graph.num_nodes * (2 // len(self.graph.sides))
+
+    def judge(
+        self, scorer: TripleScorer, ks: list[int], advance: Callable[[int], object] = lambda _: None
+    ) -> dict[str, Any]:
         graph, contests = self.graph, self.held.contests
         scores = list(map(scorer.scores, contests))
         positive, negative = within_relations(scores[:2], contests[:2])
         found = separation(positive, negative)
         if direction := separation(*within_relations(scores[2:], contests[2:])):
             found["auc_direction"] = direction["auc"]
-        (ranks,) = filtered_ranks(graph, self._ranked, [scorer])
+        (ranks,) = filtered_ranks(graph, self._ranked, [scorer], advance=advance)
         by_relation = [
             {"relation": name, "edges": int(own.sum())} | reported(_ranking(ranks[:, own], HITS))
             for number, name in enumerate(graph.relations)
@@ -168,6 +179,7 @@ class TripleProtocols:
         ]
         bands = by_degree(degrees[0], positive, negative, np.tile(degrees[1], 2), ranks.ravel())
         found |= _ranking(ranks, sorted({*HITS, *ks}))
+        found |= against_given(scorer.scores, self.held.given, ks)
         details = {"by_relation": by_relation, "by_degree": bands}
         return dict.fromkeys(["auc", "ap"]) | reported(found) | details
 

@@ -91,6 +91,11 @@ class Layerwise:
         return self._model.encoder.messages(h, table) or self.means(rows)
 
     @torch.no_grad()
+    def lengths(self, rows: slice) -> Tensor | None:
+        encoder = self._model.encoder
+        return encoder.lengths(self._layer(encoder.depth - 1, rows))
+
+    @torch.no_grad()
     def sigmas(self, rows: slice) -> Tensor:
         """A variational model's standard deviation of each coordinate."""
         encoder, decoder = self._model.encoder, self._model.decoder

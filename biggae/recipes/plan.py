@@ -85,6 +85,11 @@ class Plan:
         return self.model == "vgae"
 
     @property
+    def encoder_widths(self) -> tuple[int, int]:
+        """`in_dim` and `out_dim` of a user's class."""
+        return self.hidden or self.feature_width, self.dim - self.popularity
+
+    @property
     def sampled_fanouts(self) -> tuple[int, ...]:
         return self.fanouts[:-1] if self.precompute else self.fanouts
 

@@ -103,9 +103,10 @@ def build_model(plan: Plan, graph: Graph, kind: EncoderClass | None = None) -> A
         decoder = recipe.decoder(plan, graph)
         if kind is None:
             return AutoEncoder(recipe.encoder(plan, graph), decoder)
-        widths = plan.hidden or plan.feature_width, plan.dim - plan.popularity
         sparse = plan.feature_width * plan.sparse_features
-        encoder = CustomEncoder(kind, *widths, sparse, plan.variational, decoder.unit_length)
+        encoder = CustomEncoder(
+            kind, *plan.encoder_widths, sparse, plan.variational, decoder.unit_length
+        )
     return AutoEncoder(encoder, decoder)
 
 

@@ -30,7 +30,9 @@ _PART = r"\.rows-\d+-\d+-[0-9a-f]{8}"
 
 class Damaged(UserError):
     def __init__(self, path: Path) -> None:
-        super().__init__(f"{path} is missing or damaged; restore it, or run training again")
+        super().__init__(
+            f"{path} is missing or damaged; restore it, or run the training command again"
+        )
         self.path = path
 
 
@@ -122,6 +124,10 @@ class Checkpoints:
     def remove(self, name: str) -> None:
         for path in [self._path(name), *self._parts(name)]:
             path.unlink(missing_ok=True)
+
+    def set_aside(self, name: str) -> None:
+        for path in filter(Path.exists, [self._path(name), *self._parts(name)]):
+            set_aside(path)
 
     @property
     def scratch(self) -> Path | None:

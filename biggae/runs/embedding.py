@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 import torch
@@ -18,7 +18,7 @@ from biggae.ops.a_hat import AHat
 from biggae.ops.devices import CPU, fitting_device
 from biggae.ops.features import FeatureStore
 from biggae.ops.memory import tune_process
-from biggae.ops.propagation import WholeGraph
+from biggae.ops.propagation import BySpan, WholeGraph
 from biggae.ops.search import InnerProduct, Searchable
 from biggae.ops.sparse import Csr
 from biggae.ops.triples import TripleScorer
@@ -76,6 +76,7 @@ class Embeddings:
         self._whole = WholeGraph(AHat(graph.adjacency(edges), device), run.checkpoints.scratch)
         self.model = run.model(graph, tensors).to(device)
         self._layers = Layerwise(self.model, self._whole, x, reader)
+        self.has_table = reader is not None
         self.decoder, self.spans = self.model.decoder, self._whole.spans
 
     def sigmas(self, span: slice) -> Tensor:
@@ -111,6 +112,12 @@ class Embeddings:
     def messages(self) -> Tensor:
         """What each node adds to its neighbours' parts."""
         return self._whole.fill(lambda rows: torch.cat(self._layers.messages(rows), dim=1))
+
+    def lengths(self) -> np.ndarray | None:
+        """Of each node's parts before they were scaled, if the encoder tells."""
+        if self._layers.lengths(slice(0, 1)) is None:
+            return None
+        return self._whole.fill(cast(BySpan, self._layers.lengths)).numpy()
 
 
 class EmbeddingCache:

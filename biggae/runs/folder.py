@@ -20,7 +20,6 @@ from biggae.files import (
     PathLike,
     entries,
     exclusive,
-    is_broken_json,
     local_path,
     new_file,
     read_manifest,
@@ -28,8 +27,10 @@ from biggae.files import (
     write_json,
 )
 from biggae.graph.folder import Graph, Transform, sides_of, types_of
+from biggae.graph.store import write_table
 from biggae.nn.autoencoder import AutoEncoder
 from biggae.nn.encoders.custom import EncoderClass, find_encoder
+from biggae.nn.encoders.fingerprint import computes_alike, fingerprint, reads_alike
 from biggae.recipes.plan import Plan
 from biggae.recipes.presets import build_model
 from biggae.runs.checkpoints import (
@@ -75,10 +76,15 @@ class Run:
         run = cls.find(path)
         if run is None and (path / "model.json").exists():
             raise UserError(f"{given} is a MODEL, and this needs the RUN that it was exported from")
+        if run is None and (path / MANIFEST).exists():
+            raise UserError(
+                f"{path / MANIFEST} is damaged; restore it, or train again with --overwrite"
+            )
         if run is None:
             problem = f"has no readable {MANIFEST}" if path.exists() else "does not exist"
             raise UserError(f"{given} {problem}; make a RUN folder with `biggae train`")
         run.encoder = find_encoder(encoder)
+        run.check_unedited(run.encoder)
         return run
 
     @classmethod
@@ -89,6 +95,7 @@ class Run:
         plan: Plan,
         transform: Transform | None,
         asked: dict[str, Any],
+        encoder: EncoderClass | None = None,
     ) -> Self:
         """Start a run, in place of any that is there. Files that are not a run's stay."""
         Checkpoints(path / "checkpoints").discard()
@@ -104,18 +111,34 @@ class Run:
             "directed": graph.types.directed,
             "relations": graph.relations,
             "transform": transform if plan.feature_width else None,
+            "encoder": encoder and fingerprint(encoder, *plan.encoder_widths, plan.typed),
         }
         write_json(path / MANIFEST, manifest)
         return cls(path, manifest)
+
+    def check_unedited(self, encoder: EncoderClass | None, training: bool = False) -> None:
+        """Refuse a class that computes something else than when it was trained.
+
+        Its source also decides dropout and the starting weights, which matter in `training` alone.
+        """
+        before, plan = self.manifest.get("encoder"), self.plan
+        if not (before and encoder and encoder.__name__ == plan.encoder):
+            return
+        now = fingerprint(encoder, *plan.encoder_widths, plan.typed)
+        if not computes_alike(before, now) or (training and not reads_alike(before, now)):
+            raise UserError(
+                f"the --encoder {plan.encoder} has changed since {self.path} was trained with it; "
+                "undo the edit, or give --overwrite to train again"
+            )
 
     def begin(self, graph: Graph, inherited: np.ndarray | None) -> None:
         """Store what the weights belong to, before the first checkpoint."""
         for side in graph.sides:
             with new_file(self.path / f"ids-{side.name}.parquet") as partial:
-                pq.write_table(pa.table({"id": graph.ids(side)}), partial, use_dictionary=False)
+                write_table(pa.table({"id": graph.ids(side)}), partial)
         if inherited is not None:
             with new_file(self.path / "inherited.parquet") as partial:
-                pq.write_table(pa.table({"pair_hash": inherited}), partial)
+                write_table(pa.table({"pair_hash": inherited}), partial)
 
     def set_decoder(self, asked: str, planned: str) -> None:
         """The encoder's training does not depend on it. `point_at` stores the change."""
@@ -140,12 +163,12 @@ class Run:
         return graph
 
     def ids(self, side: str) -> pa.ChunkedArray:
-        return pq.ParquetFile(self.path / f"ids-{side}.parquet").read()["id"]
+        return _column(self.path / f"ids-{side}.parquet", "id")
 
     @cached_property
     def inherited(self) -> np.ndarray | None:
         path = self.path / "inherited.parquet"
-        return pq.ParquetFile(path).read()["pair_hash"].to_numpy() if path.exists() else None
+        return _column(path, "pair_hash").to_numpy() if path.exists() else None
 
     @cached_property
     def progress(self) -> Progress:
@@ -167,10 +190,21 @@ class Run:
             name = weights_name(self.progress.kept_step if name is None else int(name))
         return self.checkpoints.read(name, rows)[0]
 
+    def has_ranker(self, kept_step: int | None = None) -> bool:
+        """Whether the pair decoder's network is whole, and of the kept step or carried over."""
+        try:
+            facts = self.checkpoints.read(RANKER)[1]
+        except Damaged:
+            return False
+        return not facts or facts["step"] == (
+            self.progress.kept_step if kept_step is None else kept_step
+        )
+
     def ranker(self) -> Tensors:
-        if not self.checkpoints.has(RANKER):
+        if not self.has_ranker():
             raise UserError(
-                f"the pair decoder of {self.path} is unfinished; train again, with it or without"
+                f"the pair decoder of {self.path} is unfinished or damaged; run the training "
+                "command again"
             )
         return self.checkpoints.read(RANKER)[0]
 
@@ -183,9 +217,8 @@ class Run:
         """What training is compared with, by the baseline's name."""
         if not self.manifest["asked"]["init_from"]:
             return {"untrained": "0"}
-        return ({"untrained": UNTRAINED} if self.checkpoints.has(UNTRAINED) else {}) | {
-            "carried": "0"
-        }
+        stored = {"untrained": UNTRAINED} if self.checkpoints.has(UNTRAINED) else {}
+        return stored | ({"carried": "0"} if self.checkpoints.has(weights_name(0)) else {})
 
     def metrics(self) -> list[dict[str, Any]]:
         path = self.path / "metrics.jsonl"
@@ -207,6 +240,17 @@ class Run:
             partial.write_text("".join(rows))
 
 
+def _column(path: Path, name: str) -> pa.ChunkedArray:
+    try:
+        return pq.ParquetFile(path, page_checksum_verification=True).read()[name]
+    except PermissionError:
+        raise
+    except (OSError, KeyError, pa.ArrowException):
+        raise UserError(
+            f"{path} is missing or damaged; restore it, or train again with --overwrite"
+        ) from None
+
+
 def _check_run_folder(path: Path, overwrite: bool) -> None:
     """Refuse a folder that is neither a RUN nor empty."""
     restore_folder(path / FITTED_GRAPH)
@@ -215,12 +259,14 @@ def _check_run_folder(path: Path, overwrite: bool) -> None:
         names.remove(FITTED_GRAPH)
     if not names or Run.find(path):
         return
-    if not (is_broken_json(path / MANIFEST) and Checkpoints(path / "checkpoints").steps()):
+    if not Checkpoints(path / "checkpoints").steps():
         raise UserError(
             f"{path} holds {listed(names, 3)} and is not a RUN; choose a new or empty folder"
         )
     if not overwrite:
-        raise UserError(f"{path / MANIFEST} is damaged; give --overwrite to train again")
+        raise UserError(
+            f"{path / MANIFEST} is missing or is damaged; give --overwrite to train again"
+        )
 
 
 @contextmanager

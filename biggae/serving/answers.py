@@ -31,7 +31,7 @@ def write_scores(
         say(f"probability assumes that {100 * (1 - share):.2g}% of these pairs are links{mend}")
     else:
         say("no probability: the graph has no validation edges to calibrate on")
-    if propagated := sum(int(model.propagated.contains(*part).sum()) for part in parts):
+    if propagated := sum(int(model.known.contains(*part).sum()) for part in parts):
         mend = "; --edges train leaves held-out ones out" * (settings.edges == "all")
         warn(
             f"{propagated:,} of the pairs are edges that were propagated, so their scores are "
@@ -58,7 +58,8 @@ def write_recommendations(
 def write_similar(run: PathLike, settings: SearchSettings, output: Path) -> dict[str, Any]:
     model = open_model(run, settings, detailed=bool(settings.where))
     return _write_links(
-        Likeness(model.about_or_whole(settings.relation), settings, guess=True), output
+        Likeness(model.about_or_whole(settings.relation, settings.side), settings, guess=True),
+        output,
     )
 
 

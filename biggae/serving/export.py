@@ -15,7 +15,6 @@ from biggae.errors import UserError
 from biggae.files import (
     PathLike,
     entries,
-    is_broken_json,
     local_path,
     new_folder,
     read_manifest,
@@ -23,7 +22,7 @@ from biggae.files import (
     write_json,
 )
 from biggae.graph.adjacency import Adjacency
-from biggae.graph.derived import LISTING, Arrays, list_arrays, map_checked
+from biggae.graph.derived import Arrays, file_checksum, list_arrays, map_checked
 from biggae.graph.folder import Graph, Reading, types_of
 from biggae.graph.roles import Roles
 from biggae.graph.store import write_table
@@ -40,11 +39,12 @@ from biggae.serving.naming import Directory
 from biggae.serving.sums import NeighbourSums
 from biggae.serving.typed import TypedModel, model_of
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # version 1 lacks the checksums and `lengths`, and needs no migration
 MANIFEST = "model.json"
+_ALWAYS_WRITTEN = "messages.npy", "edges-indptr.npy"
 _OWN_FILES = re.compile(
     r"(model|arrays)\.json|(nodes|columns)-(node|src|dst)\.parquet"
-    r"|(embeddings|messages|parts|(edges|paths|words|ranker|roles|relations)-[a-z0-9._]+)\.npy"
+    r"|(embeddings|messages|lengths|parts|(edges|paths|words|ranker|roles|relations)-[a-z0-9._]+)\.npy"
 )
 
 
@@ -73,12 +73,13 @@ def open_model(
 
 
 def is_exported(path: Path) -> bool:
+    """Whether it is a MODEL, whole or not."""
     restore_folder(path)
-    return (path / MANIFEST).exists() and (path / LISTING).exists()
+    return all((path / name).exists() for name in _ALWAYS_WRITTEN) or bool(_manifest(path))
 
 
 def export_run(run: Run, output: Path, overwrite: bool) -> dict[str, Any]:
-    ours = is_exported(output) and (is_broken_json(output / MANIFEST) or _manifest(output))
+    ours = is_exported(output)
     if strangers := [name for name in entries(output) if not (ours and _is_own(output / name))]:
         raise UserError(
             f"{output} holds {listed(strangers, 3)}, which is no part of a MODEL; choose a new or "
@@ -93,7 +94,8 @@ def export_run(run: Run, output: Path, overwrite: bool) -> dict[str, Any]:
     sums = dict(vars(model.sums))
     arrays = {"embeddings": model.z.numpy(), "messages": sums.pop("messages")}
     arrays |= _prefixed("edges", vars(model.known) | {"types": None})
-    scales = sums.pop("kind_scales")
+    scales, lengths = sums.pop("kind_scales"), sums.pop("lengths")
+    arrays |= {} if lengths is None else {"lengths": lengths}
     if isinstance(model, TypedModel):
         triples: Any = model.triples
         operators = {name: getattr(triples, name) for name in ("diagonal", "cross", "swap")}
@@ -127,7 +129,8 @@ def export_run(run: Run, output: Path, overwrite: bool) -> dict[str, Any]:
         for name, array in arrays.items():
             np.save(folder / f"{name}.npy", array)
         list_arrays(folder)
-        write_json(folder / MANIFEST, manifest)
+        stored = {path.name: file_checksum(path) for path in sorted(folder.glob("*.parquet"))}
+        write_json(folder / MANIFEST, manifest | {"tables": stored})
     say(f"wrote a model of {len(model.z):,} nodes to {output}")
     return {"output": str(output), "nodes": len(model.z), "dim": model.z.shape[1]}
 
@@ -154,6 +157,10 @@ def _read(path: Path) -> TrainedModel:
     if not (manifest and arrays):
         raise damaged
     try:
+        if any(
+            file_checksum(path / name) != own for name, own in manifest.get("tables", {}).items()
+        ):
+            raise damaged
         nodes, columns = (
             {side: _table(path / f"{kind}-{side}.parquet") for side in manifest["sides"]}
             for kind in ("nodes", "columns")
@@ -172,7 +179,10 @@ def _read(path: Path) -> TrainedModel:
     )
     known, z = Adjacency(**_group("edges", arrays), types=types), as_tensor(arrays["embeddings"])
     sums = NeighbourSums(
-        arrays["messages"], **manifest["sums"], kind_scales=of_relations.get("messages")
+        arrays["messages"],
+        **manifest["sums"],
+        kind_scales=of_relations.get("messages"),
+        lengths=arrays.get("lengths"),
     )
     scorer: Searchable = InnerProduct(z)
     if "parts" in arrays:
@@ -186,7 +196,7 @@ def _read(path: Path) -> TrainedModel:
         scorer = PairDecoder(z, parts, sums.widths, paths, words, directory.sides, ranker)
     calibration = manifest["calibration"] and Calibration(**manifest["calibration"])
     facts = manifest["has_degree_term"], manifest["dropped_rows"]
-    fields: Any = directory, scorer, known, known, *facts, calibration, sums, columns
+    fields: Any = directory, scorer, known, *facts, calibration, sums, columns
     if not types:
         return TrainedModel(*fields)
     own = {name: as_tensor(array) for name, array in of_relations.items()}

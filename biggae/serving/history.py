@@ -41,7 +41,7 @@ class History:
 
     def _visit(self, model: Any, edges: EdgeList, rows: np.ndarray, end: int) -> None:
         """Set the askers' vectors, and the nodes that they are never offered."""
-        graph, count, nodes, weights = model.propagated, len(self.ids), edges.nodes, edges.weights
+        graph, count, nodes, weights = model.known, len(self.ids), edges.nodes, edges.weights
         others = nodes[1 - end]
         fresh = (others != nodes[end]) & (weights > 0)
         if len(self._known):
@@ -58,12 +58,13 @@ class History:
         self.visitors = model.sums.visitors(graph, added, whole, self.ids, model.z, model.parts)
 
     def usual_popularity(self, model: "TrainedModel") -> np.ndarray:
-        """For each asker, so that the degree term does not drown a short history."""
+        """So that the degree term does not drown a short history. A node with edges keeps 1."""
         assert model.sums
         typical = np.median(model.z.numpy()[:: 1 + len(model.z) // 256, -1]) / OFFSET
         trained = max(typical**2 / sum(model.sums.weights), 1e-9)
         by_length = self.visitors.edges.degrees / FULL_POPULARITY_FROM
-        return by_length.clip(min=SHORT_HISTORY_WEIGHT / trained).clip(max=1)
+        placed = (self.ids >= 0) & (model.known.degrees_of(self.ids.clip(min=0)) > 0)
+        return np.where(placed, 1, by_length.clip(min=SHORT_HISTORY_WEIGHT / trained).clip(max=1))
 
     def rows_of(self, nodes: np.ndarray, unknown: list[str]) -> np.ndarray:
         """From a column of `Directory.edge_list`. One that is no asker gets -1."""

@@ -22,6 +22,7 @@ from biggae.graph.adjacency import Adjacency
 from biggae.graph.folder import Side, chosen_sides
 from biggae.io.id_lists import read_ids
 from biggae.metrics.heldout import HeldOut
+from biggae.ops.common_neighbours import sum_over_common
 from biggae.ops.kernels import unit
 from biggae.ops.search import Searchable
 from biggae.runs.embedding import EmbeddingCache
@@ -40,8 +41,7 @@ class TrainedModel:
 
     directory: Directory
     scorer: Searchable
-    known: Adjacency  # edges that are never recommended
-    propagated: Adjacency  # those that made the embeddings
+    known: Adjacency  # the edges that made the embeddings, which are never recommended
     has_degree_term: bool
     dropped_rows: int = 0  # of the edge list, for their weight
     calibration: Calibration | None = None
@@ -61,7 +61,6 @@ class TrainedModel:
         model = cls(
             Directory.of(graph),
             matrices.scorer(edges),
-            graph.adjacency("all"),
             graph.adjacency(edges),
             run.plan.popularity,
             graph.summary["light_rows"],
@@ -83,9 +82,9 @@ class TrainedModel:
         self.directory.relation(relation)
         return self
 
-    def about_or_whole(self, relation: Any) -> "TrainedModel":
+    def about_or_whole(self, relation: Any, side: str | None = None) -> "TrainedModel":
         """Without --relation, a graph with several gives the vectors that they all start from."""
-        return self if relation is None and self.directory.relations[1:] else self.about(relation)
+        return self if self.directory.is_whole(relation, side) else self.about(relation)
 
     def on(self, device: torch.device) -> Self:
         return replace(self, scorer=self.scorer.on(device))
@@ -96,9 +95,10 @@ class TrainedModel:
     def reasons(self, edges: Adjacency | None, row: int, answers: np.ndarray) -> np.ndarray:
         """The neighbours that count most for each answer: a node's, or in a history's `edges`."""
         assert self.sums
-        return self.sums.reasons(
-            self.propagated, edges or self.propagated, row, self.z.numpy()[answers]
-        )
+        return self.sums.reasons(self.known, edges or self.known, row, self.z.numpy()[answers])
+
+    def shared_neighbours(self, src: np.ndarray, dst: np.ndarray) -> np.ndarray:
+        return sum_over_common(self.known, np.ones(len(self.z), np.float32), src, dst)
 
     def rows_about(self, edges: EdgeList) -> np.ndarray:
         """Which rows of a user's list are of the relation that it answers for."""
@@ -108,6 +108,11 @@ class TrainedModel:
     def is_doubled(self) -> bool:
         """Whether its two sides are the same nodes, as sources and as targets."""
         return False
+
+    @property
+    def propagated(self) -> Adjacency:
+        """A released name for `known`."""
+        return self.known
 
     @property
     def z(self) -> Tensor:
@@ -131,7 +136,7 @@ class TrainedModel:
         self, ids: Any = None, *, side: str | None = None, relation: Any = None
     ) -> pa.Table:
         """The vectors of these ids or names, in their order, or of all nodes."""
-        model = self.about_or_whole(relation)
+        model = self.about_or_whole(relation, side)
         directory, z = model.directory, model.z.numpy()
         if ids is None:
             chosen = {own: model.nodes[own] for own in chosen_sides(directory.sides, side)}
@@ -155,7 +160,9 @@ class TrainedModel:
     def similar(self, ids: Any = None, **settings: Any) -> pa.Table:
         """The nodes most like these, on their own side. `settings` are as the flags."""
         chosen = SearchSettings.build(_asking(ids, settings))
-        return pa.concat_tables(Likeness(self.about_or_whole(chosen.relation), chosen).tables())
+        return pa.concat_tables(
+            Likeness(self.about_or_whole(chosen.relation, chosen.side), chosen).tables()
+        )
 
     def match(self) -> pa.Table:
         """Nodes paired off for the highest total score. The metadata names the method."""
@@ -164,9 +171,9 @@ class TrainedModel:
         table = self.directory.link_table(links, ends)
         return table.replace_schema_metadata({"biggae.method": method})
 
-    def edges_in(self, pairs: Any, settings: PairSettings) -> np.ndarray:
+    def edges_in(self, pairs: Any, settings: PairSettings, all_known: bool = True) -> np.ndarray:
         self.directory.relation(settings.relation)
-        return self.directory.pairs(pairs, settings)
+        return self.directory.pairs(pairs, settings, all_known)
 
     def scores(self, edges: np.ndarray) -> np.ndarray:
         return self.scorer.pairs(*edges)

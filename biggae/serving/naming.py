@@ -99,6 +99,15 @@ class Directory:
             raise UserError(f"--relation {name!r:.200} {self._unknown_relation(str(name))}")
         return 0 if name is None else names.index(str(name))
 
+    def is_whole(self, relation: Any, side: str | None) -> bool:
+        """Whether these flags ask for the vectors that several relations all start from."""
+        whole = relation is None and len(self.relations) > 1
+        if whole and side and self.directed:
+            raise UserError(
+                "--side needs --relation here: each relation has its own src and dst vectors"
+            )
+        return whole
+
     def _unknown_relation(self, name: str) -> str:
         if not (names := list(map(str, self.relations))):
             return f"needs a graph prepared with --relation, and {self.path} is not"

@@ -124,8 +124,6 @@ class Recommendation(Query):
             yield from super().tables()
 
     def _overall(self, count: int) -> pa.Table:
-        from biggae.ops.common_neighbours import sum_over_common
-
         candidates = self._candidates()
         links = self.search.overall(self.askers, candidates, count)
         if self.directory.bipartite:
@@ -134,9 +132,7 @@ class Recommendation(Query):
             allowed = locate(candidates, links.dst) >= 0
             src, dst = np.where(allowed, links[:2], links[1::-1])
             links = Links(src, dst, links.scores)
-        shared = sum_over_common(
-            self.model.known, np.ones(len(self.model.z), np.float32), *links[:2]
-        )
+        shared = self.model.shared_neighbours(links.src, links.dst)
         return self._table(
             links, rank=np.arange(len(shared)) + 1, shared_neighbours=shared.astype(np.int64)
         )

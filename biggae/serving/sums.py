@@ -24,15 +24,24 @@ class NeighbourSums:
     weights: list[float]  # of the parts in a score
     unit_length: bool  # whether each part is scaled to it
     kind_scales: np.ndarray | None = None  # what each kind of edge multiplies a message by
-    own_weight: float = 0.0  # of a node's own message, beside its self loop
+    own_weight: float = 0.0  # in the last part, of a node's own row of the table
+    lengths: np.ndarray | None = None  # nodes × parts, before they were scaled to unit length
 
     @classmethod
     def of(cls, layers: Embeddings) -> "NeighbourSums":
         decoder, encoder = layers.decoder, layers.model.encoder
         weights = decoder.part_weights(decoder.blend.tolist())[: len(layers.widths)]
         scales = encoder.message_scales()
-        typed = () if scales is None else (scales.detach().cpu().numpy(), encoder.own_weight)
-        return cls(layers.messages().numpy(), layers.widths, weights, decoder.unit_length, *typed)
+        reads_table = layers.has_table and encoder.table_layer == encoder.depth - 1
+        return cls(
+            layers.messages().numpy(),
+            layers.widths,
+            weights,
+            decoder.unit_length,
+            None if scales is None else scales.detach().cpu().numpy(),
+            encoder.own_weight * reads_table,
+            layers.lengths(),
+        )
 
     def visitors(
         self,
@@ -49,20 +58,17 @@ class NeighbourSums:
         new edge it keeps its vector.
         """
         parts = np.zeros((len(ids), sum(self.widths)), np.float32)
-        for row, node in enumerate(ids):
-            parts[row] = self._terms(graph, added, row)[1].sum(axis=0)
+        roots = np.sqrt(whole.strength + 1)
+        for row, (node, root) in enumerate(zip(ids, roots, strict=True)):
+            nodes, terms = self._terms(graph, added, row)
+            parts[row] = terms.sum(axis=0) / root
             if node >= 0:
-                scale = (graph.strength[node] + 1) ** 0.5
-                before = self._terms(graph, graph, node)[1].sum(axis=0) + self.messages[node] * (
-                    1 / scale + self.own_weight * scale
-                )
-                start = own[node, : parts.shape[1]]
-                parts[row] += (
-                    self._unit(start) * self._lengths(before) if self.unit_length else start * scale
-                )
-        parts = (
-            self._unit(parts) if self.unit_length else parts / (whole.strength[:, None] + 1) ** 0.5
-        )
+                parts[row] += self._known_part(graph, node, root, own[node, : parts.shape[1]])
+            elif self.own_weight and len(nodes):  # its row of the table is as --graph would make it
+                table = slice(-self.widths[-1], None)
+                own_row = self.messages[nodes, table].mean(axis=0)
+                parts[row, table] += own_row * (1 / root**2 + self.own_weight)
+        parts = self._unit(parts) if self.unit_length else parts
         vectors = parts * self._scales
         if z.shape[1] > parts.shape[1]:  # the degree term: a new node has that of a usual one
             last = z.numpy()[:, -1]
@@ -86,6 +92,19 @@ class NeighbourSums:
             np.take_along_axis(shares, best, 1) > 0, nodes[best], -1
         )
         return found
+
+    def _known_part(self, graph: Adjacency, node: int, root: float, own: np.ndarray) -> np.ndarray:
+        """What a node has without its new edges, once they have made √(its degree + 1) `root`."""
+        neighbours, loop = self._terms(graph, graph, node)[1].sum(axis=0), self.messages[node]
+        before = (graph.strength[node] + 1) ** 0.5
+        summed = neighbours / before + loop / before**2
+        if self.unit_length:
+            own = self._unit(own) * (
+                self._lengths(summed + self.own_weight * loop)
+                if self.lengths is None
+                else self.lengths[node].repeat(self.widths)
+            )
+        return own - summed + neighbours / root + loop / root**2
 
     def _terms(self, graph: Adjacency, edges: Adjacency, row: int) -> tuple[np.ndarray, np.ndarray]:
         """A row's neighbours and their terms of ÂM, but for the row's own factor."""

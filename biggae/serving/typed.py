@@ -13,7 +13,9 @@ import torch
 from biggae.config import EdgeSet, PairSettings, TableSettings
 from biggae.errors import UserError
 from biggae.graph.adjacency import Adjacency
+from biggae.graph.split import sorted_set
 from biggae.metrics.triples import HeldTriples
+from biggae.ops.common_neighbours import sum_over_common
 from biggae.ops.search import InnerProduct
 from biggae.ops.triples import TripleScorer
 from biggae.runs.embedding import EmbeddingCache
@@ -42,9 +44,10 @@ class TypedModel(TrainedModel):
         detailed: bool = False,
     ) -> Self:
         run, graph, triples = matrices.run, matrices.graph, matrices.triples(edges)
-        known = graph.adjacency("all"), graph.adjacency(edges)
         scorer, dropped = InnerProduct(triples.z).on(matrices.device), graph.summary["light_rows"]
-        model = cls(Directory.of(graph), scorer, *known, False, dropped, triples=triples)
+        model = cls(
+            Directory.of(graph), scorer, graph.adjacency(edges), False, dropped, triples=triples
+        )
         if detailed:
             model.sums = NeighbourSums.of(matrices.layers(edges))
             model.columns = {side.name: graph.columns(side) for side in graph.sides}
@@ -72,8 +75,11 @@ class TypedModel(TrainedModel):
         )  # whole, for threads
         return found
 
-    def edges_in(self, pairs: Any, settings: PairSettings) -> np.ndarray:
-        edges, asked = self.directory.edge_list(pairs, settings, (True, True)), settings.relation
+    def edges_in(self, pairs: Any, settings: PairSettings, all_known: bool = True) -> np.ndarray:
+        edges, asked = (
+            self.directory.edge_list(pairs, settings, (all_known,) * 2),
+            settings.relation,
+        )
         relations, column = edges.relations, self.directory.reading.relation
         if (relations < 0).any():
             if asked is None and self.directory.relations[1:]:
@@ -123,7 +129,6 @@ class RelationModel(TrainedModel):
             directory,
             scorer,
             known,
-            known,
             True,
             whole.dropped_rows,
             columns=columns,
@@ -141,6 +146,15 @@ class RelationModel(TrainedModel):
     def history(self, given: Any, reading: TableSettings, end: int) -> History:
         return RelationHistory(self, given, reading, end)
 
+    def shared_neighbours(self, src: np.ndarray, dst: np.ndarray) -> np.ndarray:
+        """By any relation and in either direction, each once."""
+        count = len(self.whole.z)
+        ends = sorted_set(np.append(src, dst) % count)
+        rows, nodes = self.whole.known.neighbours(ends)
+        pairs = np.stack([ends[rows], nodes])
+        plain = Adjacency.of(count, *pairs[:, pairs[0] != pairs[1]])
+        return sum_over_common(plain, np.ones(count, np.float32), src % count, dst % count)
+
     def reasons(self, edges: Adjacency | None, row: int, answers: np.ndarray) -> np.ndarray:
         """A reason is a neighbour by any relation, in either direction."""
         whole, triples, count = self.whole, self.whole.triples, len(self.whole.z)
@@ -148,7 +162,7 @@ class RelationModel(TrainedModel):
         end = int(answers[0] >= self.directory.sides[0].stop)
         seen_from = triples.queries(answers % count, triples.types.kind(self.relation, end)).numpy()
         row = row if edges else row % count
-        found = whole.sums.reasons(whole.propagated, edges or whole.propagated, row, seen_from)
+        found = whole.sums.reasons(whole.known, edges or whole.known, row, seen_from)
         return np.where(found < 0, -1, found + self.is_doubled * end * count)
 
 
@@ -157,7 +171,7 @@ class RelationHistory(History):
 
     def _visit(self, model: Any, edges: EdgeList, rows: np.ndarray, end: int) -> None:
         whole, count, about = model.whole, len(self.ids), model.rows_about(edges)
-        graph, triples, types = whole.propagated, whole.triples, whole.triples.types
+        graph, triples, types = whole.known, whole.triples, whole.triples.types
         ids, known = (
             np.where(self.ids < 0, -1, self.ids % types.nodes),
             np.flatnonzero(self.ids >= 0),

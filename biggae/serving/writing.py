@@ -87,20 +87,16 @@ def _write(given: PathLike, settings: EmbedSettings, path: Path, ranks: Ranks) -
     return {"rows": sum(map(len, sides)), "dim": vectors.dim}
 
 
-def check_embedding(settings: EmbedSettings, graph: Graph, model: str) -> None:
+def check_embedding(settings: EmbedSettings, directory: Directory, model: str) -> None:
     if settings.sigma and model != "vgae":
         raise UserError("--sigma needs a variational model; train with --model vgae")
-    whole = settings.relation is None and graph.types.relations > 1
-    if settings.sigma and graph.types and not whole:
+    whole = directory.is_whole(settings.relation, settings.side)
+    if settings.sigma and (directory.directed or directory.relations) and not whole:
         raise UserError(
             "--sigma is of a node's one vector, so it takes no --directed and no --relation"
         )
-    if settings.side and whole and graph.types.directed:
-        raise UserError(
-            "--side needs --relation here: each relation has its own src and dst vectors"
-        )
-    if not graph.types.directed:
-        chosen_sides(graph.sides, settings.side)
+    if not directory.directed:
+        chosen_sides(directory.sides, settings.side)
 
 
 def _of_run(given: PathLike, settings: EmbedSettings, ranks: Ranks, stack: ExitStack) -> _Vectors:
@@ -108,8 +104,8 @@ def _of_run(given: PathLike, settings: EmbedSettings, ranks: Ranks, stack: ExitS
     ranks.check_same("run", [run.manifest, run.progress.kept_step])
     other = None if settings.graph is None else Graph.open(settings.graph)
     graph = other or run.graph
-    check_embedding(settings, graph, run.plan.model)
-    directory, whole = Directory.of(graph), settings.relation is None and graph.types.relations > 1
+    check_embedding(settings, directory := Directory.of(graph), run.plan.model)
+    whole = directory.is_whole(settings.relation, settings.side)
     relation = 0 if whole else directory.relation(settings.relation)
     device = device_for(settings.device, run, graph)
     if ranks.world > 1 and not other and run.checkpoints.is_sharded(run.progress.kept_step):
@@ -142,7 +138,7 @@ def _of_model(given: PathLike, settings: EmbedSettings, ranks: Ranks) -> _Vector
     if settings.graph or settings.sigma:
         raise UserError(f"{given} holds no encoder; --graph and --sigma need the RUN")
     model = open_model(given, ModelSettings(edges=settings.edges, device="cpu")).about_or_whole(
-        settings.relation
+        settings.relation, settings.side
     )
     z, spans = model.z, list(chunks(len(model.z), SPAN_ROWS))
     ranks.check_same("run", z[0].tolist())

@@ -4,14 +4,13 @@ Restarted ranks get the same flags, and --overwrite must not begin their run aga
 count of restarts misses those for a change of members, but some agent always outlives its ranks.
 """
 
-import json
 import os
 import socket
 from pathlib import Path
 
 import psutil
 
-from biggae.files import is_broken_json, write_json
+from biggae.files import read_json, write_json
 from biggae.training.ranks import Ranks
 
 RECORD = "launch.json"
@@ -26,10 +25,7 @@ class Launch:
 
     def made(self, run: Path) -> bool:
         """Whether earlier ranks of one of these agents worked on that run."""
-        path = run / RECORD
-        if not path.exists() or is_broken_json(path):
-            return False
-        before = json.loads(path.read_bytes())["members"]
+        before = (read_json(run / RECORD) or {}).get("members", [])
         agents = {agent for agent, _ in self._members}
         return any(member[0] in agents and member not in self._members for member in before)
 

@@ -59,6 +59,17 @@ class Loop:
         self._validate()
         self._checkpoint()
 
+    def keep_this_step(self) -> None:
+        """In place of a best step whose weights are lost."""
+        progress, trainer = self.progress, self.trainer
+        found = trainer.validate(trainer.model, trainer.table, progress.untrained_auc)
+        trainer.model.decoder.blend.copy_(torch.tensor(found.blend))
+        progress.kept_step, progress.kept = progress.step, found.figures
+        self._checkpoints.write(
+            weights_name(progress.step), trainer.weights(), {"step": progress.step}
+        )
+        self._checkpoint()
+
     def train(self) -> None:
         progress, plan = self.progress, self.plan
         batches = self.trainer.batches(progress.step)
@@ -121,8 +132,8 @@ class Loop:
         if trainer.validates:
             found = trainer.validate(trainer.model, trainer.table, progress.untrained_auc)
             if progress.step == 0:
-                progress.untrained_auc = found.auc
-            figures = {key: value for key, value in asdict(found).items() if value is not None}
+                progress.untrained_auc = found.auc or 0
+            figures = found.figures
             row |= {f"val_{key}": figures[key] for key in FIGURES if key in figures}
             trainer.model.decoder.blend.copy_(torch.tensor(found.blend))
             count_staleness(progress, found.quality, self.plan.validate_every)

@@ -18,6 +18,9 @@ class JointCheckpoints:
     def steps(self) -> list[int]:
         return self._ranks.exchange(self.files.steps())[0]
 
+    def has(self, name: str) -> bool:
+        return self._ranks.exchange(self.files.has(name))[0]
+
     def write(self, name: str, tensors: Tensors, facts: dict[str, Any]) -> None:
         own, parts = {key: tensor for key, tensor in tensors.items() if of_table(key)}, None
         if own and self._ranks.world > 1:

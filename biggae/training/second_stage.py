@@ -10,11 +10,11 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from biggae.console import quietly, say, warn
+from biggae.console import quietly, say
 from biggae.graph.folder import Graph
 from biggae.nn.autoencoder import seeded
 from biggae.recipes.plan import Plan
-from biggae.runs.checkpoints import RANKER, Checkpoints, Damaged, set_aside
+from biggae.runs.checkpoints import RANKER, Checkpoints
 from biggae.runs.embedding import EmbeddingCache
 from biggae.runs.folder import Run
 from biggae.training import ranker
@@ -29,7 +29,7 @@ def train_pair_decoder(
 ) -> None:
     """All ranks train the folds' encoders, and rank 0 does the rest."""
     run = Run.open(output) if ranks.leads else None
-    step, done = ranks.exchange(run and [run.progress.kept_step, _is_current(run)])[0]
+    step, done = ranks.exchange(run and [run.progress.kept_step, run.has_ranker()])[0]
     if done:
         return
     checkpoints, count, examples = Checkpoints(output / "checkpoints"), count_folds(graph), []
@@ -55,13 +55,3 @@ def train_pair_decoder(
     ranks.exchange(None)
     if run:
         shutil.rmtree(checkpoints.folds, ignore_errors=True)
-
-
-def _is_current(run: Run) -> bool:
-    try:
-        stored = run.checkpoints.has(RANKER) and run.checkpoints.read(RANKER)[1]
-    except Damaged as damaged:
-        warn(f"{damaged.path} is damaged; setting it aside")
-        set_aside(damaged.path)
-        return False
-    return stored == {"step": run.progress.kept_step}

@@ -106,7 +106,7 @@ def _has_levelled(qualities: list[float]) -> bool:
 
 def _restore(table: Table, checkpoints: JointCheckpoints | None) -> tuple[int, list[float]]:
     """The rounds and validations of a start that was stopped, whose rows are read into `table`."""
-    if not (checkpoints and table.ranks.exchange(checkpoints.files.has(START))[0]):
+    if not (checkpoints and checkpoints.has(START)):
         return 0, []
     try:
         stored, facts = checkpoints.read(START)

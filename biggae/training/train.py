@@ -21,17 +21,15 @@ from biggae.runs.checkpoints import (
     RANKER,
     START,
     UNTRAINED,
-    Damaged,
     Progress,
     load_into,
-    state_name,
-    weights_name,
 )
 from biggae.runs.folder import Run, locked
 from biggae.runs.transfer import check_compatible, transferred_weights
 from biggae.training.launch import Launch
 from biggae.training.loop import Callback, Loop, is_done
 from biggae.training.ranks import Ranks, join_ranks, repeatable
+from biggae.training.recovery import mend_controls, restore
 from biggae.training.saving import JointCheckpoints
 from biggae.training.sizing import Needs, gibibytes, place
 from biggae.training.start import initialise
@@ -69,7 +67,8 @@ def train_run(
         try:
             trainer = _trainer(graph, Plan.from_json(stored), transform, ranks, settings)
             if ranks.leads and run is None:
-                run = Run.create(output, graph, trainer.plan, transform, _asked(settings))
+                encoder = find_encoder(settings.encoder)
+                run = Run.create(output, graph, trainer.plan, transform, _asked(settings), encoder)
             if run:
                 run.set_decoder(settings.decoder, trainer.plan.decoder)
                 run.point_at(graph)
@@ -98,8 +97,10 @@ def _second_stage(
     def train_fold(fold: Graph, folder: Path, changes: dict[str, Any]) -> None:
         train_run(fold, folder, replace(settings, steps=None, decoder="dot"), changes=changes)
 
-    if settings.init_from is None:  # else the ranker is carried over, like the encoder
+    if settings.init_from is None:
         train_pair_decoder(graph, plan, output, ranks, settings.encoder, train_fold)
+    elif ranks.leads and not Run.open(output).has_ranker():  # it is carried over, like the encoder
+        Run.open(output).checkpoints.write(RANKER, Run.open(settings.init_from).ranker())
 
 
 def check_settings(settings: TrainSettings) -> None:
@@ -132,12 +133,14 @@ def _plan(
     mend = "choose another output, or give --overwrite to train again"
     if run and run.manifest["graph"]["hash"] != graph.hash:
         raise UserError(f"{output} was trained on another graph than {graph.path}; {mend}")
-    asked = _asked(settings)
+    asked, encoder = _asked(settings), find_encoder(settings.encoder)
+    if run:
+        run.check_unedited(encoder, training=True)
     before = run.manifest["asked"] if run else asked
     changed = [name for name in asked if given_value(before.get(name)) != given_value(asked[name])]
     if run and not changed:
         return run.plan, run.transform
-    if run and changed == ["decoder"] and not (settings.init_from or run.checkpoints.has(RANKER)):
+    if run and changed == ["decoder"] and not (settings.init_from or run.has_ranker()):
         resolve(settings, Shape.of(graph, run.transform))  # which may refuse it
         return replace(run.plan, decoder=settings.decoder), run.transform
 
@@ -145,7 +148,7 @@ def _plan(
         transform = graph.transform
         plan = resolve(settings, Shape.of(graph, transform, ranks))
     else:
-        earlier = Run.open(settings.init_from)
+        earlier = Run.open(settings.init_from, encoder)
         if earlier.path.resolve() == output.resolve():
             raise UserError("--init-from names the output; write the new run to another folder")
         check_compatible(earlier, graph)
@@ -189,7 +192,9 @@ def _resumed_or_begun(
     settings: TrainSettings,
     callback: Callback | None,
 ) -> Loop:
-    started, stored = time.monotonic(), _restore(trainer, checkpoints)
+    started = time.monotonic()
+    mend_controls(trainer, checkpoints, carried=settings.init_from is not None)
+    stored, lost_best = restore(trainer, checkpoints)
     if run:
         run.rewind(stored.step if stored else -1)
         trainer.inherited = run.inherited if stored else None
@@ -207,29 +212,26 @@ def _resumed_or_begun(
     loop = Loop(
         trainer, run, checkpoints, progress, settings.steps, settings.checkpoint_every, callback
     )
+    if lost_best:
+        warn(
+            f"the best step, {progress.kept_step:,}, is lost, so step {progress.step:,} takes its "
+            "place; --overwrite would train it again"
+        )
+        loop.keep_this_step()
     if not stored:
         loop.begin()
+    elif (
+        progress.finished
+        and run
+        and trainer.plan.decoder == "pair"
+        and not run.has_ranker(progress.kept_step)
+    ):
+        say("the encoder is finished; going on with the pair decoder")
     elif progress.finished:
         say("this run is already finished; a larger --steps trains it further")
     else:
         say(f"resuming from step {progress.step:,}")
     return loop
-
-
-def _restore(trainer: Trainer, checkpoints: JointCheckpoints) -> Progress | None:
-    """Load the newest whole checkpoint, if there is one."""
-    for step in checkpoints.steps():
-        try:
-            state, facts = checkpoints.read(state_name(step))
-            if facts["kept_step"] != step:
-                checkpoints.read(weights_name(facts["kept_step"]))
-            load_into(trainer.weights(), checkpoints.read(weights_name(step))[0])
-        except Damaged as damaged:
-            warn(f"{damaged.path} is missing or damaged; setting that checkpoint aside")
-            continue
-        load_into(trainer.optimiser_state(), state)
-        return Progress(**facts)
-    return None
 
 
 def _begin(

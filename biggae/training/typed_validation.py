@@ -59,7 +59,8 @@ class TypedValidator:
             for own in degree_baselines(self._roles).values()
         ]
         self._floors = (
-            np.max([[auc, direction or 0] for auc, direction in baselines], axis=0) + LEAD
+            np.max([[_or_chance(auc), direction or 0] for auc, direction in baselines], axis=0)
+            + LEAD
         )
 
     @torch.no_grad()
@@ -89,11 +90,15 @@ class TypedValidator:
 
         def judge(blend: list[float], mrr: float = 0) -> Validation:
             auc, direction = self._aucs([weights(blend) @ scores for scores in parts(blend[2])[1]])
-            quality = auc / 2 + mrr**0.5
+            steering = _or_chance(auc)
+            quality = steering / 2 + mrr**0.5
             if decoder.judges_direction:
-                shortfall = float((self._floors - [auc, direction or 0]).clip(min=0).sum())
+                shortfall = float((self._floors - [steering, direction or 0]).clip(min=0).sum())
                 quality = (
-                    auc + DIRECTION_WEIGHT * (direction or 0) + MRR_WEIGHT * mrr**0.5 - shortfall
+                    steering
+                    + DIRECTION_WEIGHT * (direction or 0)
+                    + MRR_WEIGHT * mrr**0.5
+                    - shortfall
                 )
             return Validation(auc, None, blend, quality, mrr, direction)
 
@@ -113,7 +118,7 @@ class TypedValidator:
             key=lambda found: found.quality,
         )
 
-    def _aucs(self, scores: list[np.ndarray]) -> tuple[float, float | None]:
+    def _aucs(self, scores: list[np.ndarray]) -> tuple[float | None, float | None]:
         """Of existence and of direction."""
         existence, direction = (
             float(share_beaten(*within_relations(scores[pair], self._contests[pair])).mean())
@@ -121,4 +126,9 @@ class TypedValidator:
             else None
             for pair in (slice(2), slice(2, 4))
         )
-        return 0.5 if existence is None else existence, direction
+        return existence, direction
+
+
+def _or_chance(auc: float | None) -> float:
+    """For steering alone, where no pair can measure it."""
+    return 0.5 if auc is None else auc

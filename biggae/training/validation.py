@@ -1,7 +1,8 @@
 """Validation during training: a fixed sample of the validation edges, on fixed blocks."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -31,12 +32,17 @@ FIGURES = {"auc": "AUC", "auc_direction": "direction AUC", "mrr": "MRR", "ndcg":
 
 @dataclass(frozen=True)
 class Validation:
-    auc: float
+    auc: float | None
     ndcg: float | None
     blend: list[float]
     quality: float  # what training maximises
     mrr: float = 0.0
     auc_direction: float | None = None
+
+    @property
+    def figures(self) -> dict[str, Any]:
+        """Those that there were pairs to measure on."""
+        return {key: value for key, value in asdict(self).items() if value is not None}
 
 
 def quality(auc: float, ndcg: float, untrained_auc: float) -> float:

@@ -65,6 +65,10 @@ class Encoder(nn.Module, ABC):
     def logstds(self, h: State, means: list[Tensor]) -> list[Tensor]:
         """log σ of each part, or none unless it is variational."""
 
+    def lengths(self, h: State) -> Tensor | None:
+        """Nodes × parts: the length of each sum of `messages`, if `means` scales it to 1."""
+        return None
+
     def message_scales(self) -> Tensor | None:
         """What each kind of edge multiplies its messages by, if the encoder tells them apart so."""
         return None

@@ -110,18 +110,22 @@ class CustomEncoder(Encoder):
 
 
 def tried_depth(kind: EncoderClass, in_dim: int, out_dim: int, typed: bool) -> int:
-    """Its number of layers, after a pass over one edge, so that a mistake shows before any work."""
+    """Its number of layers, after a trial, so that a mistake shows before any work."""
     try:
         inspect.signature(kind).bind(in_dim, out_dim)
     except TypeError as error:
         raise UserError(f"{kind.__name__} must take (in_dim, out_dim): {error}") from None
-    encoder = CustomEncoder(kind, in_dim, out_dim, 0, variational=False, unit_length=False).eval()
-    kinds = np.zeros(2, np.int32) if typed else None
-    edge = WholeGraph(
-        Adjacency(np.arange(3), np.array([1, 0]), np.ones(2, np.float32), None, kinds)
-    )
-    h = {"h": torch.ones(2, in_dim)}
-    for index in range(encoder.depth):
-        h = encoder.layer(index, edge.span(slice(0, 2)), h, None)
-    encoder.means(h)
+    encoder = CustomEncoder(kind, in_dim, out_dim, 0, variational=False, unit_length=False)
+    trial_pass(encoder, in_dim, typed)
     return encoder.depth
+
+
+def trial_pass(encoder: CustomEncoder, in_dim: int, typed: bool) -> Tensor:
+    """Its output on a triangle with a tail. Stored runs depend on it, so it never changes."""
+    indptr, indices = np.array([0, 2, 4, 7, 8]), np.array([1, 2, 0, 2, 0, 1, 3, 2])
+    kinds = np.zeros(len(indices), np.int32) if typed else None
+    graph = WholeGraph(Adjacency(indptr, indices, np.diff(indptr).astype(np.float32), None, kinds))
+    h = {"h": torch.from_numpy(np.random.default_rng(0).random((4, in_dim), np.float32)) * 4 - 2}
+    for index in range(encoder.eval().depth):
+        h = encoder.layer(index, graph.span(slice(0, 4)), h, None)
+    return encoder.means(h)[0]

@@ -81,6 +81,9 @@ class LinearEncoder(Encoder):
     def means(self, h: State) -> list[Tensor]:
         return [unit(h[part]) for part in ("features", "table") if part in h]
 
+    def lengths(self, h: State) -> Tensor:
+        return torch.stack([h[part].norm(dim=1) for part in ("features", "table") if part in h], 1)
+
     def messages(self, h: State, table: Tensor | None) -> list[Tensor]:
         parts = h.get("features", h.get("mapped")), h.get("table", table)
         return [part for part in parts if part is not None]
