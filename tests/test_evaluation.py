@@ -16,6 +16,7 @@ from biggae.evaluation.baselines import AdamicAdar, ItemNeighbours
 from biggae.evaluation.text import render
 from biggae.metrics import estimates, protocols
 from biggae.metrics.heldout import HeldOut
+from biggae.metrics.labels import probe_labels
 from tests.helpers import cli, communities, prepared, read_embeddings
 
 SCORES = st.lists(st.integers(0, 9), min_size=1, max_size=40).map(np.array)
@@ -192,3 +193,22 @@ def test_an_auc_below_chance_gets_a_warning(runs, tmp_path):
     table["embedding"] *= np.where(table.side == "src", -1, 1)
     assert "below chance" in render(biggae.evaluate(runs["two-sided"], embeddings=table))
     assert "below chance" not in render(biggae.evaluate(runs["bare"]))
+
+
+def test_the_lower_id_does_not_always_ask(graphs):
+    askers, targets = HeldOut.of(graphs["bare"], "test").edges
+    assert np.mean(askers < targets) == approx(0.5, abs=0.05)
+
+
+def test_an_edge_counts_in_the_band_of_its_lower_degree(graphs, runs):
+    train, held = network(graphs["bare"], "train"), HeldOut.of(graphs["bare"], "test")
+    lower = [min(train.degree[u], train.degree[v]) for u, v in held.edges.T]
+    expected = np.histogram(lower, [1, 2, 4, 8, 16, 64, np.inf])[0]
+    found = biggae.evaluate(runs["bare"])["test"]["by_degree"]
+    assert [band["edges"] for band in found] == expected[expected > 0].tolist()
+
+
+def test_the_probe_is_judged_on_nodes_that_it_has_not_seen(graphs):
+    """Vectors this wide let it memorise any labels."""
+    noise = torch.randn(200, 400, generator=torch.Generator().manual_seed(0))
+    assert probe_labels(graphs["dense"], noise)["probe_accuracy"] < 0.25

@@ -17,6 +17,7 @@ from sklearn.metrics.pairwise import cosine_similarity
 
 import biggae
 from biggae.config import TableSettings, TrainSettings
+from biggae.ops.search import InnerProduct
 from biggae.runs.folder import Run
 from biggae.serving import links
 from biggae.training.train import train_run
@@ -365,3 +366,30 @@ def test_a_history_far_heavier_than_the_graph_is_refused(models):
     history = {"src": [999], "dst": [3], "strength": [1e40]}
     with pytest.raises(biggae.UserError, match="times the graph's mean weight"):
         models["weighted"].recommend(history=history)
+
+
+def test_a_historys_weights_are_on_the_graphs_scale(models):
+    """A row of the graph's mean weight counts as one without a weight does."""
+    model, rows = models["weighted"], {"src": [149, 149], "dst": [2, 10]}
+    mean = model.directory.reading.mean_weight
+    bare, usual, heavy = (
+        model.recommend(history=rows | more)["score"].to_pylist()
+        for more in ({}, {"strength": [mean] * 2}, {"strength": [3 * mean] * 2})
+    )
+    assert usual == approx(bare) and heavy != approx(bare)
+
+
+def test_a_neighbour_that_counts_against_an_answer_is_no_reason(models):
+    """With one neighbour, its term is the whole score."""
+    found = models["weighted"].recommend(history=[(-1, 3)], top=200, popularity=0, explain=True)
+    told = {(row["score"] > 0, tuple(row["because"])) for row in found.to_pylist()}
+    assert told == {(True, (3,)), (False, ())}
+
+
+@given(st.integers(0, 999), st.sampled_from([0, 0.5, 1, 3]))
+def test_no_score_exceeds_the_bound_that_overall_prunes_by(seed, popularity):
+    z = torch.randn(30, 3, generator=torch.Generator().manual_seed(seed))
+    scorer, nodes = InnerProduct(z).asked(popularity, None), np.arange(30)
+    scores, bounds = scorer.matrix(nodes, nodes).numpy(), scorer.bounds()
+    assert (scores <= np.outer(bounds, bounds) + 1e-4).all()
+    assert scores.diagonal() == approx(bounds**2, abs=1e-4)

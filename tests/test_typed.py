@@ -460,3 +460,11 @@ def test_the_loss_is_its_formula(typed_graphs, kind):
         for loss in (found, expected / 50)
     ]
     assert_close(*results, rtol=1e-3, atol=1e-4)
+
+
+def test_only_edges_whose_reverse_is_in_no_split_judge_direction(tmp_path):
+    edges = np.random.default_rng(1).integers(20, size=(2, 300))
+    graph = prepared(tmp_path / "g", edges, directed=True, val=0.2, test=0.3)
+    known = {edge[:2] for edge in stored(graph)}
+    expected = [[a, b] for a, b, _ in stored(graph, "test") if (b, a) not in known]
+    assert HeldTriples.of(graph, "test").one_way[:2].T.tolist() == expected
