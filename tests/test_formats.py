@@ -13,7 +13,7 @@ import biggae
 from biggae.graph.folder import Graph
 from biggae.metrics.heldout import HeldOut
 from biggae.runs.folder import Run
-from tests.helpers import auc_of, id_pairs, needs_dgl, prepared, read_embeddings, refusal
+from tests.helpers import auc_of, cli, id_pairs, needs_dgl, prepared, read_embeddings, refusal
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
@@ -102,3 +102,16 @@ def test_stored_relations_and_a_sharded_table_give_their_stored_answers(tmp_path
     assert found["score"].to_numpy() == approx(expected["score"].to_numpy(), abs=1e-3)
     flags = {"dim": 6, "steps": 22, "half_table": True}
     assert biggae.train(stored / "graph", stored / "run", **flags)["steps"] == 22
+
+
+def test_a_model_from_a_newer_version_stays(runs, tmp_path):
+    folder = shutil.copytree(FIXTURES / "model-2/model", tmp_path / "model")
+    path = folder / "model.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"version": 99}))
+    assert "newer biggae" in refusal("export", runs["bare"], "-o", folder, "--overwrite")
+
+
+def test_a_graph_from_before_the_readers_were_mended_is_reused_with_a_warning(tmp_path):
+    stored = shutil.copytree(FIXTURES / "format-1/paper-table", tmp_path / "stored")
+    said = cli("prepare", stored / "edges.csv", "-o", stored / "graph").stderr
+    assert "reusing it" in said and "--overwrite reads them again" in said

@@ -234,6 +234,7 @@ def test_a_model_that_lacks_a_file_is_still_a_model(runs, here, lost):
     biggae.export(runs["bare"], "model")
     for name in lost:
         Path("model", name).unlink()
+    assert "is a MODEL" in refusal("evaluate", "model")
     assert "export it again" in refusal("recommend", "model", "-o", "links")
     assert cli("export", runs["bare"], "-o", "model", "--overwrite").status == 0
 

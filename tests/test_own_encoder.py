@@ -142,6 +142,7 @@ import torch
 from dgl.nn import SAGEConv
 
 SLOPE = 0.1
+DROPOUT = 0.0
 
 def bend(h):
     return torch.nn.functional.leaky_relu(h, SLOPE)
@@ -149,10 +150,12 @@ def bend(h):
 class Mine(torch.nn.Module):
     def __init__(self, in_dim, out_dim):
         super().__init__()
-        self.layers = torch.nn.ModuleList([SAGEConv(in_dim, out_dim, "mean", feat_drop=0.0)])
+        self.layers = torch.nn.ModuleList([SAGEConv(in_dim, out_dim, "mean", feat_drop=DROPOUT)])
+        self.register_buffer("signs", torch.ones(out_dim))
 
     def layer(self, index, block, h):
-        return bend(self.layers[index](block, h))  # note
+        scale = block.in_degrees().clamp(max=5)[:, None] * self.signs
+        return bend(self.layers[index](block, h)) + scale  # note
 """
 
 
@@ -162,7 +165,9 @@ class Mine(torch.nn.Module):
         ("  # note", "\n        # a longer note\n\nSTEPS = 7", []),
         ("SLOPE = 0.1", "SLOPE = 0.5", ["fit", "embed", "train"]),
         ("return bend(", "return (", ["fit", "embed", "train"]),
-        ("feat_drop=0.0", "feat_drop=0.25", ["fit"]),  # which changes no answer
+        ("max=5", "max=50", ["fit", "embed", "train"]),
+        ("DROPOUT = 0.0", "DROPOUT = 0.25", ["fit"]),  # which changes no answer
+        ("def bend(h):", "def bend(h):\n    'A docstring.'", []),
     ],
 )
 def test_an_edit_is_noticed(tmp_path, monkeypatch, old, new, refused):
@@ -189,3 +194,17 @@ def test_an_edit_is_noticed(tmp_path, monkeypatch, old, new, refused):
             (2, True) if name in refused else (0, False)
         )
     assert cli("fit", *commands["fit"], "--encoder=edited:Mine", "--overwrite").status == 0
+
+
+def test_an_encoder_that_draws_for_itself_is_not_taken_for_an_edited_one(graphs, tmp_path):
+    class Projecting(Convolution):
+        def __init__(self, in_dim, out_dim):
+            super().__init__(in_dim, out_dim)
+            self.register_buffer("scale", torch.tensor(np.random.default_rng().random()).float())
+
+        def layer(self, index, block, h):
+            return self.layers[index](block, h) * self.scale
+
+    for steps in (1, 2):
+        biggae.train(graphs["dense"].path, tmp_path, encoder=Projecting, dim=4, steps=steps)
+    assert len(biggae.load(tmp_path, encoder=Projecting).recommend([3])) == 10

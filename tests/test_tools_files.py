@@ -110,8 +110,7 @@ def test_a_run_that_kept_floats_as_text_knows_them_in_a_later_graph():
     "content",
     [
         '"a" "b"\n"7" 1 2\n"4" 2 3\n',
-        '"a"\t"b"\t"w"\n"x"\t1\t2\t5\n"y"\t2\t3\t5\n'.replace('"a"\t"b"', '"from"\t"to"'),
-        "from to\n1 1 2\n2 2 3\n",
+        '"a"\t"b"\t"w"\n"3"\t1\t2\t5\n"9"\t2\t3\t5\n'.replace('"a"\t"b"', '"from"\t"to"'),
         "src,dst,comma_separated_list_of_features\n1,2,0.5,7,8\n2,3,0.5,7,8\n",
         "src,dst\n1,2,\n2,3,\n",
     ],
@@ -121,7 +120,13 @@ def test_a_header_with_fewer_names_than_the_rows_have_fields(content):
 
 
 @pytest.mark.parametrize(
-    "content", ["src,dst,weight\n1,2,0,5\n2,3,1,5\n", "node,neighbours\n1,2,3\n2,3,4\n"]
+    "content",
+    [
+        "src,dst,weight\n1,2,0,5\n2,3,1,5\n",
+        "node,neighbours\n1,2,3\n2,3,4\n",
+        '"src","dst"\n"a","b",1\n"b","c",2\n',
+        "src dst\n1 2 1\n2 9 2\n",
+    ],
 )
 def test_other_short_headers_are_refused(content):
     assert "fields where" in refused(write("e.csv", content), "--header")
@@ -149,7 +154,7 @@ def test_a_date_that_goes_against_the_order_is_named(last):
 
 @pytest.mark.parametrize(("delimiter", "name"), [(" ", "é"), ("\t", "New York"), (",", "a b")])
 def test_networkxs_dictionaries_are_columns(delimiter, name):
-    data = {"weight": np.float64(2.5), "colour": "dark #f00, or {so}"}
+    data = {"weight": np.float64(2.5), "colour": "dark #f00, or {so}", "gap": np.nan}
     nx.write_edgelist(
         nx.Graph([(name, "b", data), ("b", "c", {"weight": 4})]), "e", delimiter=delimiter
     )
@@ -158,7 +163,9 @@ def test_networkxs_dictionaries_are_columns(delimiter, name):
     assert sorted(stored(graph, "weight")) == [2.5, 4] and "unused: 'colour'" in read.said
 
 
-@pytest.mark.parametrize("edge", [("New York", "Oslo", {"w": 1, "v": 2}), ((0, 0), (0, 1), {})])
+@pytest.mark.parametrize(
+    "edge", [("New York", "Oslo", {"w": 1, "v": 2}), ((0, 0), (0, 1), {"w": 1})]
+)
 def test_networkxs_names_with_spaces_are_refused(edge):
     nx.write_edgelist(nx.Graph([edge]), "e")
     assert "is not two nodes and a dictionary" in refused("e")
@@ -207,7 +214,7 @@ def test_ids_that_collide_across_types(header):
     assert "'1' is of 'drug', 'gene'" in refused("e.csv", *ends)
     assert [read("e.csv", *ends, f).num_nodes for f in ("--bipartite", "--one-side")] == [3, 2]
     write("e.csv", f"{header}\n1,drug,5,gene\n1,ill,6,gene\n")
-    assert "drug:7" in refused("e.csv", *ends, "--bipartite")
+    assert read("e.csv", *ends, "--bipartite") and "drug:7" in read.said
     assert read(write("e.csv", f"{header}\n1,drug,2,gene\n2,gene,3,\n"), *ends).num_nodes == 3
 
 
@@ -273,6 +280,7 @@ NETWORK, OLD = [["src", "dst"], [1, 2], [2, 3]], [["src", "dst"], [7, 8]]
         ({"Acknowledgements": [["Ann", "Bo"], ["Cy", "Di"]], "Network": NETWORK}, []),
         ({"Old edges": OLD, "Edges": NETWORK}, []),
         ({"Ledger": [[7, 8]], "My edges": NETWORK[1:]}, []),
+        ({"Travel": [["from", "to"], [7, 8]], "AllEdges 2024": [["p", "q"], *NETWORK[1:]]}, []),
     ],
 )
 def test_which_sheet(sheets, hidden):
@@ -281,6 +289,7 @@ def test_which_sheet(sheets, hidden):
 
 def test_sheets_in_doubt_sheets_of_nodes_and_rows_of_errors():
     assert "'Old edges', 'Network'" in refused(workbook({"Old edges": OLD, "Network": NETWORK}))
+    assert "call the right one" in refused(workbook({"Old edges": OLD, "Network": NETWORK[1:]}))
     people = [["id", "x"], [1, 1], [2, 0], [3, 1]]
     book = workbook({"Edges": [*NETWORK, *[["#N/A", "#REF!"]] * 2], "People": people})
     assert feature_matrix(read(book, "--nodes", book)).tolist() == [[1], [0], [1]]
@@ -362,6 +371,35 @@ def test_no_direction_is_invented(typed_runs, name):
 )
 def test_a_declared_direction_is_kept(content, arcs):
     assert read(write("e", content), "--directed").pairs("train")[:2].T.tolist() == arcs
+
+
+def test_a_mix_of_directed_and_undirected_edges_is_refused():
+    rows = "Source,Target,Type\n1,2,Directed\n2,3,Undirected\n"
+    assert "have no direction" in refused(write("e.csv", rows), "--directed")
+    inner = '<graph edgedefault="directed"><edge source="2" target="3"/></graph>'
+    assert "mixes directed" in refused(graphml(f'<graph><node id="9">{inner}</node></graph>'))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "flags"),
+    [
+        ("e.txt", "1,2,7,{}\n2,3,7,{}\n", []),
+        ("e.csv", "src;dst;w;note\n1;2;1.125;a 1,2\n2;3;1.250;b\n", ["--weight=w"]),
+        (
+            "e.jsonl",
+            '{"graph": 1, "src": 1, "dst": 2, "at": "2020-01-01", "links": [{"a": 1}]}\n'
+            '{"graph": 1, "src": 2, "dst": 3, "at": "2020-01-02T10:00:00Z", "links": []}\n',
+            ["--time=at"],
+        ),
+    ],
+)
+def test_files_that_only_resemble_a_tools(name, content, flags):
+    assert id_pairs(read(write(name, content), *flags)) == PATH
+
+
+def test_repeated_ids_are_not_taken_for_a_feature():
+    nodes = write("n.txt", "".join(f"{n // 2} {n}\n" for n in range(8)))
+    assert "once each" in refused(write("e.txt", "0 1\n2 7\n"), "--nodes", nodes)
 
 
 def test_two_declared_sides_are_not_merged_by_directed():

@@ -391,12 +391,16 @@ def test_evaluate_shows_its_progress(typed_runs, monkeypatch, kind):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_the_loss_is_its_formula(typed_graphs, kind):
+def test_the_loss_is_its_formula(typed_graphs, tmp_path, kind):
     """Dense maths, one edge end at a time, with a pool that holds some nodes twice."""
     graph, pools = (
         typed_graphs[kind],
         dict.fromkeys(["negatives", "hub_negatives", "role_negatives"], 30),
     )
+    if kind == "triples":  # with self loops
+        edges = triples()[0].to_pandas()
+        edges.loc[:600, "dst"] = edges["src"]
+        graph = prepared(tmp_path / "g", edges, directed=True, relation="kind")
     trainer = trainer_for(graph, pools | {"smoothing": 0}, dim=9, batch_size=25)
     batch, decoder, types = trainer.source.batch(0), trainer.model.decoder, graph.types
     torch.manual_seed(0)

@@ -260,7 +260,7 @@ class NodeTable:
         """With --missing zero, nothing else would tell that its ids are not the edge list's."""
         linked = id_map.index([chunk for column in self._linked for chunk in column.chunks])
         if 2 * (shared := int(np.isin(nodes, linked).sum())) < len(nodes):
-            if not self.source.named:
+            if not self.source.named and (not shared or len(nodes) == len(np.unique(linked))):
                 raise without_ids(self.source)
             warn(f"only {shared:,} of the {len(nodes):,} ids in {self.source.name} have an edge")
 

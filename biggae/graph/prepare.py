@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from biggae.config import PrepareSettings, flag, given_value
-from biggae.console import listed, say
+from biggae.console import listed, say, warn
 from biggae.errors import UserError
 from biggae.files import (
     entries,
@@ -149,6 +149,11 @@ def _reuses(output: Path, now: dict[str, Any]) -> bool:
             "another output, or give --overwrite to replace it"
         )
     say(f"{output} was made from the same input and settings; reusing it")
+    if existing["version"] < 3:
+        warn(
+            f"{output} is from a biggae that misread some files, such as those with ids like 3.0; "
+            "--overwrite reads them again"
+        )
     return True
 
 

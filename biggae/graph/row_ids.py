@@ -29,15 +29,16 @@ def with_ids(source: Source, linked: list[IdColumn]) -> tuple[Source, str]:
     if not repeats and (find_ids(values, ids) >= 0).mean() > 0.5:  # codes, such as 250.1
         return source, first
     count = sum(map(len, source.read([first])))
-    if not pa.types.is_integer(ids.type) or (ids[0].as_py(), ids[-1].as_py()) != (0, count - 1):
+    fits = pa.types.is_integer(ids.type) and (ids[0].as_py(), ids[-1].as_py()) == (0, count - 1)
+    if not fits or (whole and len(values.unique()) > max(2, len(values) // 10)):  # or repeated ids
         raise without_ids(source)
     return _numbered(source), ROW_ID
 
 
 def without_ids(source: Source) -> UserError:
     return UserError(
-        f"{source.name} has no header, and its first column does not look like the edge list's "
-        "ids. If it is them, add a header that calls it 'id'. If row i belongs to id i, save the "
+        f"{source.name} has no header, and its first column does not hold the edge list's ids "
+        "once each. If it is them, add a header with 'id'. If row i belongs to id i, save the "
         f"matrix with numpy.save and give that file. It begins:\n{source.preview()}"
     )
 

@@ -83,12 +83,16 @@ def check_node_types(rows: EdgeRows, bipartite: bool) -> None:
     nodes = nodes.aggregate([("type", "min"), ("type", "max")])
     if len(shared := nodes.filter(pc.field("type_min") != pc.field("type_max"))):
         first = shared.sort_by("id").slice(0, 1).to_pylist()[0]
-        flags = ". Or give --bipartite if each column holds one type, or --one-side to merge them"
-        raise UserError(
+        doubt = (
             f"{source.name}: by the columns {listed(kinds)}, {len(shared):,} ids are of several "
             f"types, as {first['id']!r:.80} is of {listed([first['type_min'], first['type_max']])}"
-            f". Write its type before each id, as in drug:7{flags * (not bipartite)}"
+            ". To keep them apart, write its type before each id, as in drug:7"
         )
+        if not bipartite:
+            raise UserError(
+                f"{doubt}, or give --bipartite if each column has one type; --one-side merges them"
+            )
+        warn(doubt)  # within one column, a type may be a state that changes
 
 
 def _typed_ids(batch: Batch, id_column: str, kind_column: str, side: int) -> pa.Table:

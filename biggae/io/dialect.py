@@ -144,8 +144,8 @@ def _completed(
     if re.search("(?i)feat|embed|vector", header[-1]):  # JODIE's last name covers all the rest
         return header + [f"{header[-1]}_{number}" for number in range(2, lacking + 2)]
     labels = [row[0] for row in rows]  # R's write.table names the rows, but not their column
-    counted = separator in " \t" and labels == [str(n + 1) for n in range(len(rows))]
-    as_r_does = all(line.startswith('"') for line in lines) or counted
+    quoted = all(line.startswith('"') for line in lines)
+    as_r_does = quoted and (separator == " " or all(map(str.isdecimal, labels)))
     return ["", *header] if lacking == 1 and as_r_does and len(set(labels)) == len(rows) else None
 
 

@@ -30,11 +30,11 @@ def _array(file: File) -> Source:
 
 
 _NODE_LINK = (
-    rb'(?s)(?=\s*\{\s*"(directed|multigraph|graph|nodes|links|edges)")'
-    rb'.*"(nodes|links|edges)"\s*:\s*\[\s*\{'
+    rb'(?![^\n]*\}\s*\n\{)(?=\s*\{\s*"(directed|multigraph|graph|nodes|links|edges)")'
+    rb'(?s:.*)"(nodes|links|edges)"\s*:\s*\[\s*\{'
 )
 # While every dictionary is empty it is read as text, which takes less memory.
-_WITH_DICTIONARY = rb"(#.*\n|\s|[^\s,]+[ \t,][^\s,]+[ \t,]\{\}\n)*+[^{\n]*[ \t,;]\{('.*)?\} *\n"
+_WITH_DICTIONARY = rb"(#.*\n|\s|.*\{\}\n)*+[^{\n]*[ \t,;]\{'.*\} *\n"
 
 FORMATS = {
     "text": Format(tables.delimited, holds_nodes=True),
@@ -56,7 +56,7 @@ FORMATS = {
     "graphml": Format(markup.graphml, r"\.graphml", rb"(<[?!][^>]*>|\s)*+<graphml"),
     "gexf": Format(markup.gexf, r"\.gexf"),
     "gml": Format(markup.gml, r"\.gml"),
-    "ntriples": Format(rdf.n_triples, r"\.nt", rb"(#.*\n|\s)*+<\S+>\s+<\S+>\s+\S.*\.\s*\n"),
+    "ntriples": Format(rdf.n_triples, r"\.nt"),
 }
 
 

@@ -46,29 +46,23 @@ def open_edges(
     source.undirected |= _is_undirected_for_gephi(source)
     if directed and source.undirected:
         raise UserError(
-            f"{source.name} says that its edges have no direction, so it cannot serve --directed; "
-            "drop the flag, or list each edge from its source to its target"
+            f"{source.name} has edges that it says have no direction, so it cannot serve "
+            "--directed; drop the flag, or list each edge from its source to its target"
         )
     return source
 
 
 def _is_undirected_for_gephi(source: Source) -> bool:
-    """Its edge tables have a column that says so for each row."""
-    column = source.find("Type")
+    """Its edge tables have a column that says so for each row. One such row is enough."""
+    column = source.find("Type") or ""
 
-    def says_so(batch: Batch) -> bool:
-        values = batch.column(column or "")
-        return is_text(values.type) and set(values.unique().to_pylist()) <= {
-            "Undirected",
-            "undirected",
-        }
+    def words(batch: Batch) -> set[str]:
+        return {str(value).lower() for value in batch.column(column).unique().to_pylist()}
 
-    return bool(
-        column
-        and len(source.head)
-        and says_so(source.head)
-        and all(map(says_so, source.read([column])))
-    )
+    if not (column and is_text(source.head.column(column).type)):
+        return False
+    rows = source.read([column]) if words(source.head) <= {"directed", "undirected"} else ()
+    return any("undirected" in words(batch) for batch in rows)
 
 
 def open_nodes(given: Any, encoding: str, aliases: Sequence[str], scratch: Path) -> Source:

@@ -44,9 +44,7 @@ def blank_to_null(text: pa.Array) -> pa.Array:
 class Batch:
     table: pa.Table
     locate: Callable[[int], str]  # a row's place, such as "edges.csv, line 7"
-    decimal_commas: bool = (
-        False  # whether it is split by semicolons, and has a comma between digits
-    )
+    decimal_commas: bool = False  # whether it is split by semicolons, and has a number with a comma
 
     def __len__(self) -> int:
         return self.table.num_rows

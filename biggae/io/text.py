@@ -27,6 +27,7 @@ HEAD = 1 << 18
 ARROW_TO_COLUMNS = 4096  # its CSV reader takes 10 kB or more for each
 _UNMARKED_LINE = re.compile(r"(?m)^[ \t]*[^#%\s]")
 
+_DECIMAL_COMMA = re.compile(r"(?m)(?:^|;)[^;,a-zA-Z\n]*+(?<=\d),\d[^;a-zA-Z\n]*+(?:;|$)")
 _OWN_HEADER = re.compile(r'"src","dst","score"[,\n]|"id",.*"embedding_0"')
 csv.field_size_limit(max(csv.field_size_limit(), 4 * MAX_LINE))
 
@@ -147,7 +148,7 @@ def _parse(name: str, dialect: Dialect, columns: list[str], before: int, block: 
         lines = (line for line, fields in records() if fields != dialect.header)
         return f"{name}, line {next(itertools.islice(lines, row, None), '?')}"
 
-    commas = dialect.separator == ";" and re.search(r",(?<=\d,)\d", block) is not None
+    commas = dialect.separator == ";" and "," in block and bool(_DECIMAL_COMMA.search(block))
     return Batch(kept, locate, decimal_commas=commas)
 
 
@@ -195,7 +196,8 @@ def _of_full_width(
                 f"{name}, line {line}: {len(fields)} fields where {width} are expected, in "
                 f"{dialect.describe()}; mend the line, or give --sep. If each line is a node and "
                 "its neighbours, give --format adjlist, and for users and their items --bipartite; "
-                "METIS files take --format metis"
+                "METIS files take --format metis, NetworkX's --format edgelist, and R's row names "
+                "need their quotes"
             )
         yield fields
 

@@ -74,7 +74,7 @@ class Run:
         """`encoder` is the user's own, if the run has one."""
         path = local_path(given)
         run = cls.find(path)
-        if run is None and (path / "model.json").exists():
+        if run is None and any((path / own).exists() for own in ("model.json", "messages.npy")):
             raise UserError(f"{given} is a MODEL, and this needs the RUN that it was exported from")
         if run is None and (path / MANIFEST).exists():
             raise UserError(
@@ -129,6 +129,11 @@ class Run:
             raise UserError(
                 f"the --encoder {plan.encoder} has changed since {self.path} was trained with it; "
                 "undo the edit, or give --overwrite to train again"
+            )
+        if not reads_alike(before, now):
+            warn(
+                f"the --encoder {plan.encoder} has been edited since {self.path} was trained; if "
+                "that changes what it computes, train again with --overwrite"
             )
 
     def begin(self, graph: Graph, inherited: np.ndarray | None) -> None:

@@ -75,7 +75,7 @@ def open_model(
 def is_exported(path: Path) -> bool:
     """Whether it is a MODEL, whole or not."""
     restore_folder(path)
-    return all((path / name).exists() for name in _ALWAYS_WRITTEN) or bool(_manifest(path))
+    return bool(_manifest(path)) or all((path / name).exists() for name in _ALWAYS_WRITTEN)
 
 
 def export_run(run: Run, output: Path, overwrite: bool) -> dict[str, Any]:

@@ -18,6 +18,7 @@ from biggae.io.text import BLOCK, text_blocks
 
 COUNT = r"\d{1,18}"
 HEADER_WORD = r"(?i)(interaction|relation(ship)?|edge|type|neighbou?rs)[ _]?(type)?$"
+_NUMPY_SCALAR = re.compile(r"(?<=: )np\.\w+\(([^()]*)\)")
 SPACES = r"\s+"
 
 
@@ -84,7 +85,8 @@ def networkx_edges(file: File) -> Source:
 
     NetworkX's own reader cuts a line at any `#`, and fails on the NumPy scalars that it writes.
     """
-    lines, form = Lines.of(file, r"^#(\s|$|[^{]*$)"), "two nodes and a dictionary"
+    lines = Lines.of(file, r"^#(\s|$|[^{]*$)")
+    form = "two nodes and a dictionary; split names with spaces by tabs, or give --format text"
     lines.require(r"[^{]*[^{\w]\{.*\}", form)
     separator = re.escape(lines.text[0].as_py().partition("{")[0][-1])
     pattern = (
@@ -95,7 +97,7 @@ def networkx_edges(file: File) -> Source:
     written, records = written.dictionary_encode(), []
     for text in written.dictionary.to_pylist():
         try:
-            record = literal_eval(re.sub(r"(?<=: )np\.\w+(?=\()", "", text))
+            record = literal_eval(_NUMPY_SCALAR.sub(r"\1", text).replace("': nan", "': None"))
             records.append({str(key): str(v) for key, v in record.items() if v is not None})
         except (ValueError, SyntaxError, TypeError, AttributeError, MemoryError, RecursionError):
             row = pc.index(written.indices, len(records)).as_py()

@@ -21,6 +21,9 @@ def graphml(file: File) -> Source:
             raise UserError(f"{file.name} holds {len(graphs)} graphs; save the one you want alone")
         for graph in graphs:
             _flatten(graph)
+            usual = "true" if graph.get("edgedefault") == "directed" else "false"
+            if any(edge.get("directed", usual) != usual for edge in graph.findall("{*}edge")):
+                raise UserError(f"{file.name} mixes directed and undirected edges; save one kind")
         for key in root.findall("{*}key"):
             if key.get("for", "all") == "all":  # NetworkX would drop its default value
                 key.set("for", "edge")

@@ -95,13 +95,18 @@ def json_lines(file: File) -> Source:
         # Arrow takes text that looks like a date for one, and an integer past 2⁶³ for a float.
         exact = {}
         for name, column in zip(table.column_names, table.columns, strict=True):
-            if pa.types.is_timestamp(column.type):
+            if pa.types.is_timestamp(column.type) and _may_hold_ids(file, name):
                 exact[name] = pa.string()
             elif pa.types.is_floating(column.type) and pc.max(column).as_py() >= 2**63:
                 with suppress(pa.ArrowInvalid):  # unless they are floats indeed
                     exact[name] = read({name: pa.uint64()})[name].type
         table = read(exact).select(table.column_names) if exact else table
     return table_source(table, file.name, "JSON Lines")
+
+
+def _may_hold_ids(file: File, column: str) -> bool:
+    time = getattr(file.settings, "time", None) or ""
+    return file.known([column]) if file.role == "nodes" else column.casefold() != time.casefold()
 
 
 def delta(file: File) -> Source:
@@ -158,22 +163,25 @@ def spreadsheet(file: File) -> Source:
 
 
 def _chosen_sheet(file: File, sheets: dict[str, Any]) -> str:
-    """The one called edges or nodes, or else with such a header, or with that word in its name."""
+    """The one called edges or nodes, or else the only one that its name or header speaks for."""
 
     def called(pattern: str) -> list[str]:
-        return [name for name in sheets if re.search(pattern, name.strip(), re.IGNORECASE)]
+        spaced = {name: re.sub(r"(?<=[a-z])(?=[A-Z])|[\W\d_]+", " ", name) for name in sheets}
+        return [name for name in sheets if re.search(pattern, spaced[name].lower())]
 
     def has_header(name: str) -> bool:
         top = sheets[name].to_python(nrows=10)
         return any(file.known([_cell_text(cell).strip() for cell in row]) for row in top)
 
     own, other = ("edge", "node") if file.role == "edges" else ("node", "edge")
-    word = "(?<![a-z]){}(s|list)?(?![a-z])".format
-    found = called(rf"^{own}s?[ _]?(list|table)?$")
-    found = found or [
-        name for name in sheets if name not in called(word(other)) and has_header(name)
-    ]
-    found = found or called(word(own)) or list(sheets)
+    word = r"\b{}(s|list)?\b".format
+    found = called(rf"^{own}s? ?(list|table)?$")
+    if not found:
+        free = [name for name in sheets if name not in called(word(other))]
+        longest = sorted(free, key=lambda name: -sheets[name].height)[:1]
+        found = list({*called(word(own)), *filter(has_header, longest)})
+        if not found or set(found) & set(called(r"\b(old|backup|copy|draft)\b")):
+            found = list(sheets)
     if len(found) != 1:
         raise UserError(
             f"{file.name} has the sheets {listed(sheets)}; call the right one {file.role!r}"

@@ -8,6 +8,7 @@ import inspect
 import pkgutil
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any
 
@@ -121,11 +122,12 @@ def tried_depth(kind: EncoderClass, in_dim: int, out_dim: int, typed: bool) -> i
 
 
 def trial_pass(encoder: CustomEncoder, in_dim: int, typed: bool) -> Tensor:
-    """Its output on a triangle with a tail. Stored runs depend on it, so it never changes."""
-    indptr, indices = np.array([0, 2, 4, 7, 8]), np.array([1, 2, 0, 2, 0, 1, 3, 2])
-    kinds = np.zeros(len(indices), np.int32) if typed else None
-    graph = WholeGraph(Adjacency(indptr, indices, np.diff(indptr).astype(np.float32), None, kinds))
-    h = {"h": torch.from_numpy(np.random.default_rng(0).random((4, in_dim), np.float32)) * 4 - 2}
+    """On a graph with degrees from 255 to 1. Stored runs depend on it, so it never changes."""
+    nodes = np.arange(256)
+    pairs = np.nonzero((np.outer(nodes + 1, nodes + 1) <= 256) & (nodes[:, None] != nodes))
+    edges = Adjacency.of(len(nodes), pairs[0], pairs[1])
+    graph = WholeGraph(replace(edges, kinds=np.zeros(len(pairs[0]), np.int32) if typed else None))
+    h = {"h": torch.from_numpy(np.random.default_rng(0).random((256, in_dim), np.float32)) * 4 - 2}
     for index in range(encoder.eval().depth):
-        h = encoder.layer(index, graph.span(slice(0, 4)), h, None)
+        h = encoder.layer(index, graph.span(slice(0, 256)), h, None)
     return encoder.means(h)[0]
