@@ -15,18 +15,8 @@ from biggae.files import PathLike, local_path
 MAX_DIM = 8192
 FORMATS = (
     *("text", "parquet", "arrow", "node-link", "jsonl", "xlsx", "npy", "mtx", "matrix", "adjlist"),
-    *(
-        "edgelist",
-        "sif",
-        "pajek",
-        "dimacs",
-        "metis",
-        "openke",
-        "graphml",
-        "gexf",
-        "gml",
-        "ntriples",
-    ),
+    *("edgelist", "sif", "pajek", "dimacs", "metis", "openke", "graphml", "gexf", "gml"),
+    "ntriples",
 )
 
 EdgeSet = Literal["train", "all"]

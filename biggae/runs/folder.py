@@ -201,9 +201,8 @@ class Run:
             facts = self.checkpoints.read(RANKER)[1]
         except Damaged:
             return False
-        return not facts or facts["step"] == (
-            self.progress.kept_step if kept_step is None else kept_step
-        )
+        kept_step = self.progress.kept_step if kept_step is None else kept_step
+        return facts.get("step", kept_step) == kept_step
 
     def ranker(self) -> Tensors:
         if not self.has_ranker():

@@ -44,7 +44,8 @@ MANIFEST = "model.json"
 _ALWAYS_WRITTEN = "messages.npy", "edges-indptr.npy"
 _OWN_FILES = re.compile(
     r"(model|arrays)\.json|(nodes|columns)-(node|src|dst)\.parquet"
-    r"|(embeddings|messages|lengths|parts|(edges|paths|words|ranker|roles|relations)-[a-z0-9._]+)\.npy"
+    r"|(embeddings|messages|lengths|parts)\.npy"
+    r"|(edges|paths|words|ranker|roles|relations)-[a-z0-9._]+\.npy"
 )
 
 

@@ -99,8 +99,8 @@ def _second_stage(
 
     if settings.init_from is None:
         train_pair_decoder(graph, plan, output, ranks, settings.encoder, train_fold)
-    elif ranks.leads and not Run.open(output).has_ranker():  # it is carried over, like the encoder
-        Run.open(output).checkpoints.write(RANKER, Run.open(settings.init_from).ranker())
+    elif ranks.leads and not (run := Run.open(output)).has_ranker():  # carried over, but damaged
+        run.checkpoints.write(RANKER, Run.open(settings.init_from).ranker())
 
 
 def check_settings(settings: TrainSettings) -> None:
