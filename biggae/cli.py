@@ -21,7 +21,7 @@ from biggae.console import is_speaker, listed, printable
 from biggae.errors import BiggaeError, UserError
 from biggae.evaluation.text import render
 
-_REPEATED = "--id", "--where", "--features", "--tags", "--text"
+_REPEATED = "ID", "COL=VALUE", "COLS"  # by metavar: `--features` is also a width
 _GIVEN_ONCE = "NODES", "FILE", "PAIRS", "OTHER", "RUN", "R", "MODULE:CLASS"
 _METAVARS = {int: "N", float: "X"}
 
@@ -51,7 +51,7 @@ def _option(declared: Field) -> click.Option:
         return click.Option([flag], type=click.Choice(details["choices"]), **common)
     kind = str if details["kind"] is object else details["kind"]
     metavar = details["metavar"] or _METAVARS[kind]
-    common |= _ONCE if metavar in _GIVEN_ONCE else {"multiple": flag in _REPEATED}
+    common |= _ONCE if metavar in _GIVEN_ONCE else {"multiple": metavar in _REPEATED}
     return click.Option([flag], type=kind, metavar=metavar, **common)
 
 

@@ -9,8 +9,9 @@ import pyarrow.parquet as pq
 import pytest
 
 import biggae
+from biggae.config import SyntheticSettings
 from biggae.io import planetoid
-from tests.helpers import files_in, real
+from tests.helpers import cli, files_in, real
 
 
 @pytest.fixture
@@ -61,3 +62,13 @@ def test_the_synthetic_graph_is_seeded_with_communities_and_hubs(tmp_path):
     assert 0.75 < np.mean(labels[edges["src"]] == labels[edges["dst"]]) < 0.9
     degrees = np.bincount(edges["src"])
     assert degrees.max() > 10 * np.median(degrees)
+
+
+@pytest.mark.parametrize("name", sorted(SyntheticSettings.declared()))
+def test_each_flag_shapes_the_synthetic_graph_as_its_keyword_does(tmp_path, name):
+    found = cli("dataset", "synthetic", "-o", tmp_path / "flag", "--nodes", 200, f"--{name}", 50)
+    assert found.status == 0, found.stderr
+    biggae.dataset("synthetic", tmp_path / "keyword", **{"nodes": 200, name: 50})
+    biggae.dataset("synthetic", tmp_path / "usual", nodes=200)
+    flag, keyword, usual = (files_in(tmp_path / own) for own in ("flag", "keyword", "usual"))
+    assert flag == keyword != usual
