@@ -178,7 +178,7 @@ class GraphAutoEncoder(BaseEstimator):
         self.__dict__.pop("trained_", None)
         graph = Run.open(path).graph
         directory = Directory.of(graph)
-        if directory.directed and not directory.relations[1:]:
+        if directory.directed and not directory.is_whole(None, None):
             directory = directory.doubled()
         ids = [table["id"].to_numpy() for table in directory.tables.values()]
         self.run_ = path.resolve()

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -191,19 +191,9 @@ class Graph:
         shape = self.num_nodes, sum(file.width for file in files)
         return csr_array((arrays["values"], arrays["indices"], arrays["indptr"]), shape)
 
-    @contextmanager
-    def _parquet(self, name: str) -> Iterator[pq.ParquetFile]:
-        path = self.path / f"{name}.parquet"
-        try:
-            with pq.ParquetFile(path, pre_buffer=False, page_checksum_verification=True) as file:
-                yield file
-        except PermissionError:
-            raise
-        except (OSError, pa.ArrowException):
-            raise UserError(
-                f"{path} is missing or damaged; make the graph again with `biggae prepare "
-                "--overwrite`"
-            ) from None
+    def _parquet(self, name: str) -> AbstractContextManager[pq.ParquetFile]:
+        mend = "make the graph again with `biggae prepare --overwrite`"
+        return checked_parquet(self.path / f"{name}.parquet", mend)
 
     def edge_chunks(self, edges: EdgeSet) -> Iterator[dict[str, np.ndarray]]:
         weighted, types = self.summary["weighted"], self.types
@@ -224,3 +214,15 @@ class Graph:
                 order = np.argsort(given)
                 chunk["weight"] = held["weight"].to_numpy()[order[given[order].searchsorted(keys)]]
             yield chunk
+
+
+@contextmanager
+def checked_parquet(path: Path, mend: str) -> Iterator[pq.ParquetFile]:
+    """A stored table whose pages are verified as they are read. A damaged name is a KeyError."""
+    try:
+        with pq.ParquetFile(path, pre_buffer=False, page_checksum_verification=True) as file:
+            yield file
+    except PermissionError:
+        raise
+    except (OSError, KeyError, pa.ArrowException):
+        raise UserError(f"{path} is missing or damaged; {mend}") from None

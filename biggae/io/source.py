@@ -218,10 +218,8 @@ class Source:
             columns = [batch.table[name] for name in ends]
             if self.untyped and all(is_text(column.type) for column in columns):
                 blank = pc.and_(*(pc.equal(own, "") for own in columns)).fill_null(False).to_numpy()
-                batch, skipped = (
-                    batch.without(blank) if blank.any() else batch,
-                    skipped + blank.sum(),
-                )
+                skipped += blank.sum()
+                batch = batch.without(blank) if blank.any() else batch
             if len(batch):
                 yield batch
         if skipped:

@@ -12,7 +12,6 @@ from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from biggae.console import listed, warn
 from biggae.errors import UserError
@@ -26,7 +25,7 @@ from biggae.files import (
     restore_folder,
     write_json,
 )
-from biggae.graph.folder import Graph, Transform, sides_of, types_of
+from biggae.graph.folder import Graph, Transform, checked_parquet, sides_of, types_of
 from biggae.graph.store import write_table
 from biggae.nn.autoencoder import AutoEncoder
 from biggae.nn.encoders.custom import EncoderClass, find_encoder
@@ -196,21 +195,24 @@ class Run:
         return self.checkpoints.read(name, rows)[0]
 
     def has_ranker(self, kept_step: int | None = None) -> bool:
-        """Whether the pair decoder's network is whole, and of the kept step or carried over."""
-        try:
-            facts = self.checkpoints.read(RANKER)[1]
-        except Damaged:
-            return False
-        kept_step = self.progress.kept_step if kept_step is None else kept_step
-        return facts.get("step", kept_step) == kept_step
+        return self._current_ranker(kept_step) is not None
 
     def ranker(self) -> Tensors:
-        if not self.has_ranker():
+        if (tensors := self._current_ranker()) is None:
             raise UserError(
                 f"the pair decoder of {self.path} is unfinished or damaged; run the training "
                 "command again"
             )
-        return self.checkpoints.read(RANKER)[0]
+        return tensors
+
+    def _current_ranker(self, kept_step: int | None = None) -> Tensors | None:
+        """The pair decoder's network, if it is whole, and of the kept step or carried over."""
+        try:
+            tensors, facts = self.checkpoints.read(RANKER)
+        except Damaged:
+            return None
+        kept_step = self.progress.kept_step if kept_step is None else kept_step
+        return tensors if facts.get("step", kept_step) == kept_step else None
 
     def model(self, graph: Graph, weights: Tensors) -> AutoEncoder:
         model = build_model(self.plan, graph, self.encoder)
@@ -245,14 +247,8 @@ class Run:
 
 
 def _column(path: Path, name: str) -> pa.ChunkedArray:
-    try:
-        return pq.ParquetFile(path, page_checksum_verification=True).read()[name]
-    except PermissionError:
-        raise
-    except (OSError, KeyError, pa.ArrowException):
-        raise UserError(
-            f"{path} is missing or damaged; restore it, or train again with --overwrite"
-        ) from None
+    with checked_parquet(path, "restore it, or train again with --overwrite") as file:
+        return file.read()[name]
 
 
 def _check_run_folder(path: Path, overwrite: bool) -> None:

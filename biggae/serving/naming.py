@@ -202,10 +202,8 @@ class Directory:
         )
 
     def _weights_in(self, batch: Batch, column: str) -> np.ndarray:
-        weights, mean = (
-            edge_weights(batch, column, self.reading.min_weight),
-            self.reading.mean_weight,
-        )
+        weights = edge_weights(batch, column, self.reading.min_weight)
+        mean = self.reading.mean_weight
         problem = f"is over {MAX_RELATIVE_WEIGHT:g} times the graph's mean weight; rescale it"
         batch.refuse(weights / MAX_RELATIVE_WEIGHT > mean, column, problem)
         return weights / mean

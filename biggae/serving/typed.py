@@ -76,10 +76,8 @@ class TypedModel(TrainedModel):
         return found
 
     def edges_in(self, pairs: Any, settings: PairSettings, all_known: bool = True) -> np.ndarray:
-        edges, asked = (
-            self.directory.edge_list(pairs, settings, (all_known,) * 2),
-            settings.relation,
-        )
+        edges = self.directory.edge_list(pairs, settings, (all_known,) * 2)
+        asked = settings.relation
         relations, column = edges.relations, self.directory.reading.relation
         if (relations < 0).any():
             if asked is None and self.directory.relations[1:]:
