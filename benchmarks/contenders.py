@@ -43,9 +43,9 @@ class Biggae:
         self, graph: Path, nodes: Path | None, batch_size: int | None, seed: int = 0
     ) -> None:
         from biggae.config import TrainSettings
-        from biggae.ops.threads import own_threads
-        from biggae.recipes.plan import Shape
-        from biggae.recipes.presets import resolve
+        from biggae.kernels.threads import kernel_threads
+        from biggae.models.presets.base import Shape
+        from biggae.models.presets.registry import resolve
         from biggae.training.ranks import join_ranks
         from biggae.training.sizing import Needs, place
         from biggae.training.start import initialise
@@ -53,18 +53,18 @@ class Biggae:
 
         self.graph = opened = Graph.open(graph)
         asked = TrainSettings(**self.settings, batch_size=batch_size, seed=seed)
-        plan = replace(resolve(asked, Shape.of(opened, opened.transform)), **self.changes)
+        preset = replace(resolve(asked, Shape.of(opened, opened.transform)), **self.changes)
         with join_ranks(os.environ.get("BIGGAE_DEVICE", "cpu")) as ranks:
-            home = place(Needs.of(plan, opened), ranks.device, "auto")
-            self.trainer = Trainer(opened, plan, ranks, home=home, sampler=asked.sampler)
+            home = place(Needs.of(preset, opened), ranks.device, "auto")
+            self.trainer = Trainer(opened, preset, ranks, home=home, sampler=asked.sampler)
         initialise(self.trainer)
-        self.batch_size, self.negatives = (
-            plan.batch_size * ranks.world,
-            f"pools of {plan.negatives}",
-        )
+        self.batch_size = preset.batch_size * ranks.world
+        self.negatives = f"pools of {preset.negatives}"
         self.batches, self.steps = self.trainer.batches(0), 0
         self._threads = ExitStack()
-        self._threads.enter_context(own_threads())  # as the loop does, here until the process ends
+        self._threads.enter_context(
+            kernel_threads()
+        )  # as the loop does, here until the process ends
 
     def step(self) -> None:
         self.steps += 1
@@ -72,10 +72,10 @@ class Biggae:
 
     @torch.no_grad()
     def embeddings(self) -> Tensor:
-        """With the usual blend: choosing one on the validation edges would flatter the curve."""
-        from biggae.nn.autoencoder import Layerwise
-        from biggae.ops.features import FeatureStore
-        from biggae.ops.propagation import WholeGraph
+        """With the first score weights: validation's choice would flatter the curve."""
+        from biggae.kernels.features import FeatureStore
+        from biggae.kernels.propagation import WholeGraph
+        from biggae.models.layerwise import Layerwise
 
         graph, trainer = self.graph, self.trainer
         whole = WholeGraph(graph.adjacency("train"))
@@ -104,7 +104,7 @@ class BiggaeTable(Biggae):
     """The model of `peers/plain_torch.py`: a table of 64 and the degree, and uniform negatives."""
 
     settings = {"dim": 65, "fanout": str(FANOUT)}  # noqa: RUF012
-    changes = {"smoothing": 0, "hub_negatives": 0, "own_weight": 0, "table_lr": 0.4}  # noqa: RUF012
+    changes = {"smoothing": 0, "hub_negatives": 0, "self_weight": 0, "table_lr": 0.4}  # noqa: RUF012
 
 
 class BiggaeWide(Biggae):
@@ -116,7 +116,7 @@ class Dense:
     negatives = "all pairs"
 
     def __init__(self, graph: Path, nodes: Path | None, batch_size: int, seed: int = 0) -> None:
-        from biggae.nn.dense import DenseReference
+        from biggae.models.dense import DenseReference
 
         opened = Graph.open(graph)
         self.batch_size = opened.summary["train_edges"]
@@ -143,7 +143,7 @@ def _imported(name: str, allocator: bool) -> Any:
     else:
         torch.optim.Adam([torch.zeros(1, requires_grad=True)])  # its first use imports for seconds
     if allocator:
-        importlib.import_module("biggae.ops.memory").reuse_freed_buffers()
+        importlib.import_module("biggae").tune_process()
     return getattr(importlib.import_module(module), kind)
 
 
@@ -238,8 +238,8 @@ def stages(name: str, graph: str, batch_size: int) -> Row:
 
     for _ in range(30):
         contender.step()
-    timed(trainer.source.sampler, "picker", "sample")
-    timed(trainer.source, "batch", "blocks")
+    timed(trainer.sampler.blocks, "picker", "sample")
+    timed(trainer.sampler, "batch", "blocks")
     timed(trainer, "gradients", "model")
     timed(trainer, "step", "update")
     for _ in range(100):
@@ -251,8 +251,8 @@ def stages(name: str, graph: str, batch_size: int) -> Row:
     with torch.profiler.profile(with_flops=True) as profile:
         contender.step()
     flops = sum(event.flops for event in profile.key_averages() if event.key == "aten::mm")
-    rows = len(next(contender.batches)[0].seen.blocks[-1].entries.columns.unique())
-    matrix = trainer.table.rows if trainer.table else trainer.source.features.matrix
+    rows = len(next(contender.batches)[0].subgraph.blocks[-1].entries.columns.unique())
+    matrix = trainer.table.rows if trainer.table else trainer.sampler.features.matrix
     rows *= 3 if trainer.table else 1  # a table's are read, and then read and written
     peak_flops, peak_rows = _machine_limits(
         matrix, torch.bfloat16 if trainer.bf16 else torch.float32
@@ -263,7 +263,7 @@ def stages(name: str, graph: str, batch_size: int) -> Row:
 
 def _machine_limits(matrix: Tensor, dtype: torch.dtype) -> tuple[float, float]:
     """Operations in the step's own precision, and random rows of its own matrix, a second."""
-    from biggae.ops.sparse import Csr
+    from biggae.kernels.sparse import Csr
 
     square, products, reads = torch.randn(1024, 1024).to(dtype), [], []
     for rows in torch.randint(len(matrix), (20, 50_000)):

@@ -54,7 +54,7 @@ def deepwalk(graph: Graph, seed: int) -> np.ndarray:
 
 
 def full_batch(graph: Graph, seed: int, model: str) -> np.ndarray:
-    from biggae.nn.dense import DenseReference
+    from biggae.models.dense import DenseReference
 
     reference = DenseReference(graph, model.startswith("V"), not model.endswith("*"), seed=seed)
     return reference.fit().numpy()

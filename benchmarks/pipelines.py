@@ -72,9 +72,9 @@ def run_biggae(edges: str, output: str, split: int, **flags: Any) -> Row:
 
 def judge(graph: Graph, embeddings: Path) -> Row:
     from biggae.evaluation.foreign import read_embeddings
-    from biggae.ops.search import InnerProduct
+    from biggae.scoring.dot import DotScorer
 
-    return quality(graph, InnerProduct(read_embeddings(embeddings, graph)))
+    return quality(graph, DotScorer(read_embeddings(embeddings, graph)))
 
 
 def quality(graph: Graph, scorer: Any, split: str = "test") -> Row:

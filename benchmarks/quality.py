@@ -9,15 +9,7 @@ from typing import Any
 import numpy as np
 
 import biggae
-from benchmarks.harness import (
-    WORK,
-    Results,
-    Row,
-    markdown_table,
-    percent,
-    run_parts,
-    split_of,
-)
+from benchmarks.harness import WORK, Results, Row, markdown_table, percent, run_parts, split_of
 from benchmarks.pipelines import quality
 from benchmarks.runs import default_run
 from benchmarks.shapes import SHAPES
@@ -25,7 +17,6 @@ from biggae.config import TrainSettings
 from biggae.evaluation.evaluate import baselines
 from biggae.graph.folder import Graph
 from biggae.metrics.estimates import auc
-from biggae.ops.search import InnerProduct
 from biggae.runs.embedding import EmbeddingCache
 from biggae.runs.folder import Run
 from biggae.training.train import train_run
@@ -40,29 +31,29 @@ SPLITS = {
     "road-usa-ne": 1,
 }
 ABLATED = {"cora": 3, "citeseer": 3, "seal-pb": 3, "seal-power": 3, "weak_features": 1}
-ABLATIONS: dict[str, dict[str, Any]] = {  # flags, and under "plan" changes that have no flag
+ABLATIONS: dict[str, dict[str, Any]] = {  # flags, and under "changes" what has no flag
     "the default": {},
-    "without the degree term": {"plan": {"popularity": False}},
-    "without hiding a batch's edges": {"plan": {"hide_targets": False}},
-    "the table started from plain noise": {"plan": {"smoothing": 0}},
-    "the table's temperature at 0.1": {"plan": {"table_temperature": 0.1}},
-    "without a node's own row": {"plan": {"own_weight": 0}},
+    "without the degree term": {"changes": {"popularity": False}},
+    "without hiding a batch's edges": {"changes": {"hide_targets": False}},
+    "the table started from plain noise": {"changes": {"smoothing": 0}},
+    "the table's temperature at 0.1": {"changes": {"table_temperature": 0.1}},
+    "without the self weight": {"changes": {"self_weight": 0}},
     "VGAE": {"model": "vgae"},
     "without the table": {"no_table": True},
 }
 
 
 def _trained(
-    path: Path, split: str, controls: bool, plan: dict[str, Any] | None = None, **flags: Any
+    path: Path, split: str, controls: bool, changes: dict[str, Any] | None = None, **flags: Any
 ) -> Row:
     with TemporaryDirectory(dir=WORK) as folder:
-        train_run(Graph.open(path), Path(folder), TrainSettings(**flags), changes=plan)
+        train_run(Graph.open(path), Path(folder), TrainSettings(**flags), changes=changes)
         return _judged(Path(folder), split, controls)
 
 
 def _judged(run: Path, split: str, controls: bool) -> Row:
     matrices = EmbeddingCache(Run.open(run))
-    found = quality(matrices.graph, InnerProduct(matrices("train")), split)
+    found = quality(matrices.graph, matrices.first_stage("train"), split)
     for name, scorer in baselines(matrices) if controls else ():
         figures = quality(matrices.graph, scorer, split)
         found |= {f"{name}_{key}": value for key, value in figures.items()}
@@ -115,7 +106,7 @@ def citations() -> str:
     def measure(dataset: str, split: int) -> Row:
         matrices = EmbeddingCache(Run.open(default_run(split_of(dataset, split), split, "dot")[0]))
         pairs = map(matrices.graph.pairs, ("test", "test_negatives"))
-        return {"auc": auc(*(InnerProduct(matrices("train")).pairs(*own) for own in pairs)).value}
+        return {"auc": auc(*(matrices.first_stage("train").pairs(*own) for own in pairs)).value}
 
     names = "cora", "citeseer", "pubmed"
     for name in names:

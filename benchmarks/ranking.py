@@ -20,15 +20,15 @@ from benchmarks.commands import alone, watched
 from benchmarks.harness import WORK, Results, Row, data_folder, markdown_table, run_parts
 from benchmarks.peers.paths import PathCounts
 from benchmarks.runs import default_run, graph_of
-from biggae.config import TableSettings
+from biggae.config import PairSettings
 from biggae.evaluation.baselines import AdamicAdar
 from biggae.evaluation.evaluate import baselines
 from biggae.graph.folder import Graph
 from biggae.metrics.heldout import HeldOut
 from biggae.metrics.protocols import Protocols
-from biggae.ops.search import Scorer
 from biggae.runs.embedding import EmbeddingCache
 from biggae.runs.folder import Run
+from biggae.scoring.base import Scorer
 from biggae.serving.model import TrainedModel
 
 RESULTS = Results("ranking")
@@ -67,9 +67,9 @@ def _by_scorer(graph: Path, seed: int, edges: Any, judge: Callable[[Scorer, Call
     """`judge` gets a scorer, and a function from a file of pairs to their nodes."""
     run, seconds = default_run(graph, seed, "pair")
     model = TrainedModel.of(EmbeddingCache(Run.open(run)), edges)
-    scorers: dict[str, Scorer] = {"dot": model.scorer.retriever, "pair": model.scorer}
+    scorers: dict[str, Scorer] = {"dot": model.scorer.first_stage, "pair": model.scorer}
     scorers["Adamic-Adar"] = AdamicAdar(model.known)
-    nodes = partial(model.directory.pairs, settings=TableSettings())
+    nodes = partial(model.directory.edges, settings=PairSettings())
     found = {name: judge(scorer, nodes) for name, scorer in scorers.items()}
     return found | {name: found[name] | {"seconds": took} for name, took in seconds.items()}
 
@@ -89,7 +89,7 @@ def checkins() -> str:
         run, seconds = default_run(graph_of("gowalla-checkins", 0), seed, "pair")
         model, found = TrainedModel.of(EmbeddingCache(Run.open(run))), {}
         users, places = model.nodes.values()
-        scorers: dict[str, Scorer] = {"dot": model.scorer.retriever, "pair": model.scorer}
+        scorers: dict[str, Scorer] = {"dot": model.scorer.first_stage, "pair": model.scorer}
         scorers |= {} if seed else {"three-step paths": PathCounts(model.known, "three-step paths")}
         for name, scorer in scorers.items():
             started = time.perf_counter() - seconds.get(name, 0)

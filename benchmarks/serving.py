@@ -1,4 +1,4 @@
-"""A loaded model on gowalla-checkins: how soon it answers, visitors, and what its lists cover."""
+"""A loaded model on gowalla-checkins: how soon it answers, histories, and what its lists cover."""
 
 import statistics
 import time
@@ -18,13 +18,13 @@ from benchmarks.harness import WORK, Results, Row, markdown_table, run_parts
 from benchmarks.runs import default_run, graph_of
 
 RESULTS = Results("serving")
-VISITORS, HISTORY = 3000, 5
+NEW_USERS, HISTORY = 3000, 5
 POPULARITIES = (0, 0.25, 0.5, 0.75, 1, 1.5, 2.5)
 
 
 def _models() -> dict[str, biggae.TrainedModel]:
     pair = biggae.load(default_run(graph_of("gowalla-checkins", 0), 0, "pair")[0])
-    return {"dot": replace(pair, scorer=pair.scorer.retriever), "pair": pair}
+    return {"dot": replace(pair, scorer=pair.scorer.first_stage), "pair": pair}
 
 
 def latency() -> str:
@@ -39,13 +39,13 @@ def latency() -> str:
             best = np.argpartition(scores, -10)[-10:]
             return best[np.argsort(-scores[best])]
 
-        def visit(model: biggae.TrainedModel, _: int) -> object:
+        def by_history(model: biggae.TrainedModel, _: int) -> object:
             return model.recommend(history=[(-1, p) for p in rng.integers(PLACES, size=HISTORY)])
 
         ways: dict[str, Callable] = {"numpy's product and selection": bare}
         for name, model in models.items():
             ways[f"`{name}`, a known user"] = model.recommend
-            ways[f"`{name}`, a history of {HISTORY}"] = partial(visit, model)
+            ways[f"`{name}`, a history of {HISTORY}"] = partial(by_history, model)
         times: dict[str, list[float]] = {way: [] for way in ways}
         for user in rng.integers(USERS, size=300).tolist():
             for way in rng.permutation(list(ways)):
@@ -61,16 +61,16 @@ def latency() -> str:
     )
 
 
-def visitors() -> str:
+def histories() -> str:
     """Users left out of training give 5 of their places. Recall@20 of all their others."""
 
     def measure() -> Row:
         train, rng = matrix_of("train"), np.random.default_rng(0)
-        new = np.sort(rng.permutation(USERS)[:VISITORS])
+        new = np.sort(rng.permutation(USERS)[:NEW_USERS])
         others = train[np.setdiff1d(np.arange(USERS), new)]
         places = np.concatenate([rng.permutation(train[user].indices)[:HISTORY] for user in new])
-        rows = np.arange(VISITORS).repeat(HISTORY)
-        given = csr_matrix((np.ones(len(rows), np.float32), (rows, places)), (VISITORS, PLACES))
+        rows = np.arange(NEW_USERS).repeat(HISTORY)
+        given = csr_matrix((np.ones(len(rows), np.float32), (rows, places)), (NEW_USERS, PLACES))
         wanted = (train + matrix_of("test"))[new] - given
         wanted.eliminate_zeros()
         with TemporaryDirectory(dir=WORK) as folder:
@@ -91,7 +91,7 @@ def visitors() -> str:
                 [popular[~np.isin(popular, own.indices)][:K] for own in given]
             ),
             "ALS, recalculated user": fitted_als(others, 0, torch.get_num_threads()).recommend(
-                np.arange(VISITORS), given, K, recalculate_user=True
+                np.arange(NEW_USERS), given, K, recalculate_user=True
             )[0],
             "`--history`": lists_of(model.recommend(history=history, top=K)),
             "`--history --popularity 1`": lists_of(
@@ -100,7 +100,7 @@ def visitors() -> str:
         }
         return {"lists": {name: judged(own, wanted) for name, own in lists.items()}}
 
-    found = RESULTS.once(measure, part="visitors")["lists"]
+    found = RESULTS.once(measure, part="histories")["lists"]
     lines = [
         [name, f"{row['recall']:.3f}", f"{row['coverage']:.3f}"] for name, row in found.items()
     ]
@@ -139,4 +139,4 @@ def coverage() -> str:
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, RESULTS, latency, visitors, coverage)
+    run_parts(__doc__, RESULTS, latency, histories, coverage)

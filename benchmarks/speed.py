@@ -73,11 +73,7 @@ def _million() -> tuple[Path, Path]:
 
 
 def _race(
-    part: str,
-    graph: Path,
-    nodes: Path | None,
-    entrants: list[tuple[str, bool]],
-    size: int,
+    part: str, graph: Path, nodes: Path | None, entrants: list[tuple[str, bool]], size: int
 ) -> str:
     """Edges a second of each entrant, at one batch size. The first is biggae."""
 

@@ -26,8 +26,11 @@ def main(edges: str, nodes: str | None, fanout: str) -> None:
         return step(*arguments)
 
     trainer.Trainer.step = timed  # type: ignore[assignment]
-    same_work = {"smoothing": 0, "hub_negatives": 0}
-    changes = {f.name: same_work[f.name] for f in fields(train.Plan) if f.name in same_work}
+    changes = {"smoothing": 0, "hub_negatives": 0}  # so that all versions do the same work
+    if older := getattr(train, "Plan", None):
+        changes = {f.name: changes[f.name] for f in fields(older) if f.name in changes}
+    else:
+        biggae.tune_process()  # which older versions do unasked
     with tempfile.TemporaryDirectory() as folder:
         biggae.prepare(edges, Path(folder, "graph"), nodes=nodes, val=0, test=0.15)
         settings = TrainSettings(dim=128, batch_size=4096, fanout=fanout, steps=STEPS)

@@ -12,11 +12,11 @@ from torch.nn.functional import cosine_similarity
 import biggae
 from benchmarks.harness import WORK, Results, Row, data_files, markdown_table, run_parts, split_of
 from biggae.graph.folder import Graph
-from biggae.metrics.heldout import HeldOut
+from biggae.metrics.heldout import Comparison, HeldOut
 from biggae.metrics.protocols import Protocols
-from biggae.ops.search import InnerProduct
 from biggae.runs.embedding import Embeddings
 from biggae.runs.folder import Run
+from biggae.scoring.dot import DotScorer
 
 RESULTS = Results("updates")
 NEW_SHARE = 0.1
@@ -29,8 +29,8 @@ def _measure(dataset: str) -> Row:
     new = np.random.default_rng(0).random(graph.num_nodes) < NEW_SHARE
     old_edges, old_val = (p[:, ~new[p].any(axis=0)] for p in map(graph.pairs, ("train", "val")))
     held = HeldOut.of(graph, "test")
-    edges, negatives = (p[:, new[p].any(axis=0)] for p in (held.edges, held.negatives))
-    protocols = Protocols(graph, replace(held, edges=edges, negatives=negatives))
+    of_new = Comparison(*(pairs[:, new[pairs[:2]].any(axis=0)] for pairs in held.warm))
+    protocols = Protocols(graph, replace(held, warm=of_new))
     table = pq.read_table(nodes).sort_by("id").filter(~new) if nodes else None
     with TemporaryDirectory(dir=WORK) as folder:
         earlier, first, updated, fresh = (Path(folder, name) for name in "gabc")
@@ -45,7 +45,7 @@ def _measure(dataset: str) -> Row:
         trained = [Embeddings(Run.open(run), "train").matrix() for run in (updated, fresh)]
     old, found = np.unique(old_edges), {}
     for way, z, took in zip(WAYS, [carried, *trained], seconds, strict=True):
-        judged = protocols.judge(InnerProduct(z), [10])
+        judged = protocols.judge(DotScorer(z), [10])
         # Without the degree coordinate, which any two runs share.
         cosine = cosine_similarity(z[old, :-1], carried[old, :-1]).mean().item()
         found[way] = [judged["auc"], judged["mrr"], took, cosine]

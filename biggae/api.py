@@ -5,36 +5,43 @@ Imports are inside the functions, so that `import biggae` and `--help` need no t
 
 import os
 import shlex
+from collections.abc import Mapping
 from copy import deepcopy
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Unpack
 
+from biggae import keywords as kw
 from biggae.config import (
     EmbedSettings,
     EvaluateSettings,
+    MatchSettings,
     ModelSettings,
     PrepareSettings,
     RecommendSettings,
     ScoreSettings,
     SearchSettings,
-    Settings,
     TrainSettings,
+    fit_fields,
     read_config,
+    refuse_unknown,
 )
-from biggae.console import say
+from biggae.console import log
 from biggae.files import PathLike, local_path, without_credentials
+from biggae.keywords import shows_keywords
 
 if TYPE_CHECKING:
-    from biggae.graph.folder import Graph
+    from biggae.graph import Graph
     from biggae.serving.model import TrainedModel
     from biggae.training.loop import Callback
 
 Summary = dict[str, Any]
-NOT_IN_FIT = {"graph", "embeddings"}  # settings that are about another graph or other vectors
 
 
-def prepare(edges: Any, output: PathLike, *, overwrite: bool = False, **settings: Any) -> Summary:
+@shows_keywords
+def prepare(
+    edges: Any, output: PathLike, *, overwrite: bool = False, **settings: Unpack[kw.Prepare]
+) -> Summary:
     """Turn an edge list into a GRAPH folder, with held-out edges."""
     from biggae.graph.prepare import prepare_graph
 
@@ -47,6 +54,7 @@ def _described(graph: "Graph") -> Summary:
     return graph.summary | {"graph": str(graph.path), "hash": graph.hash}
 
 
+@shows_keywords
 def train(
     graph: PathLike,
     output: PathLike,
@@ -54,11 +62,11 @@ def train(
     config: PathLike | None = None,
     overwrite: bool = False,
     callback: "Callback | None" = None,
-    **settings: Any,
+    **settings: Unpack[kw.Train],
 ) -> Summary:
     """Train on a GRAPH. The same command resumes an unfinished RUN."""
     chosen = TrainSettings.build(_over_config(config, settings))
-    from biggae.graph.folder import Graph
+    from biggae.graph import Graph
 
     opened = Graph.open(graph)
     from biggae.training.train import train_run
@@ -66,7 +74,10 @@ def train(
     return train_run(opened, local_path(output), chosen, overwrite, callback=callback)
 
 
-def embed(run: PathLike, output: PathLike, *, overwrite: bool = False, **settings: Any) -> Summary:
+@shows_keywords
+def embed(
+    run: PathLike, output: PathLike, *, overwrite: bool = False, **settings: Unpack[kw.Embed]
+) -> Summary:
     """Write every node's embedding. The inner product of two is their score."""
     from biggae.io.outputs import EMBEDDINGS, write_output
     from biggae.serving.writing import WROTE, write_embeddings, write_parts
@@ -79,22 +90,26 @@ def embed(run: PathLike, output: PathLike, *, overwrite: bool = False, **setting
     )
 
 
-def evaluate(run: PathLike, **settings: Any) -> Summary:
+@shows_keywords
+def evaluate(run: PathLike, **settings: Unpack[kw.Evaluate]) -> Summary:
     """Measure a RUN on its test edges, beside baselines."""
     from biggae.evaluation.evaluate import evaluate_run
     from biggae.runs.embedding import EmbeddingCache
     from biggae.runs.folder import Run
 
     chosen = EvaluateSettings.build(settings)
-    return evaluate_run(
-        EmbeddingCache(Run.open(run, chosen.encoder), device=chosen.device),
-        chosen.ks,
-        chosen.embeddings,
-    )
+    cache = EmbeddingCache(Run.open(run, chosen.encoder), device=chosen.device)
+    return evaluate_run(cache, chosen.ks, chosen.embeddings)
 
 
+@shows_keywords
 def score(
-    run: PathLike, pairs: Any, output: PathLike, *, overwrite: bool = False, **settings: Any
+    run: PathLike,
+    pairs: Any,
+    output: PathLike,
+    *,
+    overwrite: bool = False,
+    **settings: Unpack[kw.Score],
 ) -> Summary:
     """Score given pairs, with a calibrated probability."""
     from biggae.io.outputs import PAIRS, write_output
@@ -104,8 +119,9 @@ def score(
     return write_output(output, PAIRS, overwrite, [pairs], write, "{pairs:,} scores")
 
 
+@shows_keywords
 def recommend(
-    run: PathLike, output: PathLike, *, overwrite: bool = False, **settings: Any
+    run: PathLike, output: PathLike, *, overwrite: bool = False, **settings: Unpack[kw.Recommend]
 ) -> Summary:
     """Predict new links: each node's best, or the graph's."""
     from biggae.io.outputs import PAIRS, write_output
@@ -116,8 +132,9 @@ def recommend(
     return write_output(output, PAIRS, overwrite, chosen.files(), write, "{links:,} links")
 
 
+@shows_keywords
 def similar(
-    run: PathLike, output: PathLike, *, overwrite: bool = False, **settings: Any
+    run: PathLike, output: PathLike, *, overwrite: bool = False, **settings: Unpack[kw.Similar]
 ) -> Summary:
     """Find the nodes most like a node, on its own side."""
     from biggae.io.outputs import PAIRS, write_output
@@ -129,13 +146,18 @@ def similar(
 
 
 def match(
-    run: PathLike, output: PathLike, *, overwrite: bool = False, encoder: Any = None
+    run: PathLike,
+    output: PathLike,
+    *,
+    overwrite: bool = False,
+    encoder: Any = None,
+    relation: Any = None,
 ) -> Summary:
     """Pair nodes off, each at most once, for the highest total score."""
     from biggae.io.outputs import PAIRS, write_output
     from biggae.serving.answers import write_matches
 
-    write = partial(write_matches, run, ModelSettings(encoder=encoder))
+    write = partial(write_matches, run, MatchSettings(encoder=encoder, relation=relation))
     return write_output(output, PAIRS, overwrite, [], write, "{pairs:,} pairs")
 
 
@@ -161,23 +183,26 @@ def export(
     return export_run(Run.open(run, encoder), local_path(output), overwrite)
 
 
-def load(run: PathLike, **settings: Any) -> "TrainedModel":
+@shows_keywords
+def load(run: PathLike, **settings: Unpack[kw.Model]) -> "TrainedModel":
     """A RUN or a MODEL in memory, to call `recommend`, `similar`, `score` and the rest on."""
     from biggae.serving.export import open_model
 
     model = open_model(run, ModelSettings.build(settings), calibrated=True, detailed=True)
     model = deepcopy(model)  # with no tie to a mapped file, so that its folder may change or go
-    model.scorer.retriever.serve()
+    model.scorer.first_stage.serve()
     return model
 
 
-def dataset(name: str, output: PathLike, **settings: Any) -> Summary:
+@shows_keywords
+def dataset(name: str, output: PathLike, **settings: Unpack[kw.Synthetic]) -> Summary:
     """Write cora, citeseer, pubmed or a synthetic graph as parquet."""
     from biggae.io.datasets import write_dataset
 
-    return write_dataset(name, local_path(output), settings)
+    return write_dataset(name, local_path(output), dict(settings))
 
 
+@shows_keywords
 def fit(
     edges: Any,
     /,
@@ -187,42 +212,33 @@ def fit(
     config: PathLike | None = None,
     overwrite: bool = False,
     callback: "Callback | None" = None,
-    **settings: Any,
+    **settings: Unpack[kw.Fit],
 ) -> Summary:
     """Go from an edge list to embeddings: prepare, train, embed and evaluate."""
-    settings = _over_config(config, settings)
-    stages: dict[type[Settings], dict[str, Any]] = {
-        kind: {
-            name: settings[name]
-            for name in kind.declared() & settings.keys() - NOT_IN_FIT - {"relation"}
-        }
-        for kind in (TrainSettings, EmbedSettings, EvaluateSettings)
-    }
-    # --relation is the column here, so it is left to `prepare`.
-    later = {name for chosen in stages.values() for name in chosen}
+    given = _over_config(config, settings)
+    refuse_unknown(given, fit_fields())
     # Every stage's mistakes are found before the first replaces anything.
-    preparing = PrepareSettings.build({name: settings[name] for name in settings.keys() - later})
-    training = TrainSettings.build(stages[TrainSettings])
-    embedding = EmbedSettings.build(stages[EmbedSettings])
-    EvaluateSettings.build(stages[EvaluateSettings])
+    preparing = PrepareSettings.build(PrepareSettings.of_fit(given))
+    training = TrainSettings.build(TrainSettings.of_fit(given))
+    embedding = EmbedSettings.build(EmbedSettings.of_fit(given))
+    EvaluateSettings.build(evaluating := EvaluateSettings.of_fit(given))
     from biggae.graph.prepare import prepare_graph
     from biggae.io.outputs import EMBEDDINGS, protect_inputs, write_output
     from biggae.io.remote import is_remote
     from biggae.runs.folder import FITTED_GRAPH, locked
-    from biggae.serving.naming import Directory
+    from biggae.serving.directory import Directory
     from biggae.serving.writing import WROTE, check_embedding, write_embeddings
     from biggae.training.train import check_settings, check_trainable, train_run
 
     check_settings(training)
     inputs = [edges, *preparing.inputs().values()]
-    beside = (
-        Path(without_credentials(str(output))).name if is_remote(output) else local_path(output)
-    )
+    name = Path(without_credentials(str(output))).name
+    beside = name if is_remote(output) else local_path(output)
     folder = Path(f"{beside}.run") if run is None else local_path(run)
 
     def check(graph: "Graph") -> None:
-        plan = check_trainable(graph, folder, training, overwrite)
-        check_embedding(embedding, Directory.of(graph), plan.model)
+        preset = check_trainable(graph, folder, training, overwrite)
+        check_embedding(embedding, Directory.of(graph), preset.model)
 
     def write(path: Path) -> Summary:
         protect_inputs(folder, inputs)
@@ -233,9 +249,9 @@ def fit(
 
     written = write_output(output, EMBEDDINGS, overwrite, [*inputs, config], write, WROTE)
     prepared = written.pop("prepared")
-    measured = evaluate(folder, **stages[EvaluateSettings])
+    measured = evaluate(folder, **evaluating)
     quoted = shlex.quote(f"./{folder}" if str(folder).startswith("-") else str(folder))
-    say(
+    log.info(
         f"next, try:\n  biggae recommend {quoted} -o links.parquet --top 10"
         f"{' --relation R' * (prepared.get('relations', 0) > 1)}\n"
         f"  biggae report {quoted} -o report.html"
@@ -243,7 +259,7 @@ def fit(
     return prepared | written | measured | {"rows": prepared["rows"]}  # of the edge list
 
 
-def _over_config(config: PathLike | None, settings: dict[str, Any]) -> dict[str, Any]:
+def _over_config(config: PathLike | None, settings: Mapping[str, Any]) -> dict[str, Any]:
     return read_config(config) | {
         name: value for name, value in settings.items() if value is not None
     }

@@ -17,17 +17,15 @@ import click
 
 import biggae
 from biggae import api, config
-from biggae.console import is_speaker, listed, printable
+from biggae.console import is_speaker, listed, on_stderr, printable
 from biggae.errors import BiggaeError, UserError
 from biggae.evaluation.text import render
+from biggae.process import tune_process
 
-_REPEATED = "ID", "COL=VALUE", "COLS"  # by metavar: `--features` is also a width
-_GIVEN_ONCE = "NODES", "FILE", "PAIRS", "OTHER", "RUN", "R", "MODULE:CLASS"
 _METAVARS = {int: "N", float: "X"}
 
 
 def _only_value(_: click.Context, option: click.Parameter, values: tuple[str, ...]) -> str | None:
-    """A later number may override an earlier one, but a second file is meant to be read too."""
     if len(set(values)) > 1:
         raise UserError(
             f"{option.opts[0]} takes one value, and has {listed(values)}; give one. For a table "
@@ -44,21 +42,19 @@ def _option(declared: Field) -> click.Option:
     details, flag = declared.metadata, config.flag(declared.name)
     usual = "" if declared.default in (None, False) else f" [default: {declared.default}]"
     common: dict[str, Any] = {"help": details["help"] + usual, "default": None}
-    if details["kind"] is bool:
+    if details["value_type"] is bool:
         both_ways = f"{flag}/--no-{flag[2:]}" if declared.default is None else flag
         return click.Option([both_ways], is_flag=True, **common)
     if details["choices"]:
         return click.Option([flag], type=click.Choice(details["choices"]), **common)
-    kind = str if details["kind"] is object else details["kind"]
-    metavar = details["metavar"] or _METAVARS[kind]
-    common |= _ONCE if metavar in _GIVEN_ONCE else {"multiple": metavar in _REPEATED}
-    return click.Option([flag], type=kind, metavar=metavar, **common)
+    parsed = details["value_type"] if details["value_type"] in _METAVARS else str
+    common |= _ONCE if details["twice"] == "refused" else {"multiple": details["twice"] == "adds"}
+    metavar = details["metavar"] or _METAVARS[parsed]
+    return click.Option([flag], type=parsed, metavar=metavar, **common)
 
 
-def _options(*kinds: type[config.Settings], without: Sequence[str] = ()) -> Iterator[click.Option]:
-    declared = {field.name: field for kind in kinds for field in fields(kind)}
-    declared |= {field.name: field for field in fields(kinds[0])}  # where two share a name
-    return (_option(field) for name, field in declared.items() if name not in without)
+def _options(settings: type[config.Settings]) -> Iterator[click.Option]:
+    return map(_option, fields(settings))
 
 
 def _output(metavar: str) -> list[click.Option]:
@@ -85,33 +81,22 @@ def _command(
         elif "baselines" in result:
             click.echo(render(result))
 
-    parameters = [click.Argument([name], metavar=metavar) for name, metavar in names.items()]
+    parameters: list = [click.Argument([name], metavar=metavar) for name, metavar in names.items()]
     as_json = click.Option(["--json", "as_json"], is_flag=True, help="Print the result as JSON.")
-    return click.Command(
-        function.__name__,
-        callback=call,
-        params=[*parameters, *options, as_json],
-        help=function.__doc__,
-    )
+    parameters += [*options, as_json]
+    return click.Command(function.__name__, callback=call, params=parameters, help=function.__doc__)
 
 
 _CONFIG = click.Option(
     ["--config"], metavar="FILE.toml", help="Settings; flags take precedence.", **_ONCE
 )
 _RUN = click.Option(["--run"], metavar="RUN", help="Where to keep the run. [default: OUTPUT.run]")
-_FIT = config.PrepareSettings, config.TrainSettings, config.EmbedSettings, config.EvaluateSettings
+_FIT = map(_option, config.fit_fields().values())
 
 commands = click.Group(
     "biggae",
     [
-        _command(
-            api.fit,
-            "edges",
-            *_output("FILE"),
-            _RUN,
-            _CONFIG,
-            *_options(*_FIT, without=[*api.NOT_IN_FIT]),
-        ),
+        _command(api.fit, "edges", *_output("FILE"), _RUN, _CONFIG, *_FIT),
         _command(api.prepare, "edges", *_output("GRAPH"), *_options(config.PrepareSettings)),
         _command(api.train, "graph", *_output("RUN"), _CONFIG, *_options(config.TrainSettings)),
         _command(api.embed, "run", *_output("FILE"), *_options(config.EmbedSettings)),
@@ -119,7 +104,7 @@ commands = click.Group(
         _command(api.score, "run pairs", *_output("FILE"), *_options(config.ScoreSettings)),
         _command(api.recommend, "run", *_output("FILE"), *_options(config.RecommendSettings)),
         _command(api.similar, "run", *_output("FILE"), *_options(config.SearchSettings)),
-        _command(api.match, "run", *_output("FILE"), *_options(config.EncoderSettings)),
+        _command(api.match, "run", *_output("FILE"), *_options(config.MatchSettings)),
         _command(api.report, "run", *_output("FILE"), *_options(config.EncoderSettings)),
         _command(api.export, "run", *_output("MODEL"), *_options(config.EncoderSettings)),
         _command(api.dataset, "name", _output("DIR")[0], *_options(config.SyntheticSettings)),
@@ -131,11 +116,13 @@ click.version_option(biggae.__version__, prog_name="biggae")(commands)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    if arguments is None:  # the process is ours
+    """The command line. Unlike the functions, it may change the settings of its process."""
+    tune_process()
+    if arguments is None:
         gc.set_threshold(100_000)  # imports make a million objects, and hardly any garbage
         atexit.register(gc.freeze)
     try:
-        with _unwinding_on_sigterm():
+        with _unwinding_on_sigterm(), on_stderr():
             commands.main(arguments, "biggae", standalone_mode=False)
     except click.exceptions.NoArgsIsHelpError as error:
         error.show()
@@ -152,10 +139,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         _fail("out of memory; see docs/performance.md for what each stage needs", 1)
     except OSError as error:
         no_room = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-        _fail(
-            f"{error}; free some space and run it again" if no_room else str(error),
-            1 if no_room else 2,
-        )
+        _fail(f"{error}{'; free some space and run it again' * no_room}", 1 if no_room else 2)
 
 
 @contextmanager

@@ -1,11 +1,13 @@
 """Every setting, declared once with its help. The command line builds its flags from these."""
 
 import codecs
+import json
 import math
 import numbers
 import re
 import tomllib
-from dataclasses import dataclass, field, fields
+from collections.abc import Iterable, Mapping
+from dataclasses import Field, dataclass, field, fields
 from importlib.util import find_spec
 from typing import Any, Literal, Self
 
@@ -24,21 +26,35 @@ EdgeSet = Literal["train", "all"]
 
 def setting(
     help: str,
-    kind: type = str,
+    value_type: type = str,
     default: Any = None,
     *,
     metavar: str | None = None,
     choices: tuple[str, ...] = (),
     bounds: tuple[float, float] = (-math.inf, math.inf),
+    twice: Literal["overrides", "adds", "refused"] | None = None,
+    in_fit: bool = True,
 ) -> Any:
-    """A dataclass field. `kind` is `object` for an input: a path, or in Python also a table."""
-    details = {"help": help, "kind": kind, "metavar": metavar, "choices": choices, "bounds": bounds}
+    """A dataclass field. `value_type` is `object` for an input: a path, or in Python also a table.
+
+    `twice` is what a repeated flag does. A second input is meant to be read too, so it is refused.
+    """
+    details = {"help": help, "value_type": value_type, "metavar": metavar, "choices": choices}
+    twice = twice or ("refused" if value_type is object else "overrides")
+    details |= {"bounds": bounds, "twice": twice, "in_fit": in_fit}
     return field(default=default, metadata=details)
 
 
 def given_value(value: Any) -> Any:
     """A switch that was left out is stored as false, as null, or not at all."""
     return None if value is False else value
+
+
+def refuse_unknown(given: Iterable[str], known: Iterable[str]) -> None:
+    if unknown := sorted(set(given) - set(known)):
+        raise UserError(
+            f"there is no setting {unknown[0]!r}; choose from {', '.join(sorted(known))}"
+        )
 
 
 def flag(name: str) -> str:
@@ -54,16 +70,20 @@ class Settings:
         return {field.name for field in fields(cls)}
 
     @classmethod
-    def build(cls, values: dict[str, Any]) -> Self:
+    def build(cls, values: Mapping[str, Any]) -> Self:
         """Construct from keyword arguments, of which None means "not given"."""
-        if unknown := sorted(set(values) - cls.declared()):
-            known = ", ".join(sorted(cls.declared()))
-            raise UserError(f"there is no setting {unknown[0]!r}; choose from {known}")
+        refuse_unknown(values, cls.declared())
         return cls(**{name: value for name, value in values.items() if value is not None})
+
+    @classmethod
+    def of_fit(cls, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Those of the settings of `fit` that are for this stage."""
+        names = {declared.name for declared in fields(cls) if declared.metadata["in_fit"]}
+        return {name: values[name] for name in names & values.keys()}
 
     def inputs(self) -> dict[str, Any]:
         """The files and tables that were given."""
-        names = (field.name for field in fields(self) if field.metadata["kind"] is object)
+        names = (field.name for field in fields(self) if field.metadata["value_type"] is object)
         return {name: value for name in names if (value := getattr(self, name)) is not None}
 
     def __post_init__(self) -> None:
@@ -72,22 +92,48 @@ class Settings:
                 setattr(self, declared.name, _checked(declared.name, value, **declared.metadata))
 
 
-def _checked(name: str, value: Any, kind: type, choices: tuple, bounds: tuple, **_: Any) -> Any:
-    if kind is object:
+def _checked(
+    name: str, value: Any, value_type: type, choices: tuple, bounds: tuple, **_: Any
+) -> Any:
+    if value_type is object:
         return value
-    if kind is str and not isinstance(value, str):
+    if value_type is dict:
+        return _arguments(name, value)
+    if value_type is str and not isinstance(value, str):
         value = ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
-    accepted = {int: numbers.Integral, float: numbers.Real}.get(kind, kind)
-    if not isinstance(value, accepted) or isinstance(value, bool) != (kind is bool):
-        raise UserError(f"{flag(name)} takes a value of type {kind.__name__}, not {value!r}")
+    accepted = {int: numbers.Integral, float: numbers.Real}.get(value_type, value_type)
+    if not isinstance(value, accepted) or isinstance(value, bool) != (value_type is bool):
+        raise UserError(f"{flag(name)} takes a value of type {value_type.__name__}, not {value!r}")
     if choices and value not in choices:
         raise UserError(f"{flag(name)} takes {' or '.join(choices)}, not {value!r}")
-    value = kind(value)
+    value = value_type(value)
     low, high = bounds
-    if kind in (int, float) and not (math.isfinite(value) and low <= value <= high):
+    if value_type in (int, float) and not (math.isfinite(value) and low <= value <= high):
         limit = f"at least {low}" if high == math.inf else f"from {low} to {high}"
         raise UserError(f"{flag(name)} must be a finite number, {limit}; got {value}")
     return value
+
+
+def _arguments(name: str, given: Any) -> dict[str, Any] | None:
+    """From a mapping, or from KEY=VALUE with values in JSON or as bare text. A run stores them."""
+    try:
+        if not isinstance(given, Mapping):
+            pairs = (word.split("=", 1) for word in ([given] if isinstance(given, str) else given))
+            given = {key.strip(): _parsed(text) for key, text in pairs}
+        text = json.dumps(dict(given), allow_nan=False, sort_keys=True, default=lambda n: n.item())
+    except (AttributeError, TypeError, ValueError):
+        raise UserError(
+            f"{flag(name)} takes KEY=VALUE, with numbers, text, true, false, null or lists; "
+            f"got {given!r:.200}"
+        ) from None
+    return json.loads(text) or None
+
+
+def _parsed(text: str) -> Any:
+    try:
+        return json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
+    except ValueError:
+        return text
 
 
 def _checked_encoding(name: str) -> str:
@@ -133,12 +179,13 @@ class PrepareSettings(TableSettings):
         "Feature columns: names, patterns (f*) or positions (2-9), split by commas. "
         "[default: every usable one]",
         metavar="COLS",
+        twice="adds",
     )
     tags: str | None = setting(
-        "Columns like Action|Comedy, or of lists: a feature per tag.", metavar="COLS"
+        "Columns like Action|Comedy, or of lists: a feature per tag.", metavar="COLS", twice="adds"
     )
     text: str | None = setting(
-        "Columns of titles or descriptions: a feature per word.", metavar="COLS"
+        "Columns of titles or descriptions: a feature per word.", metavar="COLS", twice="adds"
     )
     label: str | None = setting("Column of classes. [default: 'label']", metavar="COL")
     names: str | None = setting("Column of display names.", metavar="COL")
@@ -181,10 +228,6 @@ class PrepareSettings(TableSettings):
                 raise UserError(f"--{split} and --{split}-edges both set that split; give one")
         if self.bipartite and self.one_side:
             raise UserError("--bipartite and --one-side contradict each other; give one")
-        if self.bipartite and self.directed:
-            raise UserError(
-                "with --bipartite every edge already runs from src to dst; drop --directed"
-            )
         sided = self.src_nodes is not None or self.dst_nodes is not None
         if sided and not self.bipartite:
             raise UserError("--src-nodes and --dst-nodes need --bipartite; else use --nodes")
@@ -225,22 +268,33 @@ class TrainSettings(DeviceSettings):
         default="dot",
         choices=("dot", "pair"),
     )
+    encoder_args: dict[str, Any] | None = setting(
+        "An argument of your own encoder. May be repeated.", dict, metavar="KEY=VALUE", twice="adds"
+    )
     no_features: bool = setting("Ignore the graph's features.", bool, False)
     no_table: bool = setting("Learn from features alone, with no row per node.", bool, False)
     dim: int | None = setting("Width of the embeddings.", int, bounds=(1, MAX_DIM))
     hidden: int | None = setting(
-        "Hidden width of the paper's encoder, or the input width of your own.",
-        int,
-        bounds=(1, MAX_DIM),
+        "The paper's hidden width, or your own encoder's input width.", int, bounds=(1, MAX_DIM)
     )
     fanout: str | None = setting(
         "Neighbours per hop, from the output inwards. One value serves all hops; -1 takes all.",
         metavar="10,10",
     )
     batch_size: int | None = setting("Edges per step per rank.", int, bounds=(1, 2**30))
+    negatives: int | None = setting(
+        "Uniform negatives that a batch shares. Others follow in proportion.",
+        int,
+        bounds=(1, 2**14),
+    )
+    # Below 0.02, exp(cosine / T) would leave the kernels' range.
+    temperature: float | None = setting("Of the default's softmax.", float, bounds=(0.02, 100))
     lr: float | None = setting("Learning rate.", float, bounds=(0, math.inf))
     steps: int | None = setting(
         "Run exactly this many steps, with no early stop.", int, bounds=(0, math.inf)
+    )
+    patience: int | None = setting(
+        "Validations without a gain until it stops. 0 keeps the last step.", int, bounds=(0, 2**31)
     )
     seed: int = setting("Seed of training.", int, 0, bounds=(0, 2**63 - 1))
     sampler: str = setting(
@@ -253,7 +307,9 @@ class TrainSettings(DeviceSettings):
     checkpoint_every: int | None = setting(
         "Checkpoint by steps too, not only by time.", int, metavar="STEPS", bounds=(1, math.inf)
     )
-    init_from: str | None = setting("Start from this run's weights, by id.", metavar="RUN")
+    init_from: str | None = setting(
+        "Start from this run's weights, by id.", metavar="RUN", twice="refused"
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -266,6 +322,8 @@ class TrainSettings(DeviceSettings):
                 )
         if self.sampler == "dgl" and find_spec("dgl") is None:
             raise UserError("--sampler dgl needs DGL installed; give --sampler torch")
+        if self.encoder_args and self.encoder is None:
+            raise UserError("--encoder-args are for your own encoder; give --encoder")
         if self.no_features and self.no_table:
             raise UserError("--no-features and --no-table leave nothing to learn from; drop one")
 
@@ -281,18 +339,24 @@ class PropagationSettings(DeviceSettings):
 
 @dataclass(kw_only=True)
 class EmbedSettings(PropagationSettings):
-    graph: str | None = setting("Embed this GRAPH, with its new nodes and edges.", metavar="OTHER")
+    graph: str | None = setting(
+        "Embed this GRAPH, with its new nodes.", metavar="OTHER", twice="refused", in_fit=False
+    )
     side: str | None = setting(
         "Write one side of a bipartite or directed graph.", choices=("src", "dst")
     )
-    relation: str | None = setting("Write the vectors that score this relation.", metavar="R")
+    relation: str | None = setting(
+        "Write the vectors that score this relation.", metavar="R", twice="refused", in_fit=False
+    )
     sigma: bool = setting("Add a VGAE's standard deviation of each coordinate.", bool, False)
 
 
 @dataclass(kw_only=True)
 class EvaluateSettings(DeviceSettings):
     k: str = setting("Cut-offs of Hits, Recall and NDCG.", default="10,50", metavar="K,K")
-    embeddings: Any = setting("Judge these vectors on the same pairs.", object, metavar="OTHER")
+    embeddings: Any = setting(
+        "Judge these vectors on the same pairs.", object, metavar="OTHER", in_fit=False
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -308,15 +372,18 @@ class EvaluateSettings(DeviceSettings):
 class ModelSettings(PropagationSettings):
     """Which embeddings answer."""
 
-    graph: str | None = setting(
-        "Answer on this later GRAPH, with its new nodes and edges.", metavar="OTHER"
-    )
+    graph: str | None = setting("Answer on this later GRAPH.", metavar="OTHER", twice="refused")
+
+
+@dataclass(kw_only=True)
+class MatchSettings(EncoderSettings):
+    relation: str | None = setting("The relation to pair nodes by.", metavar="R", twice="refused")
 
 
 @dataclass(kw_only=True)
 class PairSettings(TableSettings):
     relation: str | None = setting(
-        "The relation of all pairs, if they have no column of it.", metavar="R"
+        "The relation of all pairs, if they have no column of it.", metavar="R", twice="refused"
     )
     prior: float | None = setting(
         "Share of true links among the pairs, for the probability. [default: as in validation]",
@@ -342,21 +409,20 @@ class SearchSettings(ModelSettings):
         "Answers per node. [default: 10]", int, metavar="K", bounds=(1, 2**31)
     )
     ids: Any = setting("Only for the ids in this file.", object, metavar="FILE")
-    id: Any = setting("Only for this id or name. May be repeated.", object, metavar="ID")
+    id: Any = setting(
+        "Only for this id or name. May be repeated.", object, metavar="ID", twice="adds"
+    )
     side: str | None = setting("The side to answer for. [default: src]", choices=("src", "dst"))
-    relation: str | None = setting("The relation to answer for.", metavar="R")
+    relation: str | None = setting("The relation to answer for.", metavar="R", twice="refused")
     candidates: Any = setting("Answer only with the ids in this file.", object, metavar="FILE")
     where: Any = setting(
         "Answer only with nodes that have this value. Repeat it for several columns, which must "
         "all hold, or for several values of one.",
         object,
         metavar="COL=VALUE",
+        twice="adds",
     )
-    exact: bool = setting(
-        "Search exactly, however large the graph. With pair, that ranks every candidate.",
-        bool,
-        False,
-    )
+    exact: bool = setting("Search exactly. With pair, that ranks every candidate.", bool, False)
     encoding: str = setting("Encoding of the text files given.", default="utf-8", metavar="E")
 
     def __post_init__(self) -> None:
@@ -410,6 +476,12 @@ class SyntheticSettings(Settings):
         "Its communities. [default: a quarter of the root of --nodes]", int, bounds=(1, math.inf)
     )
     seed: int = setting("Its seed.", int, 0, bounds=(0, 2**63 - 1))
+
+
+def fit_fields() -> dict[str, Field]:
+    """The flags of `fit`: those of its stages, but for any that is about other files or vectors."""
+    stages = PrepareSettings, TrainSettings, EmbedSettings, EvaluateSettings
+    return {f.name: f for stage in stages for f in fields(stage) if f.metadata["in_fit"]}
 
 
 def read_config(path: PathLike | None) -> dict[str, Any]:

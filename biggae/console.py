@@ -1,5 +1,6 @@
-"""Messages and progress bars. All go to stderr, and under torchrun only rank 0 speaks."""
+"""Messages and progress bars, through the logger `biggae`. Under torchrun only rank 0 speaks."""
 
+import logging
 import os
 import re
 import sys
@@ -34,13 +35,33 @@ def printable(text: str) -> str:
     return _CONTROL_CHARACTERS.sub(lambda found: repr(found[0])[1:-1], text)
 
 
-def say(message: str) -> None:
-    if is_speaker() and not _QUIET.get():
-        tqdm.write(printable(message), file=sys.stderr)
+def _prepare(record: logging.LogRecord) -> bool:
+    record.msg = printable(record.msg)
+    return is_speaker() and not _QUIET.get()
 
 
-def warn(message: str) -> None:
-    say(f"warning: {message}")
+log = logging.getLogger("biggae")
+log.addFilter(_prepare)
+
+
+class _AboveBars(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        warning = "warning: " * (record.levelno == logging.WARNING)
+        write = tqdm.write if sys.stderr.isatty() else print
+        write(warning + record.getMessage(), file=sys.stderr)
+
+
+@contextmanager
+def on_stderr() -> Iterator[None]:
+    """Show messages as the command line does."""
+    before = log.level, log.handlers, log.propagate
+    log.setLevel(logging.INFO)
+    log.handlers, log.propagate = [_AboveBars()], False
+    try:
+        yield
+    finally:
+        log.setLevel(before[0])
+        log.handlers, log.propagate = before[1:]
 
 
 def listed(values: Iterable[Any], most: int = 8) -> str:
@@ -50,11 +71,15 @@ def listed(values: Iterable[Any], most: int = 8) -> str:
     return shown + (f" and {len(values) - most:,} more" if len(values) > most else "")
 
 
-class _PlainLines(tqdm):
+class _Bar(tqdm):
+    monitor_interval = 0  # tqdm's watching thread would outlive the call
+
+
+class _PlainLines(_Bar):
     """A bar for log files: one whole line per update."""
 
     def display(self, msg: str | None = None, pos: int | None = None) -> bool:
-        print(self, file=sys.stderr, flush=True)
+        log.getChild("progress").info(str(self))
         return False
 
 
@@ -66,12 +91,12 @@ def progress(label: str, total: int | None, unit: str, initial: int = 0) -> tqdm
         "initial": initial,
         "unit": f" {unit}",
         "unit_scale": total is None or total >= 100_000,
-        "disable": not is_speaker(),
+        "disable": not (is_speaker() and log.isEnabledFor(logging.INFO)),
         "leave": False,
         "file": sys.stderr,
     }
     if sys.stderr.isatty():
-        return tqdm(**options, delay=1, dynamic_ncols=True)
+        return _Bar(**options, delay=1, dynamic_ncols=True)
     return _PlainLines(
         **options, delay=PLAIN_LINE_SECONDS, mininterval=PLAIN_LINE_SECONDS, maxinterval=60, ncols=0
     )

@@ -1,6 +1,7 @@
 """biggae in the manner of scikit-learn."""
 
 import shutil
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -15,18 +16,17 @@ from biggae import api
 from biggae.config import ModelSettings, PairSettings, PrepareSettings
 from biggae.errors import UserError
 from biggae.evaluation.evaluate import auc_on_new_edges
-from biggae.evaluation.typed import typed_auc
 from biggae.files import PathLike, entries, local_path, new_folder
-from biggae.graph.folder import Graph
+from biggae.graph import Graph
 from biggae.runs.folder import FITTED_GRAPH, Run
+from biggae.serving.directory import Directory
 from biggae.serving.export import open_model
 from biggae.serving.model import TrainedModel
-from biggae.serving.naming import Directory
-from biggae.serving.typed import TypedModel
 
 _REBUILT = shutil.ignore_patterns("derived")
 
 
+@dataclass(kw_only=True, eq=False, repr=False)
 class GraphAutoEncoder(BaseEstimator):
     """Parameters are the flags of `biggae train` and `biggae prepare`; None leaves the default.
 
@@ -36,38 +36,31 @@ class GraphAutoEncoder(BaseEstimator):
     that `embed` writes, so a directed graph has each node as a source, and again as a target.
     """
 
-    def __init__(
-        self,
-        *,
-        preset: str = "default",
-        model: str = "gae",
-        dim: int | None = None,
-        hidden: int | None = None,
-        fanout: str | int | tuple[int, ...] | None = None,
-        batch_size: int | None = None,
-        lr: float | None = None,
-        steps: int | None = None,
-        seed: int = 0,
-        device: str = "auto",
-        no_features: bool = False,
-        no_table: bool = False,
-        bipartite: bool = False,
-        weight: str | None = None,
-        val: float | None = None,
-        test: float | None = None,
-        split_seed: int = 0,
-        encoder: Any = None,
-        decoder: str = "dot",
-        directed: bool = False,
-        relation: str | None = None,
-    ) -> None:
-        self.preset, self.model, self.dim, self.hidden = preset, model, dim, hidden
-        self.fanout, self.batch_size, self.lr, self.steps = fanout, batch_size, lr, steps
-        self.seed, self.device, self.encoder, self.decoder = seed, device, encoder, decoder
-        self.no_features, self.no_table = no_features, no_table
-        self.bipartite, self.weight = bipartite, weight
-        self.directed, self.relation = directed, relation
-        self.val, self.test, self.split_seed = val, test, split_seed
+    preset: str = "default"
+    model: str = "gae"
+    dim: int | None = None
+    hidden: int | None = None
+    fanout: str | int | tuple[int, ...] | None = None
+    batch_size: int | None = None
+    lr: float | None = None
+    steps: int | None = None
+    seed: int = 0
+    device: str = "auto"
+    no_features: bool = False
+    no_table: bool = False
+    bipartite: bool = False
+    weight: str | None = None
+    val: float | None = None
+    test: float | None = None
+    split_seed: int = 0
+    encoder: Any = None
+    decoder: str = "dot"
+    directed: bool = False
+    relation: str | None = None
+    negatives: int | None = None
+    temperature: float | None = None
+    patience: int | None = None
+    encoder_args: dict[str, Any] | None = None
 
     def fit(self, graph: Any, y: None = None, *, callback: Any = None, **inputs: Any) -> Self:
         """`inputs` are further settings of `biggae.prepare`, such as `nodes` or `src`."""
@@ -85,7 +78,7 @@ class GraphAutoEncoder(BaseEstimator):
         """Embeddings of the fitted graph, or of another in the order of its sorted ids."""
         check_is_fitted(self)
         if graph is None:
-            return self.trained_.about_or_whole(None).z.numpy().copy()
+            return _all_vectors(self.trained_)
         alike = {
             name: getattr(self, name) for name in ("bipartite", "weight", "directed", "relation")
         }
@@ -93,7 +86,7 @@ class GraphAutoEncoder(BaseEstimator):
         with TemporaryDirectory(prefix="biggae-", ignore_cleanup_errors=True) as folder:
             api.prepare(graph, Path(folder, "graph"), **inputs)
             settings = ModelSettings(graph=f"{folder}/graph", encoder=self.encoder, device="cpu")
-            return open_model(self.run_, settings).about_or_whole(None).z.numpy()
+            return _all_vectors(open_model(self.run_, settings))
 
     def fit_transform(self, graph: Any, y: None = None, **inputs: Any) -> np.ndarray:
         return self.fit(graph, **inputs).transform()
@@ -101,19 +94,17 @@ class GraphAutoEncoder(BaseEstimator):
     def vectors(self, ids: Any, side: str | None = None, relation: Any = None) -> np.ndarray:
         """The embeddings of some nodes of the fitted graph, by id or name."""
         check_is_fitted(self)
-        model = self.trained_.about_or_whole(relation, side)
-        side = "src" if side is None and model.directory.bipartite else side
-        return model.z.numpy()[model.directory.require(pa.array(ids), side)[1]]
+        directory = self.trained_.directory
+        found = directory.require(pa.array(ids), directory.sides(relation, side)[:1])
+        return self.trained_.vectors(*found)
 
     def score(self, graph: Any = None, y: None = None, **reading: Any) -> float:
         """The AUC of edges that `fit` has not seen, or else of its own validation edges."""
         check_is_fitted(self)
         if graph is not None:
-            model = self.trained_
-            edges = model.edges_in(graph, PairSettings.build(reading), all_known=False)
-            if isinstance(model, TypedModel):
-                return typed_auc(model, edges)
-            return auc_on_new_edges(model, edges)
+            settings = PairSettings.build(reading)
+            edges = self.trained_.directory.edges(graph, settings, all_known=False)
+            return auc_on_new_edges(self.trained_, edges)
         if not (found := self.evaluate()["val"]) or found["auc"] is None:
             raise UserError("the graph has no validation edges; give edges to score on")
         return found["auc"]
@@ -138,11 +129,8 @@ class GraphAutoEncoder(BaseEstimator):
     def load(cls, path: PathLike, encoder: Any = None) -> Self:
         """Open any RUN folder."""
         run = Run.open(path)
-        stored = (
-            run.graph.manifest["request"]["settings"]
-            | {"bipartite": run.graph.bipartite}
-            | run.manifest["asked"]
-        )
+        stored = run.graph.manifest["request"]["settings"] | run.manifest["asked"]
+        stored["bipartite"] = run.schema.bipartite
         stored |= {"steps": run.progress.asked_steps, "encoder": encoder}
         known = cls().get_params().keys() & stored.keys()
         return cls(**{name: stored[name] for name in known})._open(run.path)
@@ -176,12 +164,15 @@ class GraphAutoEncoder(BaseEstimator):
 
     def _open(self, path: Path) -> Self:
         self.__dict__.pop("trained_", None)
-        graph = Run.open(path).graph
-        directory = Directory.of(graph)
-        if directory.directed and not directory.is_whole(None, None):
-            directory = directory.doubled()
-        ids = [table["id"].to_numpy() for table in directory.tables.values()]
+        directory = Directory.of(Run.open(path).graph)
+        sides = directory.sides(None)
+        ids = [directory.tables[side.ntype.name]["id"].to_numpy() for side in sides]
         self.run_ = path.resolve()
         self.ids_ = np.concatenate(ids, dtype=None if ids[0].dtype == ids[-1].dtype else object)
-        self.sides_ = np.repeat([side.name for side in directory.sides], list(map(len, ids)))
+        self.sides_ = np.repeat([side.name for side in sides], list(map(len, ids)))
         return self
+
+
+def _all_vectors(model: TrainedModel) -> np.ndarray:
+    sides = model.directory.sides(None)
+    return np.vstack([model.vectors(side, side.ntype.nodes) for side in sides])

@@ -16,6 +16,7 @@ from typing import Any
 import psutil
 from filelock import FileLock, Timeout
 
+from biggae.console import listed
 from biggae.errors import UserError
 
 PathLike = str | os.PathLike[str]
@@ -120,17 +121,17 @@ def read_json(path: Path) -> dict[str, Any] | None:
     return _verified(_parsed(path))
 
 
-def read_manifest(path: Path, kind: str, version: int) -> dict[str, Any] | None:
-    """The manifest of a `kind` folder, or None if `path` is not one, or is damaged."""
+def read_manifest(path: Path, form: str, version: int) -> dict[str, Any] | None:
+    """The manifest of a `form` folder, or None if `path` is not one, or is damaged."""
     manifest = _parsed(path) or {}
-    if manifest.get("format") != f"biggae.{kind}" or not isinstance(manifest.get("version"), int):
+    if manifest.get("format") != f"biggae.{form}" or not isinstance(manifest.get("version"), int):
         return None
     if manifest["version"] > version:
         raise UserError(
-            f"{path.parent} has {kind} format {manifest['version']}, from a newer biggae; this "
+            f"{path.parent} has {form} format {manifest['version']}, from a newer biggae; this "
             f"one reads up to {version}. Upgrade biggae to open it"
         )
-    unguarded = CHECKSUM not in manifest and manifest["version"] >= CHECKSUM_FROM[kind]
+    unguarded = CHECKSUM not in manifest and manifest["version"] >= CHECKSUM_FROM[form]
     return None if unguarded else _verified(manifest)
 
 
@@ -159,8 +160,17 @@ def entries(folder: Path) -> list[str]:
         return []
     if not folder.is_dir():
         raise UserError(f"{folder} is a file, and a folder is needed; choose another output")
-    listed = (path for path in folder.iterdir() if not path.name.startswith(".nfs"))
-    return sorted(path.name for path in listed if not path.match(".*.partial"))
+    paths = (path for path in folder.iterdir() if not path.name.startswith(".nfs"))
+    return sorted(path.name for path in paths if not path.match(".*.partial"))
+
+
+def refuse_strangers(folder: Path, whole: str, is_own: Callable[[Path], object]) -> None:
+    """Before a folder is replaced."""
+    if strangers := [name for name in entries(folder) if not is_own(folder / name)]:
+        raise UserError(
+            f"{folder} holds {listed(strangers, 3)}, which is no part of {whole}; choose a new or "
+            "empty folder"
+        )
 
 
 @contextmanager

@@ -10,12 +10,18 @@ from hypothesis import settings
 from scipy import sparse
 
 import biggae
-from biggae.config import TrainSettings
-from biggae.training.train import train_run
+from biggae.console import on_stderr
 from tests.helpers import communities, nearest_neighbours, prepared, triples
 
 settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def messages():
+    """So that `capsys` has what the functions say, as the command line would show it."""
+    with on_stderr():
+        yield
 
 
 def of_each_kind(folder, one_side, two_sides, **split):
@@ -52,7 +58,7 @@ def runs(graphs, tmp_path_factory):
     folder = tmp_path_factory.mktemp("runs")
     for kind, graph in graphs.items():
         biggae.train(graph.path, folder / kind, steps=12, dim=17, device="cpu")
-    with patch("biggae.training.folds.WANTED_EDGES", 300):
+    with patch("biggae.rerank.folds.WANTED_EDGES", 300):
         for kind in ("weighted", "two-sided"):
             biggae.train(
                 graphs[kind].path, folder / f"{kind} pair", steps=12, dim=17, decoder="pair"
@@ -78,6 +84,6 @@ def typed_runs(typed_graphs, tmp_path_factory):
     """Each keeps its last step, so that no operator is still the identity."""
     folder = tmp_path_factory.mktemp("typed-runs")
     for kind, graph in typed_graphs.items():
-        settings = TrainSettings(steps=40 if graph.bipartite else 200, dim=22, device="cpu")
-        train_run(graph, folder / kind, settings, changes={"patience": 0})
+        steps = 40 if graph.bipartite else 200
+        biggae.train(graph.path, folder / kind, steps=steps, dim=22, patience=0, device="cpu")
     return {run.name: run for run in folder.iterdir()}

@@ -23,10 +23,10 @@ import biggae
 from biggae.cli import main
 from biggae.config import TrainSettings
 from biggae.graph.folder import Graph
-from biggae.metrics.triples import filtered_ranks
-from biggae.ops.sparse import Csr
-from biggae.recipes.plan import Shape
-from biggae.recipes.presets import resolve
+from biggae.kernels.sparse import Csr
+from biggae.metrics.ranks import FilteredRanks
+from biggae.models.presets.base import Shape
+from biggae.models.presets.registry import resolve
 from biggae.runs.checkpoints import load_into
 from biggae.runs.embedding import Embeddings
 from biggae.runs.folder import Run
@@ -62,8 +62,8 @@ def nearest_neighbours(nodes=400, two_sided=False):
     """Points on a sphere, each linked to its nearest. The features hide the points among noise."""
     rng = np.random.default_rng(0)
     points = normalize(rng.standard_normal((nodes, 5)))
-    askers = normalize(rng.standard_normal((nodes, 5))) if two_sided else points
-    dst = np.argsort(-askers @ points.T)[:, :13].ravel()
+    queries = normalize(rng.standard_normal((nodes, 5))) if two_sided else points
+    dst = np.argsort(-queries @ points.T)[:, :13].ravel()
     edges = {
         "src": np.arange(nodes).repeat(13),
         "dst": dst,
@@ -97,10 +97,10 @@ def prepared(path, edges, **settings):
 
 def trainer_for(graph, changes=None, ranks=None, home=None, **flags):
     settings = TrainSettings(**flags)
-    plan = replace(resolve(settings, Shape.of(graph, graph.transform)), **changes or {})
+    preset = replace(resolve(settings, Shape.of(graph, graph.transform)), **changes or {})
     trainer = Trainer(
         graph,
-        plan,
+        preset,
         ranks,
         sampler=settings.sampler,
         home=home or torch.device("cpu"),
@@ -161,8 +161,9 @@ def held_out_mrr(run, weights):
     read = None if table is None else partial(Csr.times, dense=table)
     layers = Embeddings(run, "train", shared=(weights, read))
     z, edges = layers.matrix(), graph.pairs("test")
-    if graph.types:
-        return (1 / filtered_ranks(graph, edges, [layers.triples(z)])).mean()
+    if graph.schema.has_etypes:
+        ranks = FilteredRanks(graph, graph.edges("test"), np.arange(len(z)), both_ends=True)
+        return (1 / ranks(layers.scorer(z))).mean()
     scores, rows = (z[edges[0]] @ z.T).numpy(), np.arange(edges.shape[1])
     own = scores[rows, edges[1], None]
     scores[graph.adjacency("all").neighbours(edges[0])] = scores[rows, edges[0]] = -np.inf
@@ -179,10 +180,10 @@ def assert_learned(run, encoder=None):
     first, last = (run.checkpoints.weights(step) for step in (0, run.progress.step))
     before, after = (held_out_mrr(run, own | {"blend": first["blend"]}) for own in (first, last))
     assert after > before + LEAST_GAIN, (before, after)
-    trainer = Trainer(run.graph, run.plan, encoder=run.encoder)
+    trainer = Trainer(run.graph, run.preset, encoder=run.encoder)
     load_into(trainer.weights(), last)
     trainer.gradients(*next(trainer.batches(0)))
-    learned = [name for name, p in trainer.model.trainable().items() if p.grad is not None]
+    learned = [name for name, p in trainer.trainable().items() if p.grad is not None]
     for name in [*learned, *{"table"} & last.keys()]:
         assert not last[name].equal(first[name]), name
 

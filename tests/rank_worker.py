@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import save_file
 
 import biggae
+from biggae.console import on_stderr
 from biggae.graph.folder import Graph
 from biggae.training.ranks import join_ranks
 from tests.helpers import trainer_for
@@ -19,7 +20,7 @@ def gradients_of(trainer):
     batch = next(trainer.batches(0))
     _, (rows, matrix, grad) = trainer.gradients(*batch)
     table = torch.zeros_like(trainer.table.rows).index_copy_(0, rows, matrix @ grad)
-    return {name: p.grad for name, p in trainer.model.trainable().items()} | {"table": table}
+    return {name: p.grad for name, p in trainer.trainable().items()} | {"table": table}
 
 
 def main(graph, folder, device):
@@ -50,4 +51,5 @@ def main(graph, folder, device):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], Path(sys.argv[2]), sys.argv[3])
+    with on_stderr():
+        main(sys.argv[1], Path(sys.argv[2]), sys.argv[3])

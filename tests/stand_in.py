@@ -62,7 +62,7 @@ def standing_in(free_bytes):
     """Training takes `DEVICE` for a GPU with so much room."""
     on_host = torch.Generator
     patches = {
-        "biggae.ops.devices.choose_device": lambda name: DEVICE,
+        "biggae.kernels.devices.choose_device": lambda name: DEVICE,
         "biggae.training.trainer.prefetched": lambda load, first: map(load, count(first)),
         "torch.cuda.mem_get_info": lambda device: (free_bytes, free_bytes),
         "torch.Generator": lambda device=None: on_host(),

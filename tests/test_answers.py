@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 from pytest import approx
 
 import biggae
-from biggae.ops import search
-from biggae.ops.approximate import ApproximateSearch
-from biggae.ops.search import InnerProduct
+from biggae.scoring import base as search
+from biggae.scoring.approximate import ApproximateSearch
+from biggae.scoring.dot import DotScorer
 from biggae.serving import links, matching
 from examples.introductions import introduce, invent_profiles
 from tests.helpers import all_ids, cli, communities, prepared, read_embeddings, refusal
@@ -114,14 +114,14 @@ def test_overall_gives_the_best_distinct_pairs(graphs, runs, out, kind, count):
 @given(st.integers(0, 999), st.integers(1, 4), st.sampled_from([100, 1024]))
 def test_blockwise_search_equals_a_full_sort(seed, k, block):
     rng = np.random.default_rng(seed)
-    z, askers = torch.from_numpy(rng.standard_normal((2500, 3), np.float32)), rng.permutation(40)
+    z, queries = torch.from_numpy(rng.standard_normal((2500, 3), np.float32)), rng.permutation(40)
     barred = rng.random((2500, 2500)) < 0.3
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(search, "CANDIDATES_AT_ONCE", block)
-        patch.setattr(search, "ASKERS_AT_ONCE", 16)
-        top = search.InnerProduct(z).top(askers, np.arange(2500), lambda n: barred[n].nonzero(), k)
-    scores = (z[askers] @ z.T).numpy()
-    scores[barred[askers]] = scores[np.arange(40), askers] = -np.inf
+        patch.setattr(search, "QUERIES_AT_ONCE", 16)
+        top = DotScorer(z).top(queries, np.arange(2500), lambda n, _: barred[n].nonzero(), k)
+    scores = (z[queries] @ z.T).numpy()
+    scores[barred[queries]] = scores[np.arange(40), queries] = -np.inf
     assert top.nodes.tolist() == np.argsort(-scores)[:, :k].tolist()
 
 
@@ -148,9 +148,7 @@ def test_hubs_do_not_force_faiss_through_most_of_its_index():
     z = rng.normal(size=(1000, 32))[nodes % 1000] + 0.1 * rng.normal(size=(5000, 32))
     z /= np.linalg.norm(z, axis=1, keepdims=True)
     z = torch.tensor(np.c_[z, np.where(rng.random(5000) < 0.02, 1.6, 1)], dtype=torch.float32)
-    search = ApproximateSearch(
-        InnerProduct(z), nodes, nodes, lambda _: (nodes[:0], nodes[:0]), k=10
-    )
+    search = ApproximateSearch(DotScorer(z), nodes, nodes, lambda *_: (nodes[:0], nodes[:0]), k=10)
     assert search.recall >= 0.95 and search.share_searched < 0.1
 
 

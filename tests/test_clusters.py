@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import biggae
-from biggae import limits
+from biggae import process as limits
 from biggae.runs.folder import Run
 from biggae.training import start as starting
 from tests.helpers import ROOT, cli, communities, embedded_bytes, finish, start, torchrun
@@ -31,7 +31,7 @@ def nfs(monkeypatch):
 
 
 def test_mapped_files_on_nfs_do_not_stop_a_job(tmp_path, nfs, monkeypatch):
-    monkeypatch.setattr("biggae.ops.memory.SPILL_BYTES", 0)
+    monkeypatch.setattr("biggae.kernels.memory.SPILL_BYTES", 0)
     edges, nodes = communities()
     readers = []
     for seed in range(3):

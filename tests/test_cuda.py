@@ -40,7 +40,7 @@ def test_checkpoints_move_between_devices(learnable, tmp_path, sampler, preset, 
 @pytest.mark.parametrize("name", ["sparse", "two-sided", "weighted pair"])
 def test_answers_equal_the_cpus(runs, name):
     there, here = (biggae.load(runs[name], device=device) for device in ("cuda", "cpu"))
-    assert there.scorer.retriever.device == GPU
+    assert there.scorer.first_stage.device == GPU
     assert_close(there.z, here.z, rtol=1e-3, atol=1e-4)
     scores = (model.recommend(top=3)["score"].to_numpy().copy() for model in (there, here))
     assert_close(*scores, rtol=1e-2, atol=1e-2)

@@ -55,8 +55,9 @@ def test_evaluate_equals_brute_force_on_embeds_output(graphs, runs, tmp_path, ki
     graph, scores = graphs[kind], scores_of(runs[kind], tmp_path)
     found = biggae.evaluate(runs[kind], k=10)["test"]
     held = HeldOut.of(graph, "test")
-    truth = np.arange(2 * len(held)) < len(held)
-    pair_scores = scores[*np.hstack([held.edges, held.negatives])]
+    count = held.warm.edges.shape[1]
+    truth = np.arange(2 * count) < count
+    pair_scores = scores[*np.hstack([held.warm.edges[:2], held.warm.negatives[:2]])]
     assert found["auc"] == approx(roc_auc_score(truth, pair_scores), abs=1e-3)
     assert found["ap"] == approx(average_precision_score(truth, pair_scores), abs=1e-3)
 
@@ -65,7 +66,7 @@ def test_evaluate_equals_brute_force_on_embeds_output(graphs, runs, tmp_path, ki
     cold = set(nx.isolates(train))
     side -= cold
     uniform, hard = [], []
-    for u, v in held.edges.T:
+    for u, v in held.warm.edges[:2].T:
         strangers = side - {u, *whole[u]}
         uniform.append(1 + (scores[u, list(strangers)] > scores[u, v]).sum())
         if near := strangers & nx.descendants_at_distance(train, u, hops):
@@ -83,7 +84,7 @@ def test_evaluate_equals_brute_force_on_embeds_output(graphs, runs, tmp_path, ki
         gains.append(ndcg_score([wanted], [scores[u, open_]], k=10))
     assert found["recall@10_all"] == approx(np.mean(recalls))
     assert found["ndcg@10_all"] == approx(np.mean(gains))
-    assert sum(band["edges"] for band in found["by_degree"]) == len(held)
+    assert sum(band["edges"] for band in found["by_degree"]) == count
 
 
 def test_baselines_equal_networkx(graphs, runs):
@@ -96,9 +97,9 @@ def test_baselines_equal_networkx(graphs, runs):
     ):
         expected = roc_auc_score(truth, [score for _, _, score in index(train, pairs)])
         assert found[name]["auc"] == approx(expected, abs=1e-4)
-    scorer, (askers, others) = AdamicAdar(graph.adjacency("train")), np.split(np.arange(200), [20])
-    expected = scorer.pairs(askers.repeat(180), np.tile(others, 20))
-    assert scorer.matrix(askers, others).ravel().numpy() == approx(expected, abs=1e-5)
+    scorer, (queries, others) = AdamicAdar(graph.adjacency("train")), np.split(np.arange(200), [20])
+    expected = scorer.pairs(queries.repeat(180), np.tile(others, 20))
+    assert scorer.matrix(queries, others).ravel().numpy() == approx(expected, abs=1e-5)
 
 
 def test_every_figure_is_printed_with_its_negatives_and_an_interval(graphs, runs):
@@ -142,8 +143,8 @@ def test_given_negatives_follow_the_open_graph_benchmark(tmp_path, monkeypatch, 
     rng = np.random.default_rng(0)
     z = rng.integers(3, size=(200, 2)).astype(np.float32)  # so that ties abound
     edges = np.stack([rng.integers(100, size=60), rng.integers(100, 200, size=60)])
-    askers = edges[0].repeat(30) if per_edge else rng.integers(200, size=100)
-    negatives = np.stack([askers, rng.integers(200, size=len(askers))])
+    queries = edges[0].repeat(30) if per_edge else rng.integers(200, size=100)
+    negatives = np.stack([queries, rng.integers(200, size=len(queries))])
     given = {
         "test_edges": edges,
         "test_negatives": negatives,
@@ -196,13 +197,13 @@ def test_an_auc_below_chance_gets_a_warning(runs, tmp_path):
 
 
 def test_the_lower_id_does_not_always_ask(graphs):
-    askers, targets = HeldOut.of(graphs["bare"], "test").edges
-    assert np.mean(askers < targets) == approx(0.5, abs=0.05)
+    queries, targets = HeldOut.of(graphs["bare"], "test").warm.edges[:2]
+    assert np.mean(queries < targets) == approx(0.5, abs=0.05)
 
 
 def test_an_edge_counts_in_the_band_of_its_lower_degree(graphs, runs):
     train, held = network(graphs["bare"], "train"), HeldOut.of(graphs["bare"], "test")
-    lower = [min(train.degree[u], train.degree[v]) for u, v in held.edges.T]
+    lower = [min(train.degree[u], train.degree[v]) for u, v in held.warm.edges[:2].T]
     expected = np.histogram(lower, [1, 2, 4, 8, 16, 64, np.inf])[0]
     found = biggae.evaluate(runs["bare"])["test"]["by_degree"]
     assert [band["edges"] for band in found] == expected[expected > 0].tolist()

@@ -31,6 +31,7 @@ USUAL = {
     "score": "run pairs.csv",
     "recommend": "run {relation}",
     "similar": "run {relation}",
+    "match": "run {relation}",
     "embed": "run {relation}",
 }
 
@@ -86,6 +87,10 @@ VALUES = SAME | {
     "--hidden": "6",
     "--fanout": "1",
     "--batch-size": "9",
+    "--negatives": "5",
+    "--temperature": "0.5",
+    "--patience": "0",
+    "--encoder-args": "width=3",
     "--lr": "0.1",
     "--steps": "1",
     "--seed": "1",
@@ -115,20 +120,19 @@ EVERY, TYPED, ONE_SIDE = set(KINDS), {"directed", "relational"}, set(KINDS) - {"
 READING, ANSWERING = "prepare fit", "embed evaluate score recommend similar match report export"
 REFUSED = [  # flag, commands, kinds
     ("--bipartite", READING, ONE_SIDE),  # whose node table is --nodes
-    ("--directed", READING, {"two-sided"}),
     ("--one-side", READING, {"two-sided"}),
     ("--nodes", READING, {"two-sided"}),
     ("--src-nodes", READING, ONE_SIDE),
     ("--dst-nodes", READING, ONE_SIDE),
     ("--preset", "train fit", TYPED),
-    ("--decoder", "train fit", TYPED),
+    ("--encoder-args", "train fit", EVERY),  # without --encoder
     ("--hidden", "train fit", EVERY),  # with the default preset
     ("--encoder", ANSWERING, EVERY),  # for a run without one
     ("--sigma", "embed fit", {"directed"}),
     ("--sigma", "embed", {"relational"}),
     ("--side", "embed recommend similar fit", {"plain"}),
     ("--side", "fit", {"relational"}),
-    ("--relation", "embed score recommend similar", EVERY - {"relational"}),
+    ("--relation", "embed score recommend similar match", EVERY - {"relational"}),
     ("--relation", "score", {"relational"}),  # whose pairs have others
     ("--embeddings", "evaluate", {"relational"}),
 ]
@@ -159,18 +163,18 @@ def kind(request, tmp_path_factory):
     }
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(tmp_path_factory.mktemp("flags"))
-        patch.setattr("biggae.training.folds.WANTED_EDGES", 20)
+        patch.setattr("biggae.rerank.folds.WANTED_EDGES", 20)
         patch.setattr("biggae.evaluation.plots._data_url", lambda figure: "")
         patch.setattr("biggae.evaluation.report._map", lambda *_: None)
-        patch.setattr("biggae.nn.decoders.cosine.POPULARITY_WEIGHTS", (0.07,))  # and never 0
+        patch.setattr("biggae.models.decoders.cosine.POPULARITY_WEIGHTS", (0.07,))  # and never 0
         for name, table in tables.items():
             table.to_csv(f"{name}.csv", index=False)
         Path("ids.txt").write_text("4\n6\n8\n")
         Path("settings.toml").write_text("seed = 1")
         for name, output in {"edges.csv": "graph", "later.csv": "later"}.items():
             assert cli("prepare", name, "-o", output, *KINDS[request.param].split()).status == 0
-        settings = TrainSettings(dim=8, steps=8, model="vgae", device="cpu")
-        train_run(Graph.open("graph"), Path("run"), settings, changes={"patience": 0})
+        settings = TrainSettings(dim=8, steps=8, patience=0, model="vgae", device="cpu")
+        train_run(Graph.open("graph"), Path("run"), settings)
         yield request.param
 
 
@@ -209,9 +213,7 @@ def test_it_works_or_is_refused_by_name(kind, command, flag):
     refused = any(
         flag == own and command in names.split() and kind in kinds for own, names, kinds in REFUSED
     )
-    if command == "match" and kind in TYPED and not (refused and flag in found):
-        assert "no --directed and no --relation" in found
-    elif refused:
+    if refused:
         assert flag in found
     else:
         assert not isinstance(found, str), found

@@ -4,30 +4,31 @@ import pytest
 import torch
 from torch.autograd import Function, gradcheck
 
-from biggae.ops import bag_sums, draws, first_layer, kernels, softmax
-from biggae.ops.a_hat import Bags
-from biggae.ops.sparse import Csr
+from biggae.kernels import draws, etype_sums, first_layer, functional, softmax
+from biggae.kernels.a_hat import Segments
+from biggae.kernels.sparse import Csr
 
 pytestmark = pytest.mark.filterwarnings("ignore:Input #")  # kernels know no float64
 
 ROWS, POOL = torch.arange(4), torch.tensor([1, 3, 3])
 MATRIX = Csr(torch.tensor([0, 2, 2, 3, 5]), torch.tensor([0, 3, 1, 1, 2]), torch.linspace(-1, 2, 5))
-PAIRS = kernels.Pairs.of(ROWS, torch.tensor([1, 2, 1, 0]), None, 4)
-CHOICES = softmax.Choices(Csr.selecting(ROWS), 0 * ROWS, ROWS[:, None] - 1)
+PAIRS = functional.Pairs.of(ROWS, torch.tensor([1, 2, 1, 0]), None, 4)
+CHOICES = softmax.SoftmaxRows(Csr.selecting(ROWS), 0 * ROWS, ROWS[:, None] - 1)
 FIXED = torch.linspace(-1, 1, 16).view(4, 4).roll(3)
 
 # Each takes two 4 × 4 matrices.
 OPERATIONS = {
-    "rectified": lambda a, b: kernels.rectified(a),
-    "_Unit": lambda a, b: kernels.unit(a),
-    "_SparseProduct": lambda a, b: kernels.sparse_product(MATRIX, MATRIX.transposed(4), a, b.T),
-    "_DenseProduct": kernels.dense_product,
-    "_DistinctRows": lambda a, b: kernels.distinct_rows(a, ROWS[::2]).repeat(2, 1),
-    "_PairScores": lambda a, b: sum(kernels.pair_scores(a, PAIRS, POOL[[0, 1, 2, 0]])),
+    "_Unit": lambda a, b: functional.unit(a),
+    "_SparseProduct": lambda a, b: functional.sparse_product(MATRIX, MATRIX.transposed(4), a, b.T),
+    "_DenseProduct": functional.dense_product,
+    "_DistinctRows": lambda a, b: functional.distinct_rows(a, ROWS[::2]).repeat(2, 1),
+    "_PairScores": lambda a, b: sum(functional.pair_scores(a, PAIRS, POOL[[0, 1, 2, 0]])),
     "_Draw": lambda a, b: sum(draws.draw(a, b, FIXED, POOL[[0, 1, 2, 0]])),
-    "_BagSums": lambda a, b: bag_sums.bag_sums(a, Bags(torch.tensor([0, 1, 1, 3, 4]), ROWS % 2), b),
+    "_EtypeSums": lambda a, b: etype_sums.etype_sums(
+        a, Segments(torch.tensor([0, 1, 1, 3, 4]), ROWS % 2), b
+    ),
     "_RectifiedSums": lambda a, b: first_layer.rectified_sums(MATRIX, FIXED, a),
-    "_Softmax": lambda a, b: softmax.choice_loss(a, b, b[:1].exp(), a[0], CHOICES),
+    "_Softmax": lambda a, b: softmax.sampled_softmax(a, b, b[:1].exp(), a[0], CHOICES),
 }
 
 
@@ -65,7 +66,7 @@ def test_the_sum_of_a_product_and_a_transposed_matrix():
     torch.testing.assert_close(OPERATIONS["_SparseProduct"](a, b), plain)
 
 
-@pytest.mark.parametrize("name", ["_DenseProduct", "_BagSums", "_PairScores"])
+@pytest.mark.parametrize("name", ["_DenseProduct", "_EtypeSums", "_PairScores"])
 def test_a_later_write_to_an_input_is_an_error_and_no_wrong_gradient(name):
     a, b = (1 * leaf for leaf in inputs())
     found = OPERATIONS[name](a, b)

@@ -8,11 +8,11 @@ from pathlib import Path
 import pytest
 from numba.core.caching import IndexDataCacheFile
 
-from biggae.ops import kernel_cache
+from biggae.kernels import kernel_cache
 
 KERNEL = """
 import sys
-from biggae.ops.compiled import compiled
+from biggae.kernels.compiled import compiled
 
 STEP = sys.kernel_step  # as a constant from another file
 

@@ -5,10 +5,10 @@ import torch
 from torch.nn.functional import normalize, softplus
 from torch.testing import assert_close
 
-from biggae.nn import losses
-from biggae.nn.optimisers import Adam, LazyAdam, RowAdagrad, RowGradient
-from biggae.ops import kernels
-from biggae.ops.sparse import Csr, fetch
+from biggae.kernels import functional
+from biggae.kernels.sparse import Csr, fetch
+from biggae.models.decoders.cosine import softmax_loss
+from biggae.models.optimisers import Adam, LazyAdam, RowAdagrad, RowGradient
 from tests.helpers import dense, feature_matrix, trainer_for
 
 
@@ -36,36 +36,42 @@ def joined(*tensors):
 
 
 def test_aggregation(trainer):
-    block = trainer.source.batch(0).seen.blocks[0]
+    block = trainer.sampler.batch(0).subgraph.blocks[0]
     h = torch.randn(len(block.inputs.used), 5)
     matrix = dense(block.inputs.matrix, len(h))
     assert_twins(block.aggregate, lambda h: matrix @ h, h)
-    assert_twins(lambda h: block.aggregate(kernels.rectified(h)), lambda h: matrix @ h.relu(), h)
+    assert_twins(lambda h: block.aggregate(h.relu()), lambda h: matrix @ h.relu(), h)
 
 
 @pytest.mark.parametrize("step", [2, 20])
 def test_sparse_projection_of_many_rows_and_of_few(trainer, step):
     nodes = torch.arange(0, 200, step)
-    x, plain = trainer.source.features.rows(nodes), torch.tensor(feature_matrix(trainer.graph))
-    assert_twins(lambda w: kernels.project(x, w), lambda w: plain[nodes] @ w, torch.randn(150, 4))
+    x, plain = trainer.sampler.features.rows(nodes), torch.tensor(feature_matrix(trainer.graph))
+    assert_twins(
+        lambda w: functional.project(x, w), lambda w: plain[nodes] @ w, torch.randn(150, 4)
+    )
 
 
 def test_rows():
     h, rows = torch.randn(9, 4), torch.tensor([1, 4, 8])
-    assert_twins(lambda h: kernels.distinct_rows(h, rows), lambda h: h[rows], h)
+    assert_twins(lambda h: functional.distinct_rows(h, rows), lambda h: h[rows], h)
     assert fetch(h, rows).equal(h[rows])
 
 
 def test_unit_length():
-    assert_twins(kernels.unit, normalize, torch.randn(9, 4))
-    assert not kernels.unit(torch.zeros(1, 4)).any()
+    assert_twins(functional.unit, normalize, torch.randn(9, 4))
+    assert not functional.unit(torch.zeros(1, 4)).any()
 
 
 def test_pair_scores(trainer):
-    batch = trainer.source.batch(0)
-    pairs, pool, z = batch.pairs, batch.pools[0].repeat(2), torch.randn(len(batch.seen.nodes), 4)
+    batch = trainer.sampler.batch(0)
+    pairs, pool, z = (
+        batch.edges,
+        batch.negatives.rows[0].repeat(2),
+        torch.randn(len(batch.edges.seeds), 4),
+    )
     assert_twins(
-        lambda z: joined(*kernels.pair_scores(z, pairs, pool)),
+        lambda z: joined(*functional.pair_scores(z, pairs, pool)),
         lambda z: joined((z[pairs.src] * z[pairs.dst]).sum(1), z[pool]),
         z,
     )
@@ -73,27 +79,27 @@ def test_pair_scores(trainer):
 
 @pytest.mark.parametrize("kind", ["bare", "weighted", "two-sided"])
 def test_softmax_loss(graphs, kind):
-    batch = trainer_for(graphs[kind], {"negatives": 20}, dim=9, batch_size=30).source.batch(0)
-    pairs, count = batch.pairs, len(batch.seen.nodes)
+    batch = trainer_for(graphs[kind], {"negatives": 20}, dim=9, batch_size=30).sampler.batch(0)
+    pairs, count = batch.edges, len(batch.edges.seeds)
     prior, weights = torch.randn(count), torch.ones(30) if pairs.weights is None else pairs.weights
 
     def twin(z):
         logits, total = z @ z.T / 0.2 + prior, 0
         for choosers, chosen in ((pairs.src, pairs.dst), (pairs.dst, pairs.src)):
             for u, v, weight in zip(choosers, chosen, weights, strict=True):
-                pool = batch.pools[-1 if u < batch.src_rows else 0]
+                pool = batch.negatives.rows[-1 if u < batch.edges.src_seeds else 0]
                 total += weight * softplus(logits[u, pool[pool != u]].logsumexp(0) - logits[u, v])
         return total / 60
 
     z = normalize(torch.randn(count, 4))
-    assert_twins(lambda z: losses.softmax_loss(z, prior, batch, 0.2), twin, z)
+    assert_twins(lambda z: softmax_loss(z, prior, batch.edges, batch.negatives, 0.2), twin, z)
 
 
 def test_extreme_values_give_a_finite_loss_that_still_has_a_gradient(graphs):
     trainer = trainer_for(graphs["dense"], preset="paper", model="vgae")
     trainer.model.encoder.logstd.data *= 1e4
     trainer.model.encoder.mu.data *= 1e3
-    batch = trainer.source.batch(0)
+    batch = trainer.sampler.batch(0)
     loss, _ = trainer.gradients(batch, batch)
     assert loss.isfinite()
     assert trainer.model.encoder.mu.grad.isfinite().all() and trainer.model.encoder.mu.grad.any()
@@ -103,7 +109,7 @@ def test_adam():
     start = torch.randn(3, 2)
     ours, theirs = (torch.nn.Parameter(start.clone()) for _ in "ab")
     optimisers = (
-        Adam({"unused": torch.nn.Parameter(start[0]), "w": ours}, 0.1),
+        Adam({"unused": torch.nn.Parameter(start[0]), "w": ours}, lambda _: 0.1),
         torch.optim.Adam([theirs], 0.1),
     )
     for grad in torch.randn(4, 3, 2):
@@ -116,8 +122,8 @@ def test_adam():
 def test_lazy_adam(trainer):
     embedding = torch.nn.Embedding(9, 4, sparse=True)
     table = embedding.weight.detach().clone()
-    ours = LazyAdam(table, trainer.plan.table_lr)
-    theirs = torch.optim.SparseAdam(embedding.parameters(), trainer.plan.table_lr)
+    ours = LazyAdam(table, trainer.preset.table_lr)
+    theirs = torch.optim.SparseAdam(embedding.parameters(), trainer.preset.table_lr)
     for step in range(1, 5):
         rows, grads = torch.randperm(9)[:4].sort().values, torch.randn(4, 4)
         theirs.zero_grad()
@@ -132,11 +138,11 @@ def test_row_adagrad(trainer):
     expected, squares, optimiser = (
         table.clone(),
         torch.zeros(9, 1),
-        RowAdagrad(table, trainer.plan.table_lr, 30),
+        RowAdagrad(table, trainer.preset.table_lr, 30),
     )
     for step in range(1, 5):
         rows, grads = torch.randperm(9)[:4].sort().values, torch.randn(4, 4)
         squares[rows] += grads.square().sum(1, keepdim=True)
-        expected[rows] -= trainer.plan.table_lr * grads / squares[rows].sqrt()
+        expected[rows] -= trainer.preset.table_lr * grads / squares[rows].sqrt()
         optimiser.step(RowGradient(rows, Csr.selecting(torch.arange(4)), grads), step)
     assert_close(table, expected)

@@ -33,9 +33,11 @@ def test_a_random_graph_scores_a_half(tmp_path, ids, bipartite, table):
 def test_drawn_negatives_are_warm_distinct_non_edges(tmp_path):
     graph = prepared(tmp_path / "g", communities()[0], nodes={"id": list(range(900))})
     val, test = (HeldOut.of(graph, split) for split in ("val", "test"))
-    negatives = np.hstack([val.negatives, test.negatives])
+    negatives = np.hstack([val.warm.negatives, test.warm.negatives])[:2]
     pairs = set(map(frozenset, negatives.T.tolist()))
-    assert len(pairs) == len(val) + len(test) and set(map(len, pairs)) == {2}
+    assert len(pairs) == len(val.warm.edges.T) + len(test.warm.edges.T) and set(
+        map(len, pairs)
+    ) == {2}
     assert negatives.max() < 200 > test.candidates.max()
     assert not pairs & id_pairs(graph)
 

@@ -18,11 +18,11 @@ from pytest import approx
 
 import biggae
 from biggae.graph.ids import find_ids, find_sorted
-from biggae.nn.dense import DenseReference
-from biggae.ops.search import InnerProduct
-from biggae.ops.sparse import Csr
+from biggae.kernels.sparse import Csr
+from biggae.models.dense import DenseReference
 from biggae.runs import embedding
 from biggae.runs.folder import Run
+from biggae.scoring.dot import DotScorer
 from examples.serve import server_for
 from tests.helpers import cli, communities, files_in, finish, refusal, start
 
@@ -190,10 +190,10 @@ def test_the_8_bit_first_pass_misses_nothing(seed, k, stride):
     z = rng.standard_normal((300, 6)) ** 3 * rng.choice([0, 1e-3, 1, 1e3], 6) + rng.choice(
         [0, 50], 6
     )
-    plain, served = (InnerProduct(torch.tensor(z, dtype=torch.float32)) for _ in range(2))
+    plain, served = (DotScorer(torch.tensor(z, dtype=torch.float32)) for _ in range(2))
     served.serve()
     barred = rng.integers(300, size=20)
-    asked = np.array([seed % 300]), np.arange(10, 300, stride), lambda _: (0 * barred, barred), k
+    asked = np.array([seed % 300]), np.arange(10, 300, stride), lambda *_: (0 * barred, barred), k
     assert served.top(*asked).scores == approx(
         plain.top(*asked).scores, rel=1e-5, abs=1e-6 * (z**2).max()
     )

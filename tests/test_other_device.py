@@ -60,7 +60,7 @@ def test_answers_there_equal_answers_here(runs, tmp_path, name):
     _, *here = answers()
     with standing_in(2**40):
         model, *there = answers()
-        assert model.scorer.retriever.device == DEVICE
+        assert model.scorer.first_stage.device == DEVICE
         assert "pair" not in name or model.scorer.ranker.scale.device == DEVICE
     assert_close(there, here, atol=1e-3, rtol=1e-3)
 
@@ -76,7 +76,7 @@ def test_a_device_without_room_is_passed_over_unless_it_was_named(runs):
 def test_edges_with_types_there_and_here(typed_graphs, tmp_path, free_bytes):
     def answers(name):
         settings = TrainSettings(dim=9, sampler="torch", steps=3)
-        counts = dict.fromkeys(["negatives", "hub_negatives", "role_negatives"], 8)
+        counts = dict.fromkeys(["negatives", "hub_negatives", "etype_negatives"], 8)
         train_run(
             typed_graphs["triples"], tmp_path / name, settings, changes=counts | {"smoothing": 2}
         )

@@ -10,7 +10,7 @@ import torch
 from torch.testing import assert_close
 
 import biggae
-from biggae.ops import propagation
+from biggae.kernels import propagation
 from biggae.runs.folder import Run
 from tests.helpers import (
     assert_learned,
@@ -49,10 +49,10 @@ def test_it_learns(learnable, tmp_path, encoder, kind, flags):
 
 def test_its_blocks_hold_training_edges_but_never_the_targets(graphs):
     trainer = trainer_for(graphs["dense"], encoder=Spy, dim=8, fanout="-1")
-    batch = trainer.source.batch(0)
+    batch = trainer.sampler.batch(0)
     Spy.blocks.clear()
     trainer.gradients(batch, batch)
-    ends = (batch.seen.nodes[end].tolist() for end in (batch.pairs.src, batch.pairs.dst))
+    ends = (batch.edges.seeds[end].tolist() for end in (batch.edges.src, batch.edges.dst))
     targets = set(map(frozenset, zip(*ends, strict=True)))
     visible = set(map(frozenset, graphs["dense"].pairs("train").T.tolist())) - targets
     for block in Spy.blocks:
@@ -71,7 +71,7 @@ def test_its_blocks_hold_training_edges_but_never_the_targets(graphs):
 
 @pytest.mark.parametrize("encoder", [Sage, Attention, Convolution])
 def test_inference_equals_the_layers_on_the_whole_dgl_graph(graphs, tmp_path, monkeypatch, encoder):
-    monkeypatch.setattr(propagation, "SPAN_ROWS", 37)
+    monkeypatch.setattr(propagation, "CHUNK_ROWS", 37)
     graph, run = graphs["dense"], tmp_path / "run"
     biggae.train(graph.path, run, encoder=encoder, preset="paper", steps=3)
     biggae.embed(run, tmp_path / "z.parquet", encoder=encoder, edges="train")

@@ -15,11 +15,11 @@ from sklearn.preprocessing import normalize
 import biggae
 from biggae.graph.adjacency import Adjacency
 from biggae.graph.folder import Graph
-from biggae.ops import paths, profiles, words
-from biggae.ops.walks import END
+from biggae.rerank import folds, paths, profiles, words
+from biggae.rerank.walks import END
 from biggae.runs.embedding import EmbeddingCache
 from biggae.runs.folder import Run
-from biggae.training import folds, ranker
+from biggae.training import second_stage
 from tests.helpers import cli, communities, finish, id_pairs, prepared, refusal, torchrun
 
 FLAGS = {"decoder": "pair", "dim": 8, "steps": 4}
@@ -31,9 +31,9 @@ def few_folds(monkeypatch):
 
 
 def matrix_of(adjacency):
-    rows, slots = adjacency.slots(np.arange(adjacency.num_nodes))
+    rows, eids = adjacency.eids(np.arange(adjacency.num_nodes))
     a = np.zeros((adjacency.num_nodes,) * 2)
-    a[rows, adjacency.indices[slots]] = 1 if adjacency.weights is None else adjacency.weights[slots]
+    a[rows, adjacency.indices[eids]] = 1 if adjacency.weights is None else adjacency.weights[eids]
     return a
 
 
@@ -90,7 +90,7 @@ def test_words_give_scikit_learns_tf_idf_cosines(graphs, tmp_path, monkeypatch):
     assert approx(np.stack(expected)[:, u, v], abs=1e-5) == cosines.T
 
 
-def test_words_serve_an_exported_model_and_its_visitors(graphs, tmp_path):
+def test_words_serve_an_exported_model_and_its_histories(graphs, tmp_path):
     biggae.train(graphs["sparse"].path, tmp_path / "run", **FLAGS)
     model = biggae.load(biggae.export(tmp_path / "run", tmp_path / "model")["output"])
     usual = model.recommend([5], explain=True)
@@ -120,7 +120,7 @@ def test_folds_set_aside_distinct_training_edges_and_see_none_of_them(graphs, tm
     for number in range(10):
         (tmp_path / str(number)).mkdir()
         fold = folds.Fold(graph, number, 0, tmp_path / str(number))
-        aside = set(map(tuple, fold.set_aside.T.tolist()))
+        aside = set(map(tuple, fold.set_aside[:2].T.tolist()))
         visible = np.argwhere(np.triu(matrix_of(fold.adjacency("train")))).tolist()
         assert set(map(tuple, visible)) == training - aside and not aside & seen
         seen |= aside
@@ -161,7 +161,7 @@ def test_it_finds_what_an_inner_product_misses(tmp_path):
 
 def test_every_command_gives_the_same_symmetric_scores(runs, tmp_path):
     model = biggae.load(runs["weighted pair"])
-    dot = model.scorer.retriever
+    dot = model.scorer.first_stage
     for table in (model.recommend(top=3), model.recommend(overall=20), model.match()):
         src, dst = (table[end].to_numpy() for end in ("src", "dst"))
         for pairs in ([src, dst], [dst, src]):
@@ -173,8 +173,8 @@ def test_every_command_gives_the_same_symmetric_scores(runs, tmp_path):
 
 
 def test_the_shortlist_holds_nearly_all_of_the_best(runs, monkeypatch):
-    monkeypatch.setattr("biggae.nn.decoders.pair.ALL_RANKED_TO", 0)
-    monkeypatch.setattr("biggae.nn.decoders.pair.BY_EMBEDDING", 10)
+    monkeypatch.setattr("biggae.rerank.scorer.ALL_RANKED_TO", 0)
+    monkeypatch.setattr("biggae.rerank.scorer.BY_EMBEDDING", 10)
     model = biggae.load(runs["weighted pair"])
     best, found = (model.recommend(top=5, exact=e).select(["src", "dst"]) for e in (True, False))
     assert not best.equals(found)
@@ -187,7 +187,7 @@ def test_it_resumes_to_the_same_bytes(graphs, tmp_path, monkeypatch):
     graph, whole, parts = graphs["bare"].path, tmp_path / "whole", tmp_path / "parts"
     biggae.train(graph, whole, **FLAGS)
     with monkeypatch.context() as patched:
-        patched.setattr(ranker, "fit", lambda *_: 1 / 0)
+        patched.setattr(second_stage, "fit", lambda *_: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             biggae.train(graph, parts, **FLAGS)
     assert "unfinished" in refusal("recommend", parts, "-o", tmp_path / "links")
@@ -231,7 +231,7 @@ def test_a_run_taken_further_never_answers_with_its_old_ranker(learnable, tmp_pa
     run, command = tmp_path / "run", ("train", learnable["bare"].path, "--dim=8", "--decoder=pair")
     cli(*command, "-o", run, "--steps=0")
     with monkeypatch.context() as patched, pytest.raises(ZeroDivisionError):
-        patched.setattr(ranker, "fit", lambda *_: 1 / 0)
+        patched.setattr(second_stage, "fit", lambda *_: 1 / 0)
         cli(*command, "-o", run, "--steps=16")
     assert Run.open(run).progress.kept_step > 0
     for asking in ("export", "recommend", "report"):

@@ -7,12 +7,12 @@ from torch.nn.functional import normalize, softplus
 from torch.testing import assert_close
 
 from biggae.errors import UserError
-from biggae.nn import dense
-from biggae.nn.autoencoder import Layerwise
-from biggae.nn.dense import DenseReference
-from biggae.nn.losses import reconstruction_loss
-from biggae.ops.features import FeatureStore
-from biggae.ops.propagation import WholeGraph
+from biggae.kernels.features import FeatureStore
+from biggae.kernels.propagation import WholeGraph
+from biggae.models import dense
+from biggae.models.dense import DenseReference
+from biggae.models.encoders.base import Inputs, as_parts
+from biggae.models.layerwise import Layerwise
 from tests.helpers import SAMPLERS, a_hat, communities, feature_matrix, prepared, trainer_for
 
 KINDS = ["dense", "sparse", "bare", "weighted"]
@@ -30,16 +30,17 @@ def twin_of(trainer):
 
 
 def encoded(trainer, nodes, table):
-    fanouts, rng = trainer.plan.sampled_fanouts, np.random.default_rng(0)
-    seen = trainer.source.neighbourhood(nodes, fanouts, rng)
-    read = table and table.product(trainer.model.table_entries(seen)[0]).requires_grad_()
-    return trainer.model.parts(seen, read), seen, read
+    fanouts, rng = trainer.preset.sampled_fanouts, np.random.default_rng(0)
+    seen, model = trainer.sampler.subgraph(nodes, fanouts, rng), trainer.model
+    read = table and table.product(model.encoder.table_entries(seen.blocks)[0]).requires_grad_()
+    means = as_parts(model.encode(seen.blocks, Inputs(seen.features, read)))
+    return model.decoder.parts(means, nodes, trainer.sampler.a_hat.degrees(nodes)), seen, read
 
 
 def layerwise(trainer):
     graph = trainer.graph
     whole = WholeGraph(graph.adjacency("train"))
-    x = FeatureStore(graph.features(graph.transform)) if trainer.plan.feature_width else None
+    x = FeatureStore(graph.features(graph.transform)) if trainer.preset.feature_width else None
     return whole.fill(
         Layerwise(trainer.model, whole, x, trainer.table and trainer.table.product).embeddings
     )
@@ -60,7 +61,7 @@ def test_full_fanout_gives_the_dense_output_and_gradients(graphs, sampler, kind,
     if read is None:
         assert_close(trainer.model.encoder.first.grad, twin.first.grad)
     else:
-        rows, matrix, grad = trainer.table.gradient(seen.blocks[-1].inputs, read.grad)
+        rows, matrix, grad = trainer.table.gradient(seen.blocks[0].inputs, read.grad)
         assert_close(matrix @ grad, twin.first.grad[rows])
 
 
@@ -97,16 +98,23 @@ def test_the_mean_batch_loss_is_the_dense_loss(tmp_path, model, weight):
     twin, draws = twin_of(trainer), 1500
     with torch.no_grad():
         trainer.model.encoder.mu *= 3
-        sampled = np.array([trainer.model(trainer.source.batch(s), None) for s in range(draws)])
+        torch.manual_seed(0)
+        batches = map(trainer.sampler.batch, range(draws))
+        sampled = np.array(
+            [
+                trainer.model.loss(b.subgraph.blocks, b.subgraph.features, b.edges, b.negatives)
+                for b in batches
+            ]
+        )
         whole = np.array([twin.loss() for _ in range(draws)])
         mu, logstd = twin.encode()
     tolerance = 3.5 * np.sqrt((sampled.var() + whole.var()) / draws)
     assert abs(sampled.mean() - whole.mean()) < tolerance
 
     # The tolerance is tight enough to miss neither the diagonal nor the KL term.
-    slots, own = 2 * graph.summary["train_edges"], mu.square().sum(1)
+    entries, own = 2 * graph.summary["train_edges"], mu.square().sum(1)
     if model == "gae":
-        diagonal = softplus(-own).sum() / slots - softplus(own).sum() / (16**2 - slots)
+        diagonal = softplus(-own).sum() / entries - softplus(own).sum() / (16**2 - entries)
         assert abs(diagonal / 2) > 2 * tolerance
     else:
         kl = 0.5 * (own + ((2 * logstd).exp() - 1 - 2 * logstd).sum(1)).mean() / 16
@@ -117,16 +125,15 @@ def test_mirrored_noise_steadies_the_gradient(tmp_path):
     edges, _ = communities(nodes=400, rows=4000, groups=2)
     graph = prepared(tmp_path / "g", edges, val=0, test=0)
     trainer = trainer_for(graph, {"negatives": 8}, preset="paper")
-    batch, model = trainer.source.batch(0), trainer.model.decoder
+    batch, model = trainer.sampler.batch(0), trainer.model.decoder
     generator = torch.Generator().manual_seed(0)
 
     def gradient(mirrored):
         shared = torch.zeros(16, requires_grad=True)
-        mu = shared.expand(len(batch.seen.nodes), -1)
+        mu = shared.expand(len(batch.edges.seeds), -1)
         z = mu + torch.randn(mu.shape, generator=generator)
-        loss = reconstruction_loss(
-            z, batch, model.sizes, 2 * model.edges, mu[torch.cat(batch.pools)] if mirrored else None
-        )
+        pooled = mu[torch.cat(batch.negatives.rows)] if mirrored else None
+        loss = model.loss(z, batch.edges, batch.negatives, pooled)
         return torch.autograd.grad(loss, shared)[0]
 
     plain, steady = (torch.stack([gradient(m) for _ in range(100)]).var() for m in (False, True))
@@ -141,21 +148,19 @@ def test_the_two_sided_loss_counts_pairs_across_the_sides(graphs):
     split, model = graph.sides[0].stop, trainer.model.decoder
     scores, edges = z[:split] @ z[split:].T, a_hat(graph)[:split, split:] > 0
     expected = (softplus(-scores[edges]).mean() + softplus(scores[~edges]).mean()) / 2
-    batches = map(trainer.source.batch, range(400))
-    losses = [
-        reconstruction_loss(z[b.seen.nodes], b, model.sizes, 2 * model.edges) for b in batches
-    ]
+    batches = map(trainer.sampler.batch, range(400))
+    losses = [model.loss(z[b.edges.seeds], b.edges, b.negatives, None) for b in batches]
     assert np.mean(losses) == pytest.approx(expected.item(), abs=0.006)
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_layerwise_equals_the_dense_encoder(graphs, kind, monkeypatch):
     for name, value in {
-        "propagation.SPAN_ROWS": 37,
-        "propagation.SPAN_SLOTS": 300,
+        "propagation.CHUNK_ROWS": 37,
+        "propagation.CHUNK_EDGES": 300,
         "memory.SPILL_BYTES": 0,
     }.items():
-        monkeypatch.setattr(f"biggae.ops.{name}", value)
+        monkeypatch.setattr(f"biggae.kernels.{name}", value)
     trainer = trainer_for(graphs[kind], preset="paper", model="vgae")
     assert_close(layerwise(trainer), twin_of(trainer).encode()[0])
 

@@ -61,9 +61,9 @@ def test_ranks_average_gradients_stay_identical_and_resume_exactly(learnable, tm
     alone = []
     for rank in range(world):
         trainer = trainer_for(graph, **FLAGS)
-        source = trainer.source
-        parts = source.sampling, source.sides, source.sampler, source.features
-        trainer.source = type(source)(*parts, rank, world)
+        source = trainer.sampler
+        parts = source.sampling, source.schema, source.blocks, source.negatives, source.features
+        trainer.sampler = type(source)(*parts, rank, world)
         alone.append(gradients_of(trainer))
     assert not alone[0]["table"].equal(alone[1]["table"])
     mean = {name: sum(own[name] for own in alone) / world for name in alone[0]}

@@ -10,15 +10,7 @@ import pytest
 
 import biggae
 from biggae.runs.folder import Run
-from tests.helpers import (
-    cli,
-    communities,
-    embedded_bytes,
-    files_in,
-    finish,
-    refusal,
-    start,
-)
+from tests.helpers import cli, communities, embedded_bytes, files_in, finish, refusal, start
 
 
 def history(run):

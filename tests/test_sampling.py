@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import chisquare
 
-from biggae.ops.sparse import Groups
+from biggae.kernels.sparse import Groups
 from biggae.sampling.blocks import BlockSampler
 from biggae.sampling.edges import EdgeOrder, shuffled
 from tests.helpers import SAMPLERS, a_hat, dense, prepared, trainer_for
@@ -38,9 +38,9 @@ def test_every_subset_of_neighbours_is_equally_likely(tmp_path, sampler):
     blocks = BlockSampler(
         prepared(tmp_path / "g", stars, val=0, test=0).adjacency("train"), sampler
     )
-    slots = torch.cat([blocks.picker(torch.arange(500), 3, seed) for seed in range(10)])
-    assert (slots.view(10, 500, 3) // 6 == torch.arange(500)[:, None]).all()
-    drawn = Counter(tuple(sorted(row)) for row in (slots % 6).view(-1, 3).tolist())
+    eids = torch.cat([blocks.picker(torch.arange(500), 3, seed) for seed in range(10)])
+    assert (eids.view(10, 500, 3) // 6 == torch.arange(500)[:, None]).all()
+    drawn = Counter(tuple(sorted(row)) for row in (eids % 6).view(-1, 3).tolist())
     assert set(drawn) == set(combinations(range(6), 3))
     assert chisquare(list(drawn.values())).pvalue > 0.001
 
@@ -53,12 +53,12 @@ def test_blocks_are_exact_at_full_fanout_and_unbiased_below(graphs, sampler, kin
     blocks = BlockSampler(graph.adjacency("train"), sampler)
     hidden = pairs = None
     if hide:
-        slots = torch.from_numpy(rng.integers(len(blocks.a_hat.indices), size=200))
+        eids = torch.from_numpy(rng.integers(len(blocks.a_hat.indices), size=200))
         pairs = (
-            torch.searchsorted(blocks.a_hat.indptr, slots, right=True) - 1,
-            blocks.a_hat.indices[slots],
+            torch.searchsorted(blocks.a_hat.indptr, eids, right=True) - 1,
+            blocks.a_hat.indices[eids],
         )
-        hidden = blocks.a_hat.hiding(slots, pairs[0])
+        hidden = blocks.a_hat.excluding(eids, blocks.a_hat.find_edges(eids), graph.schema)
     nodes, expected = torch.arange(graph.num_nodes), a_hat(graph, pairs)
 
     def sample(fanout):
@@ -79,10 +79,10 @@ def test_blocks_are_exact_at_full_fanout_and_unbiased_below(graphs, sampler, kin
 
 @pytest.mark.parametrize("sampler", SAMPLERS)
 def test_neither_direction_of_a_target_reaches_the_encoder(graphs, sampler):
-    batch = trainer_for(graphs["dense"], sampler=sampler, dim=9).source.batch(0)
-    nodes = batch.seen.nodes
-    src, dst = nodes[batch.pairs.src], nodes[batch.pairs.dst]
-    for block in batch.seen.blocks:
+    batch = trainer_for(graphs["dense"], sampler=sampler, dim=9).sampler.batch(0)
+    nodes = batch.edges.seeds
+    src, dst = nodes[batch.edges.src], nodes[batch.edges.dst]
+    for block in reversed(batch.subgraph.blocks):
         matrix = torch.zeros(200, 200)
         matrix[nodes] = spread_out(block, 200)
         assert not matrix[src, dst].any() and not matrix[dst, src].any()
@@ -95,10 +95,10 @@ def test_a_batch_follows_from_its_step_alone_on_several_threads(graphs, sampler)
     torch.set_num_threads(2)
     try:
         first, second = (
-            trainer_for(graphs["bare"], sampler=sampler, fanout="2,2", dim=9).source for _ in "ab"
+            trainer_for(graphs["bare"], sampler=sampler, fanout="2,2", dim=9).sampler for _ in "ab"
         )
         other = [second.batch(step) for step in range(7)][-1]
-        blocks = [batch.seen.blocks[-1] for batch in (first.batch(7), second.batch(7), other)]
+        blocks = [batch.subgraph.blocks[0] for batch in (first.batch(7), second.batch(7), other)]
     finally:
         torch.set_num_threads(1)
     assert spread_out(blocks[0], 200).equal(spread_out(blocks[1], 200))
@@ -106,10 +106,10 @@ def test_a_batch_follows_from_its_step_alone_on_several_threads(graphs, sampler)
 
 
 def test_one_threads_hidden_edges_do_not_reach_anothers_blocks(graphs):
-    source, nodes = trainer_for(graphs["bare"], dim=9).source, torch.arange(200)
+    source, nodes = trainer_for(graphs["bare"], dim=9).sampler, torch.arange(200)
 
     def whole():
-        return source.sampler.sample(nodes, [-1], np.random.default_rng(0))[0].entries.values
+        return source.blocks.sample(nodes, [-1], np.random.default_rng(0))[0].entries.values
 
     expected = whole()
     with ThreadPoolExecutor(1) as prefetcher:
@@ -120,9 +120,9 @@ def test_one_threads_hidden_edges_do_not_reach_anothers_blocks(graphs):
 
 def test_training_batches_hold_training_edges_only(graphs):
     graph = graphs["bare"]
-    source, seen = trainer_for(graph, dim=9).source, set()
+    source, seen = trainer_for(graph, dim=9).sampler, set()
     for batch in map(source.batch, range(12)):
-        ends = (batch.seen.nodes[end].tolist() for end in (batch.pairs.src, batch.pairs.dst))
+        ends = (batch.edges.seeds[end].tolist() for end in (batch.edges.src, batch.edges.dst))
         seen |= set(map(frozenset, zip(*ends, strict=True)))
     assert seen == set(map(frozenset, graph.pairs("train").T.tolist()))
 
@@ -130,9 +130,9 @@ def test_training_batches_hold_training_edges_only(graphs):
 @pytest.mark.parametrize("preset", ["default", "paper"])
 def test_each_side_has_a_pool_of_its_own(graphs, preset):
     graph = graphs["two-sided"]
-    batch = trainer_for(graph, preset=preset, dim=9).source.batch(0)
-    for side, pool in zip(graph.sides, batch.pools, strict=True):
-        assert set(batch.seen.nodes[pool].tolist()) <= set(range(side.start, side.stop))
+    batch = trainer_for(graph, preset=preset, dim=9).sampler.batch(0)
+    for side, pool in zip(graph.sides, batch.negatives.rows, strict=True):
+        assert set(batch.edges.seeds[pool].tolist()) <= set(range(side.start, side.stop))
 
 
 @given(st.integers(1, 3000), st.integers(0, 2**64 - 1))
@@ -145,7 +145,7 @@ def test_shuffling_is_a_permutation(size, key):
 def test_an_epoch_deals_each_slot_to_one_rank_once(world, steps, run_length, seed):
     count = 8 * world * steps
     orders = [EdgeOrder(count, 8, run_length, seed, rank, world) for rank in range(world)]
-    dealt = np.concatenate([order.slots(step) for order in orders for step in range(steps)])
+    dealt = np.concatenate([order.eids(step) for order in orders for step in range(steps)])
     assert sorted(dealt) == list(range(count))
 
 

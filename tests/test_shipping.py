@@ -1,4 +1,4 @@
-"""Filters, similar nodes, visitors and reasons."""
+"""Filters, similar nodes, histories and reasons."""
 
 import csv
 import json
@@ -17,9 +17,10 @@ from sklearn.metrics.pairwise import cosine_similarity
 
 import biggae
 from biggae.config import TableSettings, TrainSettings
-from biggae.ops.search import InnerProduct
 from biggae.runs.folder import Run
+from biggae.scoring.dot import DotScorer
 from biggae.serving import links
+from biggae.serving.history import History
 from biggae.training.train import train_run
 from tests.helpers import ROOT, a_hat, all_ids, cli, communities, feature_matrix, prepared, refusal
 
@@ -38,31 +39,29 @@ def pairs_of(table):
 
 @pytest.mark.parametrize("kind", KINDS)
 @given(
-    asker=st.integers(0, 60),
+    query=st.integers(0, 60),
     candidates=st.none() | st.sets(IDS, min_size=60),
     labels=st.sets(st.integers(0, 7)),
     excluded=st.sets(IDS, max_size=40),
     top=st.integers(1, 30),
 )
 def test_a_filter_equals_filtering_the_whole_ranking(
-    models, kind, asker, candidates, labels, excluded, top
+    models, kind, query, candidates, labels, excluded, top
 ):
-    model, exclude = models[kind], [(asker, node) for node in excluded]
-    known = model.directory.labels(
-        model.known.neighbours(model.directory.require(pa.array([asker]), None)[1])[1],
-        model.directory.ends[1],
-    )
+    model, exclude = models[kind], [(query, node) for node in excluded]
+    nodes = model.directory.require(pa.array([query]), model.directory.sides(None))[1]
+    known = model.directory.labels(model.known.neighbours(nodes)[1], model.schema.dst)
     allowed = [
         node
         for node in (range(200) if candidates is None else candidates)
         if node not in excluded | set(known.ids.to_pylist())
         and (node % 8 in labels or not labels)
-        and (node != asker or model.directory.bipartite)
+        and (node != query or model.schema.bipartite)
     ]
-    scores = model.score([(asker, node) for node in [0, *allowed]])["score"].to_pylist()[1:]
+    scores = model.score([(query, node) for node in [0, *allowed]])["score"].to_pylist()[1:]
     where, listed = [f"label={label}" for label in labels], candidates and list(candidates)
     found = model.recommend(
-        [asker], top=top, candidates=listed, where=where, exclude=exclude or None
+        [query], top=top, candidates=listed, where=where, exclude=exclude or None
     )
     assert set(found["dst"].to_pylist()) <= set(allowed)
     assert found["score"].to_pylist() == approx(sorted(scores, reverse=True)[:top], abs=1e-4)
@@ -82,8 +81,8 @@ def test_approximate_search_filters_before_the_cut(models, kind, monkeypatch):
     assert len(found) == len(exact) and set(found["dst"].to_numpy() % 8) == {1, 2, 3}
     assert not set(pairs_of(found)) & set(flags["exclude"])
     assert len(set(pairs_of(found)) & set(pairs_of(exact))) > 0.9 * len(exact)
-    visitors = [(1000 + n, item) for n in range(50) for item in (n, n + 8)]
-    assert len(model.recommend(history=visitors)) == 500 and len(model.similar(top=2)) > 300
+    histories = [(1000 + n, item) for n in range(50) for item in (n, n + 8)]
+    assert len(model.recommend(history=histories)) == 500 and len(model.similar(top=2)) > 300
 
 
 def test_the_best_pairs_overall_are_filtered_too(models):
@@ -166,17 +165,17 @@ def test_popularity_scales_the_last_coordinates_product(models, popularity):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("visitor", ["new", 9999])
-def test_a_visitor_gets_what_is_like_its_history(models, kind, visitor):
+@pytest.mark.parametrize("history", ["new", 9999])
+def test_a_visitor_gets_what_is_like_its_history(models, kind, history):
     history = [3, 11, 19, 27, 35]
-    found = models[kind].recommend(history=[(visitor, node) for node in history], explain=True)
-    assert found["src"].to_pylist() == [visitor] * 10 and not set(history) & set(
+    found = models[kind].recommend(history=[(history, node) for node in history], explain=True)
+    assert found["src"].to_pylist() == [history] * 10 and not set(history) & set(
         found["dst"].to_pylist()
     )
     assert np.mean(found["dst"].to_numpy() % 8 == 3) >= 0.7
     assert {node for nodes in found["because"].to_pylist() for node in nodes} <= set(history)
     again = models[kind].recommend(
-        history=[(visitor, n) for n in history], exclude=pairs_of(found)[:4]
+        history=[(history, n) for n in history], exclude=pairs_of(found)[:4]
     )
     assert pairs_of(again)[:6] == pairs_of(found)[4:]
 
@@ -193,14 +192,14 @@ def test_a_known_node_keeps_its_edges_and_gains_those_of_its_history(models, kin
 
 
 @pytest.mark.parametrize(
-    ("kind", "asker", "hops"),
+    ("kind", "query", "hops"),
     [("bare", 149, 1), ("bare", 999, 1), ("dense", 149, 1), ("dense", 149, 2)],
 )
 def test_a_history_is_the_last_layer_with_its_own_row(
-    graphs, tmp_path, monkeypatch, kind, asker, hops
+    graphs, tmp_path, monkeypatch, kind, query, hops
 ):
-    """Against dense maths, in which the asker's degree changes and no other node does."""
-    monkeypatch.setattr("biggae.nn.decoders.cosine.TABLE_SHARES", (0.5,))
+    """Against dense maths, in which the query's degree changes and no other node does."""
+    monkeypatch.setattr("biggae.models.decoders.cosine.TABLE_SHARES", (0.5,))
     graph, history = graphs[kind], [2, 10, 18]
     train_run(
         graph, tmp_path / "run", TrainSettings(dim=17, steps=4), changes={"fanouts": (5,) * hops}
@@ -208,19 +207,19 @@ def test_a_history_is_the_last_layer_with_its_own_row(
     run, a = Run.open(tmp_path / "run"), a_hat(graph).numpy()
     table, row = run.weights()["table"].numpy(), np.zeros(200)
     row[history] = 1
-    if asker < 200:
-        row += (a[asker] > 0) * (np.arange(200) != asker)
+    if query < 200:
+        row += (a[query] > 0) * (np.arange(200) != query)
     degree = row.sum() + 1
     row *= np.sqrt(a.diagonal() / degree)
-    own = table[asker] if asker < 200 else table[history].mean(axis=0)
-    parts = [row @ table + own * (1 / degree + run.plan.own_weight)]
+    own = table[query] if query < 200 else table[history].mean(axis=0)
+    parts = [row @ table + own * (1 / degree + run.preset.self_weight)]
     if kind == "dense":
         encoder = run.model(graph, run.weights()).encoder
         mapped = encoder.features(torch.tensor(feature_matrix(graph))).detach().numpy()
         h = mapped + a @ mapped if hops == 2 else mapped
-        parts.insert(0, row @ h + h[asker] / degree + mapped[asker])
+        parts.insert(0, row @ h + h[query] / degree + mapped[query])
     model = biggae.load(run.path, edges="train")
-    found = model.history([(asker, node) for node in history], TableSettings(), 0).visitors.parts
+    found = History(model, [(query, node) for node in history], TableSettings(), 0).folded.parts
     assert found[0].numpy() == approx(np.hstack([p / np.linalg.norm(p) for p in parts]), abs=1e-5)
 
 
@@ -339,7 +338,7 @@ def test_with_pair_less_popularity_gives_rarer_answers(models):
 
 
 def test_a_heavy_degree_term_does_not_drown_a_short_history(graphs, tmp_path, monkeypatch):
-    monkeypatch.setattr("biggae.nn.decoders.cosine.POPULARITY_WEIGHTS", (4.0,))
+    monkeypatch.setattr("biggae.models.decoders.cosine.POPULARITY_WEIGHTS", (4.0,))
     history, shares = [(-1, node) for node in (99, 107, 115)], []
     for seed in range(4):
         biggae.train(graphs["dense"].path, tmp_path / str(seed), dim=17, steps=12, seed=seed)
@@ -389,7 +388,7 @@ def test_a_neighbour_that_counts_against_an_answer_is_no_reason(models):
 @given(st.integers(0, 999), st.sampled_from([0, 0.5, 1, 3]))
 def test_no_score_exceeds_the_bound_that_overall_prunes_by(seed, popularity):
     z = torch.randn(30, 3, generator=torch.Generator().manual_seed(seed))
-    scorer, nodes = InnerProduct(z).asked(popularity, None), np.arange(30)
+    scorer, nodes = DotScorer(z).adjusted(0, popularity, None), np.arange(30)
     scores, bounds = scorer.matrix(nodes, nodes).numpy(), scorer.bounds()
     assert (scores <= np.outer(bounds, bounds) + 1e-4).all()
     assert scores.diagonal() == approx(bounds**2, abs=1e-4)

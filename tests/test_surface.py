@@ -51,7 +51,9 @@ def test_json_keys_remain(tmp_path, monkeypatch):
 
 
 def test_the_documented_import_of_the_dense_reference(graphs):
+    import biggae.nn.dense
     from biggae.data.graph import Graph
     from biggae.model.dense import DenseReference
 
+    assert biggae.nn.dense.DenseReference is DenseReference
     assert DenseReference(Graph.open(graphs["dense"].path), dim=3).fit(steps=1).shape == (200, 3)

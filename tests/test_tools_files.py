@@ -403,7 +403,13 @@ def test_repeated_ids_are_not_taken_for_a_feature():
 
 
 def test_two_declared_sides_are_not_merged_by_directed():
-    assert "two sides" in refused(write("out.a", "% bip\n1 1\n1 2\n"), "--directed")
+    assert read(write("out.a", "% bip\n1 1\n1 2\n"), "--directed").schema.sizes == [1, 2]
+
+
+def test_edges_both_ways_between_two_sides_are_not_merged_by_directed():
+    arcs = "*Vertices 3 1\n*Arcs\n1 2\n"
+    assert read(write("one.net", arcs + "1 3\n"), "--directed").schema.sizes == [1, 2]
+    assert "both directions" in refused(write("both.net", arcs + "3 1\n"), "--directed")
 
 
 def test_a_folder_of_unlike_edge_lists(tmp_path):

@@ -8,13 +8,14 @@ from sklearn.metrics import ndcg_score
 
 import biggae
 from biggae.config import TrainSettings
+from biggae.graph import Schema
 from biggae.metrics.heldout import HeldOut
-from biggae.recipes.plan import Shape
-from biggae.recipes.presets import resolve
+from biggae.models.presets.base import Shape
+from biggae.models.presets.registry import resolve
 from biggae.runs.checkpoints import Progress
 from biggae.runs.embedding import EmbeddingCache
 from biggae.runs.folder import Run
-from biggae.sampling.batches import POOL_WORTH
+from biggae.sampling.negatives import POOL_WORTH
 from biggae.training.loop import count_staleness
 from biggae.training.trainer import Trainer, prefetched
 from tests.helpers import (
@@ -48,12 +49,12 @@ def test_the_check_on_learning_fails_where_nothing_is_learned(
     graph, step = learnable["dense"], Trainer.step
     shuffled = np.random.default_rng(0).permutation(graph.num_nodes)[graph.pairs("train")]
     other = prepared(tmp_path / "g", shuffled, nodes=nearest_neighbours()[1], val=0, test=0)
-    source = trainer_for(other, dim=16).source
+    source = trainer_for(other, dim=16).sampler
 
     def broken(trainer, batch, on_device, number):
         if fault == "other edges":  # whose loss falls all the same
             return step(trainer, *[source.batch(number)] * 2, number)
-        for weight in trainer.model.trainable().values() if fault == "noise" else ():
+        for weight in trainer.trainable().values() if fault == "noise" else ():
             weight.data += 0.01 * torch.randn_like(weight)
         return torch.zeros(())
 
@@ -118,26 +119,30 @@ def test_only_a_climb_back_to_the_untrained_model_postpones_the_stop(kept_step, 
     assert progress.stale == stale
 
 
+def plain_shape(edges, ranks=1):
+    return Shape(Schema.of({"node": edges // 5}), edges, ranks=ranks)
+
+
 @pytest.mark.parametrize("edges", [50, 25_000, 910_327, 100_000_000])
 def test_the_last_step_of_the_budget_is_validated(edges):
-    plan = resolve(TrainSettings(), Shape(nodes=edges // 5, edges=edges))
-    assert plan.validates_at(plan.step_budget)
+    preset = resolve(TrainSettings(), plain_shape(edges))
+    assert preset.validates_at(preset.step_budget)
 
 
 @pytest.mark.parametrize("edges", [5000, 900_000, 50_000_000])
 def test_more_ranks_share_the_budget(edges):
-    one, four = (resolve(TrainSettings(), Shape(edges // 5, edges, ranks=n)) for n in (1, 4))
+    one, four = (resolve(TrainSettings(), plain_shape(edges, ranks=n)) for n in (1, 4))
     assert four.step_budget * four.batch_size <= 0.3 * one.step_budget * one.batch_size
 
 
 @pytest.mark.parametrize("kind", ["bare", "two-sided"])
 def test_weighted_pools_estimate_a_sum_over_all_nodes(graphs, kind):
-    source = trainer_for(graphs[kind], {"negatives": 8, "hub_negatives": 8}, dim=4).source
+    source = trainer_for(graphs[kind], {"negatives": 8, "hub_negatives": 8}, dim=4).sampler
     batches, degrees = map(source.batch, range(300)), graphs[kind].adjacency("train").degrees
     sums = [
         [
-            weights.numpy() @ degrees[batch.seen.nodes[pool]] ** 2
-            for pool, weights in zip(batch.pools, batch.pool_weights, strict=True)
+            weights.numpy() @ degrees[batch.edges.seeds[pool]] ** 2
+            for pool, weights in zip(batch.negatives.rows, batch.negatives.weights, strict=True)
         ]
         for batch in batches
     ]
@@ -150,16 +155,16 @@ def test_validations_ndcg_is_that_of_the_whole_ranking(graphs, tmp_path, monkeyp
     monkeypatch.setattr("biggae.training.validation.SHORTLIST", 200)
     biggae.train(graphs[kind].path, tmp_path, dim=17, steps=4)
     graph, run = graphs[kind], Run.open(tmp_path)
-    z, held = EmbeddingCache(run)("train").numpy(), HeldOut.of(graph, "val")
+    z, held = EmbeddingCache(run).first_stage("train").z.numpy(), HeldOut.of(graph, "val")
     relevant, seen = np.zeros((2, len(z), len(z)), bool)
-    relevant[*held.edges] = relevant[*held.edges[::-1]] = True
+    relevant[*held.warm.edges[:2]] = relevant[*held.warm.edges[:2][::-1]] = True
     seen[*graph.pairs("train")] = seen[*graph.pairs("train")[::-1]] = True
     scores = np.where(seen | np.eye(len(z), dtype=bool) | ~seen.any(axis=0), -1e9, z @ z.T)
-    askers, others = (
+    queries, others = (
         np.flatnonzero(relevant[: graph.sides[0].stop].any(axis=1)),
         graph.sides[-1].start,
     )
-    expected = ndcg_score(relevant[askers, others:], scores[askers, others:], k=20)
+    expected = ndcg_score(relevant[queries, others:], scores[queries, others:], k=20)
     assert run.progress.kept["ndcg"] == pytest.approx(expected, abs=1e-4)
 
 

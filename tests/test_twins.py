@@ -4,6 +4,7 @@ import os
 import shutil
 import sys
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from unittest.mock import patch
 
 import pytest
@@ -14,13 +15,14 @@ from torch.testing import assert_close
 
 import biggae
 from biggae.graph.adjacency import Adjacency
-from biggae.nn.optimisers import LazyAdam, RowAdagrad, RowGradient
-from biggae.ops import draws, first_layer, kernels, softmax
-from biggae.ops.a_hat import AHat, Bags
-from biggae.ops.bag_sums import bag_sums
-from biggae.ops.best import keep_best
-from biggae.ops.compiled import compiles
-from biggae.ops.sparse import Csr, Groups, fetch, offsets_of
+from biggae.graph.schema import Schema
+from biggae.kernels import draws, first_layer, functional, softmax
+from biggae.kernels.a_hat import AHat, Segments
+from biggae.kernels.best import keep_best
+from biggae.kernels.compiled import compiles
+from biggae.kernels.segments import etype_sums
+from biggae.kernels.sparse import Csr, Groups, fetch, offsets_of
+from biggae.models.optimisers import LazyAdam, RowAdagrad, RowGradient
 from biggae.runs.folder import Run
 from biggae.sampling.neighbours import TorchPicker
 from biggae.training.trainer import multiplies_in_bf16
@@ -102,15 +104,12 @@ def test_rows_of_a_hat(seed, weighted, fanout):
     torch.manual_seed(seed)
     edges = torch.randint(30, (2, 80)).numpy()
     weights = (1 + edges.sum(axis=0) % 3).astype("f4").repeat(2) if weighted else None
-    a_hat = AHat(Adjacency.of(33, edges.T.ravel(), edges[::-1].T.ravel(), weights))
-    slots, nodes = torch.randint(len(a_hat.indices), (9,)), torch.arange(33)
+    a_hat = AHat(Adjacency.of(33, edges.T.ravel(), edges[::-1].T.ravel(), weights=weights))
+    eids, nodes = torch.randint(len(a_hat.indices), (9,)), torch.arange(33)
 
     def work():
-        hidden, crowded = (
-            a_hat.hiding(slots, a_hat.owners(slots)),
-            nodes[a_hat.degrees(nodes) > fanout],
-        )
-        picked = TorchPicker(a_hat.indptr)(crowded, fanout, seed) if fanout > 0 else None
+        hidden = a_hat.excluding(eids, a_hat.find_edges(eids), Schema.of({"node": 33}))
+        picked = partial(TorchPicker(a_hat.indptr), fanout=fanout, seed=seed)
         with a_hat.without(hidden):
             return vars(a_hat.rows(nodes, fanout, picked, hidden).entries)
 
@@ -123,12 +122,12 @@ def test_unit_length_dense_products_and_draws(seed, width):
     (h, logstd, noise), pool = torch.randn(3, 70, width), torch.randint(70, (9,))
     logstd[0], noise[0] = 12, 1e-5  # past the cap
     weight = torch.randn(width, 5)
-    both_ways(lambda: with_gradients(kernels.unit, h + 3))
+    both_ways(lambda: with_gradients(functional.unit, h + 3))
     both_ways(
         lambda: with_gradients(lambda *given: draws.draw(*given, noise, pool), h, logstd), 1e-3
     )
-    with patch.object(kernels, "TILE_ROWS", 32):
-        both_ways(lambda: with_gradients(kernels.dense_product, h, weight), 1e-3)
+    with patch.object(functional, "TILE_ROWS", 32):
+        both_ways(lambda: with_gradients(functional.dense_product, h, weight), 1e-3)
 
 
 @given(seeds, widths, st.booleans())
@@ -149,7 +148,7 @@ def test_softmax(seed, width, pool, bf16):
     targets = matrix_of(seed, rows=300)
     count = len(targets.values)
     targets = Csr(targets.offsets, torch.randperm(count), targets.values.abs())
-    choices = softmax.Choices(
+    choices = softmax.SoftmaxRows(
         targets, torch.randint(4, (300,)).sort().values, torch.randint(-1, pool - 1, (300, 2))
     )
     given = (
@@ -160,7 +159,7 @@ def test_softmax(seed, width, pool, bf16):
     )
 
     def work():
-        return with_gradients(lambda *own: softmax.choice_loss(*own, choices), *given)
+        return with_gradients(lambda *own: softmax.sampled_softmax(*own, choices), *given)
 
     with patch.object(softmax, "TILE_TERMS", 0), torch.autocast("cpu", enabled=bf16):
         found = work()
@@ -172,9 +171,9 @@ def test_softmax(seed, width, pool, bf16):
 @given(seeds, widths)
 def test_sums_over_bags(seed, width):
     matrix = matrix_of(seed, columns=4)
-    bags, rows = Bags(matrix.offsets, matrix.columns), torch.randn(len(matrix.columns), width)
+    bags, rows = Segments(matrix.offsets, matrix.columns), torch.randn(len(matrix.columns), width)
     scales = torch.randn(4, width)
-    both_ways(lambda: with_gradients(lambda a, b: bag_sums(a, bags, b), rows, scales), 1e-3)
+    both_ways(lambda: with_gradients(lambda a, b: etype_sums(a, bags, b), rows, scales), 1e-3)
 
 
 @given(seeds, st.integers(1, 40), st.integers(40, 150))
@@ -232,7 +231,7 @@ def test_any_number_of_threads_gives_the_same_weights(tmp_path, flags):
 
 def test_bfloat16_is_chosen_by_the_hardware_unless_the_user_chooses(graphs):
     plans = [
-        trainer_for(graphs["bare"], batch_size=4096, dim=4, bf16=bf16).plan
+        trainer_for(graphs["bare"], batch_size=4096, dim=4, bf16=bf16).preset
         for bf16 in (None, False, True)
     ]
     for native in (False, True):
@@ -278,10 +277,10 @@ def test_kernels_run_where_nothing_can_be_written(tmp_path):
     shutil.copytree(
         ROOT / "biggae", tmp_path / "biggae", ignore=shutil.ignore_patterns("__pycache__")
     )
-    (blocked := tmp_path / "biggae/ops/__pycache__").touch()
+    (blocked := tmp_path / "biggae/kernels/__pycache__").touch()
     script = (
         f"import sys; sys.path.insert(0, {str(tmp_path)!r})\n"
-        "import torch; from biggae.ops import sparse\n"
+        "import torch; from biggae.kernels import sparse\n"
         "labels = sparse.Groups.of(torch.tensor([7, 2, 7])).labels\n"
         "print(labels.tolist(), sparse._group.stats.cache_path)"
     )

@@ -14,7 +14,7 @@ from torch.testing import assert_close
 
 import biggae
 from biggae.graph.folder import Graph
-from biggae.metrics.triples import HeldTriples
+from biggae.metrics.heldout import HeldOut
 from biggae.runs.embedding import EmbeddingCache
 from biggae.runs.folder import Run
 from tests.helpers import (
@@ -125,42 +125,44 @@ def test_negatives_are_non_edges_that_the_relation_could_take(typed_graphs, kind
 
 def typed_adjacency(graph, hidden=()):
     """Kinds × nodes × nodes."""
-    a, types = torch.zeros(graph.types.kinds, graph.num_nodes, graph.num_nodes), graph.types
+    a, types = torch.zeros(graph.schema.num_etypes, graph.num_nodes, graph.num_nodes), graph.schema
     for u, v, r in graph.pairs("train").T:
-        a[types.kind(r, 0), u, v] = a[types.kind(r, 1), v, u] = 1
+        a[types.etype(r, 0), u, v] = a[types.etype(r, 1), v, u] = 1
     for kind, u, v in hidden:
-        a[kind, u, v] = a[types.mirror(kind), v, u] = 0
+        a[kind, u, v] = a[types.reverse(kind), v, u] = 0
     return a
 
 
 @pytest.mark.parametrize("kind", ["triples", "symmetric"])
 def test_a_batch_hides_its_own_edges_and_no_others(typed_graphs, kind):
     graph = typed_graphs[kind]
-    batch = trainer_for(graph, {"smoothing": 0}, dim=8, fanout="-1", batch_size=200).source.batch(0)
-    nodes, typing, messages = batch.seen.nodes, batch.typing, batch.seen.blocks[0]
-    src, dst = nodes[batch.pairs.src], nodes[batch.pairs.dst]
-    left = typed_adjacency(graph, zip(typing.kinds, src, dst, strict=True))
+    batch = trainer_for(graph, {"smoothing": 0}, dim=8, fanout="-1", batch_size=200).sampler.batch(
+        0
+    )
+    nodes, etypes, messages = batch.edges.seeds, batch.edges.etypes, batch.subgraph.blocks[-1]
+    src, dst = nodes[batch.edges.src], nodes[batch.edges.dst]
+    left = typed_adjacency(graph, zip(etypes, src, dst, strict=True))
     found, columns = torch.zeros(len(left) + 1, *left.shape[1:]), messages.entries.columns
     edges = messages.as_messages(columns, columns)
-    found[edges.kinds, nodes[edges.outputs], edges.nodes] = 1
+    found[edges.etypes, nodes[edges.outputs], edges.nodes] = 1
     assert found[:-1, nodes].equal(left[:, nodes])
     counts = left.sum(dim=2)
-    assert typing.pool_counts.equal(counts[:, nodes[batch.pools[0]]])
-    assert typing.end_counts[0, len(src) :].equal(counts[typing.kinds, src])
-    assert typing.end_counts[1, : len(src)].equal(counts[typing.kinds, dst])
+    assert batch.negatives.degrees.equal(counts[:, nodes[batch.negatives.rows[0]]])
+    assert batch.edges.etype_degrees[0, len(src) :].equal(counts[etypes, src])
+    assert batch.edges.etype_degrees[1, : len(src)].equal(counts[etypes, dst])
 
 
 def test_the_weighted_pool_estimates_a_sum_over_all_nodes(typed_graphs):
     graph, counts = (
         typed_graphs["triples"],
-        dict.fromkeys(["negatives", "hub_negatives", "role_negatives"], 8),
+        dict.fromkeys(["negatives", "hub_negatives", "etype_negatives"], 8),
     )
     source, degrees = (
-        trainer_for(graph, counts | {"smoothing": 0}, dim=4).source,
+        trainer_for(graph, counts | {"smoothing": 0}, dim=4).sampler,
         graph.adjacency("train").degrees,
     )
     sums = [
-        b.pool_weights[0].numpy() @ degrees[b.seen.nodes[b.pools[0]]] ** 2
+        b.negatives.weights[0].numpy() @ degrees[b.edges.seeds[b.negatives.rows[0]]] ** 2
         for b in map(source.batch, range(200))
     ]
     assert np.mean(sums) == approx(np.sum(degrees**2), rel=0.02)
@@ -173,14 +175,16 @@ def test_the_encoder_is_its_formula(typed_runs):
     messages = weights["relation_messages"].flatten(0, 1)[:, None] * (
         (scale[:, None] * a * scale) @ table
     )
-    expected = normalize(messages.sum(dim=0) + (scale[:, None] ** 2 + run.plan.own_weight) * table)
-    assert_close(normalize(EmbeddingCache(run)("train")), expected)
+    expected = normalize(
+        messages.sum(dim=0) + (scale[:, None] ** 2 + run.preset.self_weight) * table
+    )
+    assert_close(normalize(EmbeddingCache(run).first_stage("train").z), expected)
     assert weights["relation_messages"].std(dim=(0, 1)).min() > 0.01
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_filtered_ranks_equal_brute_force(typed_runs, monkeypatch, kind):
-    monkeypatch.setattr("biggae.metrics.triples.CANDIDATES_AT_ONCE", 70)
+    monkeypatch.setattr("biggae.metrics.ranks.CANDIDATES_AT_ONCE", 70)
     graph, found = Run.open(typed_runs[kind]).graph, biggae.evaluate(typed_runs[kind])["test"]
     first, ranks = graph.sides[-1].start, []
     known = {(a, b - first, r) for split in SPLITS for a, b, r in graph.pairs(split).T}
@@ -208,7 +212,7 @@ def test_filtered_ranks_equal_brute_force(typed_runs, monkeypatch, kind):
 def test_existence_and_direction_equal_scikit_learns(typed_runs, tmp_path):
     run = typed_runs["directed"]
     graph, found, scores = Run.open(run).graph, biggae.evaluate(run), score_matrices(run, None)
-    held, degrees = HeldTriples.of(graph, "test"), typed_adjacency(graph).sum(dim=2).numpy() + 0.5
+    held, degrees = HeldOut.of(graph, "test"), typed_adjacency(graph).sum(dim=2).numpy() + 0.5
 
     def auc(scores, edges, others):
         return roc_auc_score(
@@ -220,10 +224,8 @@ def test_existence_and_direction_equal_scikit_learns(typed_runs, tmp_path):
         (scores, found["test"]),
         (np.outer(*degrees), found["baselines"]["preferential_attachment"]),
     ):
-        assert result["auc"] == approx(auc(own, held.warm, held.negatives), abs=1e-3)
-        assert result["auc_direction"] == approx(
-            auc(own, held.one_way, held.one_way[[1, 0, 2]]), abs=1e-3
-        )
+        assert result["auc"] == approx(auc(own, *held.warm), abs=1e-3)
+        assert result["auc_direction"] == approx(auc(own, *held.direction), abs=1e-3)
     assert (
         found["test"]["auc_direction"]
         > 0.75
@@ -253,10 +255,10 @@ def test_a_random_graph_scores_as_chance(tmp_path, flags, nodes):
     graph = prepared(tmp_path / "g", edges, val=0.02, test=0.25, **flags)
     biggae.train(graph.path, tmp_path / "run", dim=8, steps=16)
     held, triples = (
-        HeldTriples.of(graph, "test"),
-        EmbeddingCache(Run.open(tmp_path / "run")).triples("train"),
+        HeldOut.of(graph, "test"),
+        EmbeddingCache(Run.open(tmp_path / "run")).scorer("train"),
     )
-    scores = list(map(triples.scores, held.contests))
+    scores = [triples.pairs(*pairs) for pairs in (*held.warm, *held.direction)]
     for edges, others in filter(lambda pair: len(pair[0]), (scores[:2], scores[2:])):
         found = roc_auc_score(
             np.repeat([1, 0], [len(edges), len(others)]), np.append(edges, others)
@@ -333,12 +335,10 @@ def test_combinations_that_make_no_sense_are_refused_by_name(
 ):
     graph, run, out = typed_graphs["triples"].path, typed_runs["triples"], ("-o", tmp_path / "out")
     for command, cause in {
-        ("prepare", graph / "train.parquet", "--directed", "--bipartite"): "drop --directed",
         ("prepare", graph / "train.parquet", "--relation=kind"): "give --relation one of",
         ("train", graph, "--preset=paper"): "--preset paper",
-        ("train", graph, "--decoder=pair"): "--decoder pair",
         ("train", graph, "--init-from", typed_runs["directed"]): "has --relation",
-        ("match", run): "no --directed",
+        ("match", run): "give --relation",
         ("recommend", run): "give --relation",
         ("recommend", run, "--relation=treat"): "the nearest are 'treats'",
         ("embed", run, "--side=src"): "--side needs --relation",
@@ -386,7 +386,8 @@ def test_an_auc_that_no_pair_measures_is_not_printed(tmp_path):
 @pytest.mark.parametrize("kind", KINDS[1::2])
 def test_evaluate_shows_its_progress(typed_runs, monkeypatch, kind):
     monkeypatch.setattr("biggae.console.PLAIN_LINE_SECONDS", 1e-9)
-    shares = re.findall(r"evaluate: +(\d+)%", cli("evaluate", typed_runs[kind]).stderr)
+    monkeypatch.setattr("biggae.metrics.ranks.CANDIDATES_AT_ONCE", 40)
+    shares = re.findall(r"rank: +(\d+)%", cli("evaluate", typed_runs[kind]).stderr)
     assert len(set(shares)) > 3 and max(map(int, shares)) == 100
 
 
@@ -395,20 +396,25 @@ def test_the_loss_is_its_formula(typed_graphs, tmp_path, kind):
     """Dense maths, one edge end at a time, with a pool that holds some nodes twice."""
     graph, pools = (
         typed_graphs[kind],
-        dict.fromkeys(["negatives", "hub_negatives", "role_negatives"], 30),
+        dict.fromkeys(["negatives", "hub_negatives", "etype_negatives"], 30),
     )
     if kind == "triples":  # with self loops
         edges = triples()[0].to_pandas()
         edges.loc[:600, "dst"] = edges["src"]
         graph = prepared(tmp_path / "g", edges, directed=True, relation="kind")
     trainer = trainer_for(graph, pools | {"smoothing": 0}, dim=9, batch_size=25)
-    batch, decoder, types = trainer.source.batch(0), trainer.model.decoder, graph.types
+    batch, decoder, types = trainer.sampler.batch(0), trainer.model.decoder, graph.schema
     torch.manual_seed(0)
     for parameter in decoder.parameters():
         parameter.data += 0.3 * torch.randn_like(parameter)
-    nodes, pool, pairs, t = batch.seen.nodes, batch.pools[0], batch.pairs, decoder.temperature
+    nodes, pool, pairs, t = (
+        batch.edges.seeds,
+        batch.negatives.rows[0],
+        batch.edges,
+        decoder.temperature,
+    )
     z = normalize(torch.randn(len(nodes), 8)).requires_grad_()
-    hidden = zip(batch.typing.kinds, nodes[pairs.src], nodes[pairs.dst], strict=True)
+    hidden = zip(batch.edges.etypes, nodes[pairs.src], nodes[pairs.dst], strict=True)
     counts = typed_adjacency(graph, hidden).sum(dim=2)[:, nodes]
 
     def terms(kind):
@@ -416,15 +422,15 @@ def test_the_loss_is_its_formula(typed_graphs, tmp_path, kind):
         inputs = (
             own.log1p(),
             own.clamp(max=1),
-            counts[types.mirror(kind)].log1p(),
+            counts[types.reverse(kind)].log1p(),
             counts.sum(0).log1p(),
         )
         return slopes @ torch.stack(inputs)
 
     def operator(kind, columns):
-        relation, end = divmod(kind, 1 + types.oriented)
+        relation, end = divmod(kind, 2 - types.symmetric)
         diagonal = decoder.relation_diagonal[relation, columns].diag()
-        if not types.oriented:
+        if types.symmetric:
             return diagonal**2
         matrix = diagonal + decoder.relation_cross[relation, columns].diag().flip(0)
         return matrix.T if end else matrix
@@ -434,19 +440,19 @@ def test_the_loss_is_its_formula(typed_graphs, tmp_path, kind):
     for columns in decoder.columns:
         part = z[:, columns]
         for *edge, own, weight in zip(
-            pairs.src, pairs.dst, batch.typing.kinds.tolist(), weights, strict=True
+            pairs.src, pairs.dst, batch.edges.etypes.tolist(), weights, strict=True
         ):
-            for (u, v), k in ((edge, own), (edge[::-1], types.mirror(own))):
+            for (u, v), k in ((edge, own), (edge[::-1], types.reverse(own))):
                 query, asking, answering = (
                     part[u] @ operator(k, columns),
                     terms(k),
-                    terms(types.mirror(k)),
+                    terms(types.reverse(k)),
                 )
                 logits = part @ query / t + answering
                 rivals = (pool != u) & (pool != v)
                 if graph.bipartite:
-                    rivals &= (pool < batch.src_rows) == (v < batch.src_rows)
-                mass = (batch.pool_weights[0] * logits[pool].exp())[rivals].sum()
+                    rivals &= (pool < batch.edges.src_seeds) == (v < batch.edges.src_seeds)
+                mass = (batch.negatives.weights[0] * logits[pool].exp())[rivals].sum()
                 expected += (
                     weight * softplus(mass.log() - logits[v]) + 0.07 * query.square().sum() / t
                 )
@@ -457,7 +463,9 @@ def test_the_loss_is_its_formula(typed_graphs, tmp_path, kind):
                         part[v] @ operator(k, columns) @ part[u] / t + asking[v] + answering[u]
                     )
                     expected += softplus(reverse - logits[v] - asking[u])
-    found = decoder.loss([z[:, columns] for columns in decoder.columns], [], batch)
+    found = decoder.loss(
+        [z[:, columns] for columns in decoder.columns], batch.edges, batch.negatives, None
+    )
     assert len(pool.unique()) < len(pool)
     results = [
         [loss, *torch.autograd.grad(loss, [z, *decoder.parameters()])]
@@ -471,4 +479,4 @@ def test_only_edges_whose_reverse_is_in_no_split_judge_direction(tmp_path):
     graph = prepared(tmp_path / "g", edges, directed=True, val=0.2, test=0.3)
     known = {edge[:2] for edge in stored(graph)}
     expected = [[a, b] for a, b, _ in stored(graph, "test") if (b, a) not in known]
-    assert HeldTriples.of(graph, "test").one_way[:2].T.tolist() == expected
+    assert HeldOut.of(graph, "test").direction.edges[:2].T.tolist() == expected

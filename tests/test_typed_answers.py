@@ -60,31 +60,31 @@ def test_a_score_is_the_inner_product_of_the_written_vectors(typed_runs, tmp_pat
     ("kind", "end"), [(k, e) for k in KINDS for e in (0, 1) if (k, e) != ("symmetric", 1)]
 )
 def test_lists_equal_brute_force_with_filters(typed_runs, tmp_path, kind, end):
-    run, relation, asker = typed_runs[kind], relation_of(kind), 12
+    run, relation, query = typed_runs[kind], relation_of(kind), 12
     sides, side = vectors(run, tmp_path, relation), "dst" if end else None
     known = {edge[:2] for edge in stored(Run.open(run).graph) if edge[2] == relation}
     known |= {pair[::-1] for pair in known} if kind == "symmetric" else set()
-    allowed = [n for n in sides[1 - end] if (asker, n)[:: 1 - 2 * end] not in known and n % 3 != 1]
-    allowed = [n for n in allowed if n != asker or kind == "two-sided"]
-    best = sorted(allowed, key=lambda n: -sides[end][asker] @ sides[1 - end][n])
+    allowed = [n for n in sides[1 - end] if (query, n)[:: 1 - 2 * end] not in known and n % 3 != 1]
+    allowed = [n for n in allowed if n != query or kind == "two-sided"]
+    best = sorted(allowed, key=lambda n: -sides[end][query] @ sides[1 - end][n])
     # Only the first of these rows is of this relation and this direction.
-    rows = [((asker, best[0])[:: 1 - 2 * end], "treats")] + [
-        ((asker, best[1])[:: 1 - 2 * end], "causes")
+    rows = [((query, best[0])[:: 1 - 2 * end], "treats")] + [
+        ((query, best[1])[:: 1 - 2 * end], "causes")
     ] * bool(relation)
-    rows += [((best[2], asker)[:: 1 - 2 * end], "treats")] * (kind in ("directed", "triples"))
+    rows += [((best[2], query)[:: 1 - 2 * end], "treats")] * (kind in ("directed", "triples"))
     exclude = pa.table(
         list(zip(*[(*pair, name) for pair, name in rows], strict=True)), ["src", "dst", "kind"]
     )
     flags = {"relation": relation, "side": side, "top": 500, "exclude": exclude, "explain": True}
     flags["candidates"] = [n for n in sides[1 - end] if n % 3 != 1]
-    found = biggae.load(run).recommend([asker], **flags)
+    found = biggae.load(run).recommend([query], **flags)
     assert found["dst"].to_pylist()[:10] == best[1:11] and len(found) == len(best) - 1
-    neighbours = {n for *pair, _ in stored(Run.open(run).graph) if asker in pair for n in pair}
+    neighbours = {n for *pair, _ in stored(Run.open(run).graph) if query in pair for n in pair}
     assert set() < set(found["because"][0].as_py()) <= neighbours
 
     biggae.export(run, tmp_path / "model")
-    assert biggae.load(tmp_path / "model").recommend([asker], **flags).equals(found)
-    assert vectors(tmp_path / "model", tmp_path, relation)[end][asker] == approx(sides[end][asker])
+    assert biggae.load(tmp_path / "model").recommend([query], **flags).equals(found)
+    assert vectors(tmp_path / "model", tmp_path, relation)[end][query] == approx(sides[end][query])
     again, before = (biggae.load(own).score(exclude) for own in (tmp_path / "model", run))
     assert again.equals(before)
 
@@ -109,8 +109,8 @@ def test_a_history_gives_a_known_node_its_list_and_a_new_one_a_like_list(typed_r
     edges = [edge for edge in stored(Run.open(typed_runs[kind]).graph) if edge[0] == 12]
     _, dst, kinds = map(list, zip(*edges, strict=True))
 
-    def lists(asker):
-        history = pa.table({"src": [asker] * len(dst), "dst": dst, "kind": kinds})
+    def lists(query):
+        history = pa.table({"src": [query] * len(dst), "dst": dst, "kind": kinds})
         return model.recommend(history=history, relation=relation, explain=True)
 
     usual, known, new = model.recommend([12], relation=relation), lists(12), lists(999)
@@ -139,7 +139,8 @@ def test_the_other_commands(typed_runs, tmp_path, kind):
     if kind in KINDS[:2]:
         biggae.report(run, tmp_path / "report.html")
         page = (tmp_path / "report.html").read_text()
-        assert "heads and tails were in the top 10" in page and ("treats" in page) == bool(flags)
+        headline = "heads and tails were in the top 10" if flags else "were held-out true links"
+        assert headline in page and ("treats" in page) == bool(flags)
 
 
 def test_pairs_without_a_known_relation_are_refused(typed_runs, tmp_path):

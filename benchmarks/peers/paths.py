@@ -1,12 +1,14 @@
 """Path counting, with no training: exact, by sparse products."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from scipy.sparse import diags_array
 from torch import Tensor
 
 from biggae.graph.adjacency import Adjacency
-from biggae.ops.search import Scorer
+from biggae.scoring.base import Scorer
 
 
 class PathCounts(Scorer):
@@ -21,18 +23,18 @@ class PathCounts(Scorer):
         self._factors = [forms[letter].tocsr() for letter in self.KINDS[kind]]
         self._latest = b"", np.empty((0, 0))
 
-    def rows(self, askers: np.ndarray) -> np.ndarray:
-        if self._latest[0] != askers.tobytes():
-            paths = self._factors[0][askers] @ self._factors[1]
+    def rows(self, queries: np.ndarray) -> np.ndarray:
+        if self._latest[0] != queries.tobytes():
+            paths = self._factors[0][queries] @ self._factors[1]
             dense = (
                 paths.toarray() if len(self._factors) == 2 else paths.toarray() @ self._factors[2]
             )
-            self._latest = askers.tobytes(), dense
+            self._latest = queries.tobytes(), dense
         return self._latest[1]
 
-    def pairs(self, src: np.ndarray, dst: np.ndarray) -> np.ndarray:
-        askers, places = np.unique(src, return_inverse=True)
-        return self.rows(askers)[places, dst]
+    def pairs(self, src: np.ndarray, dst: np.ndarray, etypes: Any = 0) -> np.ndarray:
+        queries, places = np.unique(src, return_inverse=True)
+        return self.rows(queries)[places, dst]
 
-    def matrix(self, askers: np.ndarray, candidates: np.ndarray) -> Tensor:
-        return torch.from_numpy(np.ascontiguousarray(self.rows(askers)[:, candidates]))
+    def matrix(self, queries: np.ndarray, candidates: np.ndarray, etypes: Any = 0) -> Tensor:
+        return torch.from_numpy(np.ascontiguousarray(self.rows(queries)[:, candidates]))

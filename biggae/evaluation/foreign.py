@@ -10,11 +10,10 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from biggae.console import warn
+from biggae.console import log
 from biggae.errors import UserError
 from biggae.files import PathLike
-from biggae.graph.folder import Graph
-from biggae.graph.ids import find_ids
+from biggae.graph import Graph, find_ids
 from biggae.io.columns import id_column
 from biggae.io.inputs import is_path, open_nodes
 from biggae.io.outputs import notes_of
@@ -22,6 +21,21 @@ from biggae.io.parts import list_files
 from biggae.io.remote import is_remote
 from biggae.io.source import Batch
 from biggae.io.vectors import is_vector, read_vectors
+from biggae.scoring import DotScorer, Operators, RelationalScorer
+
+
+def foreign_scorer(given: Any, graph: Graph) -> DotScorer:
+    if graph.schema.relations:
+        raise UserError(
+            "--embeddings have one score per pair, so they take no graph with --relation"
+        )
+    if not graph.schema.directed:
+        return DotScorer(read_embeddings(given, graph))
+    # A node's src and dst vectors lie side by side, and each operator moves one onto the other.
+    z = torch.cat([read_embeddings(given, graph, end) for end in ("src", "dst")], dim=1)
+    columns, half = torch.arange(z.shape[1]), z.shape[1] // 2
+    cross = torch.stack([columns >= half, columns < half]).float()
+    return RelationalScorer(z, Operators(torch.zeros_like(cross), cross, columns.roll(half)), None)
 
 
 def read_embeddings(given: Any, graph: Graph, end: str | None = None) -> Tensor:
@@ -32,9 +46,9 @@ def read_embeddings(given: Any, graph: Graph, end: str | None = None) -> Tensor:
     with TemporaryDirectory() as scratch:
         source = open_nodes(given, "utf-8", [], Path(scratch))
         id_name = id_column(source)
-        if graph.bipartite and "side" not in source.columns:
+        if graph.schema.bipartite and "side" not in source.columns:
             raise UserError(f"{source.name} needs a column 'side', holding src or dst")
-        sided = graph.bipartite or bool(end and "side" in source.columns)
+        sided = graph.schema.bipartite or bool(end and "side" in source.columns)
         rest = [name for name in source.columns if name not in (id_name, "side", "name", "label")]
         rest = [name for name in rest if not re.fullmatch(r"sigma(_\d+)?", name)]
         lists = [n for n in rest if n == "embedding" or is_vector(source.head.column(n).type)]
@@ -58,19 +72,17 @@ def read_embeddings(given: Any, graph: Graph, end: str | None = None) -> Tensor:
             sides.append(batch.column("side") if sided else pa.repeat("node", len(batch)))
 
     nodes = np.full(sum(map(len, parts)), -1)
-    for side in graph.sides:
-        found = find_ids(pa.chunked_array(ids), graph.ids(side))
-        own = (found >= 0) & (
-            find_ids(pa.chunked_array(sides), pa.chunked_array([[(sided and end) or side.name]]))
-            == 0
-        )
-        nodes[own] = found[own] + side.start
+    for ntype in graph.node_types:
+        found = find_ids(pa.chunked_array(ids), graph.ids(ntype))
+        wanted = pa.chunked_array([[(sided and end) or ntype.name]])
+        chosen = (found >= 0) & (find_ids(pa.chunked_array(sides), wanted) == 0)
+        nodes[chosen] = found[chosen] + ntype.start
     rows = np.bincount(nodes[nodes >= 0], minlength=graph.num_nodes)
     if rows.max() != 1:
         problem = "has two rows for one id" if rows.any() else f"shares no id with {graph.path}"
         raise UserError(f"{source.name} {problem}; it needs one row per node")
     if absent := int((rows == 0).sum()):
-        warn(f"{source.name} has no vector for {absent:,} nodes; they get zeros")
+        log.warning(f"{source.name} has no vector for {absent:,} nodes; they get zeros")
     if is_path(given) and not is_remote(given) and graph.summary["test_edges"] and end != "dst":
         _warn_of_leaks(given, "embedding_0" in rest)
     z, start = np.zeros((graph.num_nodes + 1, width), np.float32), 0
@@ -83,9 +95,9 @@ def read_embeddings(given: Any, graph: Graph, end: str | None = None) -> Tensor:
 def _warn_of_leaks(given: PathLike, looks_ours: bool) -> None:
     propagated = {notes_of(path).get("edges") for path in list_files(given)}
     if "all" in propagated:
-        warn(f"{given} has seen the test edges, which flatters it; embed with --edges train")
+        log.warning(f"{given} has seen the test edges, which flatters it; embed with --edges train")
     elif None in propagated and looks_ours:
-        warn(
+        log.warning(
             f"unless {given} was embedded with --edges train, it has seen the test edges, "
             "which flatters it"
         )

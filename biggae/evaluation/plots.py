@@ -50,12 +50,8 @@ def learning_curves(rows: list[dict[str, Any]], kept_step: int) -> str:
     figure, axes = _figure(*(("step", titles[key]) for key in keys), height=2.7)
     for panel, key in zip(axes, keys, strict=True):
         logged = [row for row in rows if key in row]
-        panel.plot(
-            [row["step"] for row in logged],
-            [row[key] for row in logged],
-            ".-",
-            color=COLOURS["model"],
-        )
+        steps, values = ([row[column] for row in logged] for column in ("step", key))
+        panel.plot(steps, values, ".-", color=COLOURS["model"])
         panel.axvline(kept_step, color=COLOURS["untrained"], linestyle=":")
     return _data_url(figure)
 

@@ -14,14 +14,7 @@ NAMES = {
     "in_degree": "in-degree",
     "preferential_attachment": "pref. attachment",
 }
-_METRICS = {
-    "auc": "AUC",
-    "ap": "AP",
-    "mrr": "MRR",
-    "hits": "Hits",
-    "recall": "Recall",
-    "ndcg": "NDCG",
-}
+_METRICS = {"hits": "Hits", "recall": "Recall"}  # the others are written in capitals
 _VARIETY = {"coverage": ("coverage", ".3f"), "popularity": ("degree", ",.1f")}
 _COLD = (
     "non-edges that are cold at the same ends, for edges with a cold end",
@@ -34,22 +27,18 @@ Result = dict[str, Any]
 
 def metric_name(key: str) -> str:
     name, at, k = key.partition("_")[0].partition("@")
-    return _METRICS[name] + at + k
+    return _METRICS.get(name, name.upper()) + at + k
 
 
-def protocol_of(key: str, typed: bool = False) -> str:
-    ranked = "filtered" if typed else "uniform"
-    return key.partition("_")[2] or ("auc" if key in ("auc", "ap") else ranked)
-
-
-def is_typed(result: Result) -> bool:
-    return "by_relation" in (result["test"] or ())
+def negatives_of(key: str, described: dict[str, str]) -> str:
+    ranked = "uniform" if "uniform" in described else "filtered"
+    return described[key.partition("_")[2] or ("auc" if key in ("auc", "ap") else ranked)]
 
 
 def relation_rows(result: Result) -> list[list[str]]:
     """Titles, and a row for each relation, the commonest first."""
     keys = ["mrr", "hits@1", "hits@3", "hits@10"]
-    rows = sorted(result["test"].get("by_relation", []), key=lambda row: -row["edges"])
+    rows = sorted(result["test"]["by_relation"], key=lambda row: -row["edges"])
     cells = [
         [f"{row['edges']:,}", *(figure(row, key) for key in keys), printable(str(row["relation"]))]
         for row in rows
@@ -69,9 +58,7 @@ def comparison(result: Result) -> tuple[list[str], dict[str, list[list[str]]]]:
     columns = {"model": result["test"]} | result["baselines"]
     groups: dict[str, list[list[str]]] = {}
     for key in result["test"]["ci95"]:
-        rows = groups.setdefault(
-            result["test"]["negatives"][protocol_of(key, is_typed(result))], []
-        )
+        rows = groups.setdefault(negatives_of(key, result["test"]["negatives"]), [])
         rows.append([metric_name(key), *(figure(found, key) for found in columns.values())])
     for key in result["test"]:
         name, at, k = key.partition("@")
@@ -89,13 +76,9 @@ def verdicts(result: Result) -> list[str]:
     """Where the model loses, and what else a reader must know."""
     lines = []
     for name, keys in result["loses_to"].items():
-        lost = (metric_name(k) + (f" ({protocol_of(k)})" if "_" in k else "") for k in keys)
+        lost = (metric_name(k) + (f" ({k.partition('_')[2]})" if "_" in k else "") for k in keys)
         lines.append(f"The model loses to the {NAMES[name]} baseline in {', '.join(lost)}.")
-    if (
-        result["loses_to"].keys() & {"adamic_adar", "item_neighbours", "preferential_attachment"}
-        and result["decoder"] == "dot"
-        and not is_typed(result)
-    ):
+    if result["loses_to"].keys() - {"untrained", "carried"} and result["decoder"] == "dot":
         lines.append("Train again with --decoder pair, which sees paths and degrees as they do.")
     test = result["test"]
     if test and test["ci95"].get("auc", [0, 1])[1] < 0.5:
@@ -108,12 +91,13 @@ def verdicts(result: Result) -> list[str]:
             f"{twins:,} test edges have their reverse in training, which makes them easier."
         )
     if test and (cold := test.get("cold", {}).get("edges")):
-        share = cold / (cold + test["edges"])
+        apart = "uniform" in test["negatives"]  # filtered ranks count them too
+        share = cold / (cold * apart + test["edges"])
         lines.append(
-            f"{'Warning: ' * (share > 0.5)}{cold:,} more test edges, {share:.0%} of all, have a "
-            "cold end: a node without a training edge. They are judged apart."
-            + " With --split-by source, every source keeps training edges."
-            * (share > 0.5)
+            f"{'Warning: ' * (share > 0.5)}{cold:,}{' more' * apart} test edges, {share:.0%} of all"
+            ", have a cold end: a node without a training edge. They are "
+            + ("judged apart." if apart else "ranked with the others, and also judged apart.")
+            + " With --split-by source, every source keeps training edges." * (share > 0.5)
         )
     if result["test_edges_left_out"]:
         count = result["test_edges_left_out"]
@@ -137,17 +121,13 @@ def render(result: Result) -> str:
         return f"  {cells[0]:<12}" + "".join(f"{cell:<19}" for cell in cells[1:]).rstrip()
 
     titles, groups = comparison(result)
-    warm = "" if is_typed(result) else " between warm nodes"
-    lines = [
-        f"{test['edges']:,} test edges{warm}; ± is a 95% confidence interval",
-        line(["", *titles]),
-    ]
+    warm = " between warm nodes" * ("uniform" in test["negatives"])
+    lines = [f"{test['edges']:,} test edges{warm}; ± is a 95% confidence interval"]
+    lines.append(line(["", *titles]))
     for negatives, rows in groups.items():
         lines += [f"against {negatives}", *map(line, rows)]
-    lines += [
-        "by the lower training degree of the two ends",
-        line(["degree", "edges", "AUC", "MRR"]),
-    ]
+    lines.append("by the lower training degree of the two ends")
+    lines.append(line(["degree", "edges", "AUC", "MRR"]))
     for band in test["by_degree"]:
         lines.append(
             line([band["degree"], f"{band['edges']:,}", figure(band, "auc"), figure(band, "mrr")])

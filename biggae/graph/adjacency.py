@@ -1,4 +1,4 @@
-"""The adjacency in compressed form. An edge has a slot at each end, whatever its direction."""
+"""The adjacency in CSR form. It holds each edge from both ends, whatever its direction."""
 
 from __future__ import annotations
 
@@ -10,33 +10,53 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from biggae.graph.pairs import pack, unpack
-from biggae.graph.types import EdgeTypes
+from biggae.graph.schema import Etypes, NodeType, Schema
 from biggae.io.spill import Sorter, allocate
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
 
+STORED = "indptr", "indices", "strength", "weights", "kinds"  # the files of the first fields
+
 
 @dataclass(frozen=True)
 class Adjacency:
-    """Node v's neighbours are `indices[indptr[v]:indptr[v + 1]]`, sorted. A place is a slot."""
+    """Node v's neighbours are `indices[indptr[v]:indptr[v + 1]]`, sorted by etype and then number.
+
+    A place in `indices` is an edge id. Where it stores no etypes, its methods ignore theirs.
+    """
 
     indptr: np.ndarray
     indices: np.ndarray
     strength: np.ndarray  # each node's summed edge weight: its degree, if there are no weights
-    weights: np.ndarray | None = None  # per slot, scaled to a mean of 1
-    kinds: np.ndarray | None = None  # per slot. A node's slots are then sorted by kind first
-    types: EdgeTypes = EdgeTypes()  # noqa: RUF009
+    weights: np.ndarray | None = None  # per edge, scaled to a mean of 1
+    etypes: np.ndarray | None = None
+    num_etypes: int = 1
 
     @classmethod
     def of(
-        cls, count: int, rows: np.ndarray, nodes: np.ndarray, weights: np.ndarray | None = None
+        cls,
+        count: int,
+        rows: np.ndarray,
+        nodes: np.ndarray,
+        etypes: np.ndarray | None = None,
+        weights: np.ndarray | None = None,
     ) -> Adjacency:
         """`count` rows in memory, from their entries. Of repeated ones the first counts."""
-        keys, firsts = np.unique(pack(rows, nodes), return_index=True)
-        (rows, nodes), weights = unpack(keys), None if weights is None else weights[firsts]
-        strength = np.bincount(rows, weights, count).astype(np.float32)
-        return cls(rows.searchsorted(np.arange(count + 1)), nodes, strength, weights)
+        groups = rows if etypes is None else np.unique(pack(rows, etypes), return_inverse=True)[1]
+        kept = np.unique(pack(groups, nodes), return_index=True)[1]
+        etypes, weights = (None if values is None else values[kept] for values in (etypes, weights))
+        indptr = rows[kept].searchsorted(np.arange(count + 1))
+        strength = np.bincount(rows[kept], weights, count).astype(np.float32)
+        return cls(indptr, nodes[kept].astype(np.int64), strength, weights, etypes)
+
+    @classmethod
+    def from_arrays(cls, arrays: dict[str, np.ndarray], schema: Schema) -> Adjacency:
+        found = [arrays.get(name) for name in STORED]
+        return cls(*found, schema.num_etypes if schema.has_etypes else 1)  # type: ignore
+
+    def arrays(self) -> dict[str, Any]:
+        return dict(zip(STORED, vars(self).values(), strict=False))
 
     @property
     def num_nodes(self) -> int:
@@ -49,21 +69,35 @@ class Adjacency:
     def degrees_of(self, nodes: np.ndarray) -> np.ndarray:
         return self.indptr[nodes + 1] - self.indptr[nodes]
 
+    def warm_nodes(self, ntype: NodeType) -> np.ndarray:
+        """Those that have an edge."""
+        return np.flatnonzero(np.diff(self.indptr[ntype.start : ntype.stop + 1])) + ntype.start
+
     def neighbours(
-        self, nodes: np.ndarray, kinds: np.ndarray | None = None, bounds: Any = (0, 2**31)
+        self, nodes: np.ndarray, etypes: Etypes = None, bounds: Any = None
     ) -> tuple[np.ndarray, np.ndarray]:
         """Every neighbour of these nodes, after the position of the node that it belongs to.
 
-        With `kinds`, only those of each node's kind, from the first bound to the second.
+        With `etypes`, only by each node's, and only from the first of `bounds` to the second.
         """
-        if kinds is None:
-            rows, slots = self.slots(nodes)
+        if bounds is None and (etypes is None or self.etypes is None):
+            rows, eids = self.eids(nodes)
         else:
-            starts, stops = (self._search(nodes, bounds[end] + end, kinds) for end in (0, 1))
-            rows, slots = _ranges(starts, stops - starts)
-        return rows, self.indices[slots]
+            first, last = (0, 2**31) if bounds is None else bounds
+            starts, stops = (self._search(nodes, bound, etypes) for bound in (first, last + 1))
+            rows, eids = _ranges(starts, stops - starts)
+        return rows, self.indices[eids]
 
-    def slots(self, nodes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def untyped(self, ids: np.ndarray | None = None) -> Adjacency:
+        """Each neighbour once, by whatever etypes, and no loop. `ids` are the rows' nodes."""
+        if self.etypes is None:
+            return self
+        rows, nodes = self.neighbours(np.arange(self.num_nodes))
+        kept = nodes != (rows if ids is None else ids[rows])
+        weights = None if self.weights is None else self.weights[kept]
+        return Adjacency.of(self.num_nodes, rows[kept], nodes[kept], weights=weights)
+
+    def eids(self, nodes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return _ranges(self.indptr[nodes], self.degrees_of(nodes))
 
     def rows(self, nodes: np.ndarray) -> csr_array:
@@ -74,8 +108,8 @@ class Adjacency:
         entries = np.ones(offsets[-1], np.float32), self.neighbours(nodes)[1], offsets
         return csr_array(entries, (len(nodes), self.num_nodes))
 
-    def span(self, nodes: slice) -> Adjacency:
-        """Consecutive rows, which share this one's slots."""
+    def chunk(self, nodes: slice) -> Adjacency:
+        """Consecutive rows, which share this one's arrays."""
         indptr = self.indptr[nodes.start : nodes.stop + 1]
         return Adjacency(indptr, self.indices, self.strength[nodes], self.weights)
 
@@ -85,29 +119,23 @@ class Adjacency:
             nodes = self.indices[self.indptr[nodes] + rng.integers(self.degrees_of(nodes))]
         return nodes
 
-    def contains(
-        self, src: np.ndarray, dst: np.ndarray, relations: np.ndarray | None = None
-    ) -> np.ndarray:
-        """Whether each is an edge. A graph with types needs the relations."""
-        kinds = 0 if relations is None else self.types.kind(relations, 0)
+    def contains(self, src: np.ndarray, dst: np.ndarray, etypes: Etypes = 0) -> np.ndarray:
         if not len(self.indices):
             return np.zeros(len(src), bool)
-        slots = (found := self._search(src, dst, kinds)).clip(max=len(self.indices) - 1)
-        same = (found < self.indptr[src + 1]) & (self.indices[slots] == dst)
-        return same if self.kinds is None else same & (self.kinds[slots] == kinds)
+        eids = (found := self._search(src, dst, etypes)).clip(max=len(self.indices) - 1)
+        same = (found < self.indptr[src + 1]) & (self.indices[eids] == dst)
+        return same if self.etypes is None else same & (self.etypes[eids] == etypes)
 
-    def _search(self, nodes: np.ndarray, neighbours: Any, kinds: Any) -> np.ndarray:
-        """Where such slots would lie, by a binary search in all rows at once."""
+    def _search(self, nodes: np.ndarray, neighbours: Any, etypes: Any) -> np.ndarray:
+        """Where such edges would lie, by a binary search in all rows at once."""
         low, high = self.indptr[nodes], self.indptr[nodes + 1]
         while (searching := low < high).any():
             middle = np.minimum((low + high) >> 1, len(self.indices) - 1)
             below = self.indices[middle] < neighbours
-            if self.kinds is not None:
-                below = np.where((own := self.kinds[middle]) == kinds, below, own < kinds)
-            low, high = (
-                np.where(searching & below, middle + 1, low),
-                np.where(searching & ~below, middle, high),
-            )
+            if self.etypes is not None:
+                below = np.where((found := self.etypes[middle]) == etypes, below, found < etypes)
+            low = np.where(searching & below, middle + 1, low)
+            high = np.where(searching & ~below, middle, high)
         return low
 
 
@@ -117,46 +145,44 @@ def _ranges(starts: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndar
 
 
 def write_adjacency(
-    folder: Path,
-    scratch: Path,
-    num_nodes: int,
-    edges: Iterable[dict[str, np.ndarray]],
-    types: EdgeTypes,
+    folder: Path, scratch: Path, schema: Schema, edges: Iterable[dict[str, np.ndarray]]
 ) -> None:
     """Write the arrays of an `Adjacency` from chunks of distinct pairs, out of core."""
-    sorter, slots, total_weight = Sorter(scratch), 0, 0.0
+    sorter, count, total_weight = Sorter(scratch), 0, 0.0
+    num_nodes, typed = schema.num_nodes, schema.has_etypes
     for chunk in edges:
         src, dst = chunk["src"], chunk["dst"]
         weight = {"weight": chunk["weight"]} if "weight" in chunk else {}
         for end, (node, other) in enumerate([(src, dst), (dst, src)]):
-            role = node.astype(np.int64) * types.kinds + types.kind(chunk.get("relation", 0), end)
-            sorter.add({"key": role * num_nodes + other if types else pack(node, other)} | weight)
-        slots += 2 * len(src)
+            if typed:
+                row = node * np.int64(schema.num_etypes) + schema.etype(chunk["relation"], end)
+            sorter.add({"key": row * num_nodes + other if typed else pack(node, other)} | weight)
+        count += 2 * len(src)
         total_weight += 2 * np.sum(chunk.get("weight", 0))
 
     indptr = allocate(folder / "indptr.npy", (num_nodes + 1,), np.int64)
-    indices = allocate(folder / "indices.npy", (slots,), np.int64)
+    indices = allocate(folder / "indices.npy", (count,), np.int64)
     strength = allocate(folder / "strength.npy", (num_nodes,), np.float32)
-    weights = allocate(folder / "weights.npy", (slots,), np.float32) if total_weight else None
-    kinds = allocate(folder / "kinds.npy", (slots,), np.int32) if types else None
+    weights = allocate(folder / "weights.npy", (count,), np.float32) if total_weight else None
+    etypes = allocate(folder / "kinds.npy", (count,), np.int32) if typed else None
     start = 0
     for columns in sorter.ranges():
-        span = slice(start, start + len(columns["key"]))
-        if kinds is None:
+        part = slice(start, start + len(columns["key"]))
+        if etypes is None:
             nodes, neighbours = unpack(columns["key"])
         else:
-            roles, neighbours = np.divmod(columns["key"], num_nodes)
-            nodes, kinds[span] = np.divmod(roles, types.kinds)
+            rows, neighbours = np.divmod(columns["key"], num_nodes)
+            nodes, etypes[part] = np.divmod(rows, schema.num_etypes)
         first, last = nodes[0], nodes[-1]
         nodes -= first
-        indices[span] = neighbours
+        indices[part] = neighbours
         counts = np.bincount(nodes)
         indptr[first + 1 : last + 2] += counts
         if weights is not None:
             fraction, exponent = np.frexp(total_weight)  # one over a tiny total would overflow
-            scaled = np.ldexp(columns["weight"], -exponent) * (slots / fraction)
-            weights[span] = np.maximum(scaled, 1e-20)
-            counts = np.bincount(nodes, weights[span])
+            scaled = np.ldexp(columns["weight"], -exponent) * (count / fraction)
+            weights[part] = np.maximum(scaled, 1e-20)
+            counts = np.bincount(nodes, weights[part])
         strength[first : last + 1] += counts
-        start = span.stop
+        start = part.stop
     np.cumsum(indptr, out=indptr)

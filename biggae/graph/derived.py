@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from filelock import FileLock
 
-from biggae.console import warn
+from biggae.console import log
 from biggae.files import new_folder, read_json, scratch_folder, write_json
 
 LISTING = "arrays.json"
@@ -43,7 +43,7 @@ class DerivedArrays:
         with FileLock(root / f"{name}.lock"):  # one process builds, and the others wait for it
             if not map_checked(root / name):
                 if (root / name).exists():
-                    warn(f"{root / name} is damaged, or has no checksums; building it again")
+                    log.warning(f"{root / name} is damaged, or has no checksums; building it again")
                 with scratch_folder(root / name) as scratch, new_folder(root / name) as folder:
                     build(folder, scratch)
                     list_arrays(folder)

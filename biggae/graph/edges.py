@@ -10,11 +10,11 @@ import numpy as np
 import pyarrow as pa
 
 from biggae.config import PrepareSettings, TableSettings
-from biggae.console import listed, progress, say
+from biggae.console import listed, log, progress
 from biggae.errors import UserError
 from biggae.graph.ids import IdColumn, IdMap
 from biggae.graph.pairs import locate
-from biggae.graph.types import EdgeTypes
+from biggae.graph.schema import Schema
 from biggae.io.columns import end_columns
 from biggae.io.inputs import open_edges
 from biggae.io.source import Batch, Source
@@ -46,18 +46,16 @@ class EdgeRows:
 
     def numbered(self, numbering: "Numbering") -> Iterator[dict[str, np.ndarray]]:
         """The rows in large chunks, with numbers for ids. The dst side follows the src's."""
-        maps, relations, types = numbering
+        maps, relations, schema = numbering
         offset = len(maps[0]) if len(maps) == 2 else 0
         group: list[pa.Table] = []
         for count, part in enumerate(self.parts, 1):
             group.append(part)
             if count < len(self.parts) and sum(map(len, group)) < 2 * RUN_LENGTH:
                 continue
-            columns = {
-                "src": maps[0].index(_chunks(group, 0)),
-                "dst": maps[-1].index(_chunks(group, 1)) + np.int32(offset),
-            }
-            if types:
+            columns = {"src": maps[0].index(_chunks(group, 0))}
+            columns["dst"] = maps[-1].index(_chunks(group, 1)) + np.int32(offset)
+            if schema.has_etypes:
                 untyped = np.zeros_like(columns["src"])
                 columns["relation"] = relations.index(_chunks(group, 2)) if relations else untyped
             for name in part.column_names[2 + bool(relations) :]:
@@ -67,9 +65,9 @@ class EdgeRows:
 
 
 class Numbering(NamedTuple):
-    maps: list[IdMap]  # one per side
+    maps: list[IdMap]  # one per node type
     relations: IdMap | None
-    types: EdgeTypes
+    schema: Schema
 
 
 def _chunks(parts: list[pa.Table], column: int) -> list[pa.Array]:
@@ -86,7 +84,7 @@ def read_edges(given: Any, settings: PrepareSettings, scratch: Path) -> EdgeRows
     if relation in rows.ends:
         raise UserError(f"--relation names column {relation!r} of {source.name}, which holds ids")
     unused = [name for name in source.columns if name not in (*rows.ends, *extra)]
-    say(
+    log.info(
         f"{source.name}: {source.layout}; ids in columns {listed(rows.ends)}"
         + (f"; unused: {listed(unused)}" if unused else "")
     )
@@ -107,10 +105,10 @@ def read_edges(given: Any, settings: PrepareSettings, scratch: Path) -> EdgeRows
 
 def relation_column(source: Source, wanted: str | None) -> str | None:
     """A graph that has edge types of its own needs no flag."""
-    own = source.relation
-    return (
-        (wanted and source.find(wanted)) or own or (wanted and source.require(wanted, "--relation"))
-    )
+    declared = source.relation
+    if wanted and (source.find(wanted) or not declared):
+        return source.require(wanted, "--relation")
+    return declared
 
 
 def read_pairs(
@@ -145,16 +143,16 @@ def distinct_pairs(
 ) -> tuple[dict[str, np.ndarray], dict[str, int]]:
     """Sorted pair keys, with their summed weights and first times, and counts of what went."""
     counts = Counter(dict.fromkeys(["light_rows", "self_loops", "duplicates", "reciprocal"], 0))
-    sorter, types = Sorter(scratch), numbering.types
-    ends_seen = np.zeros((2, types.nodes), bool)
+    sorter, schema = Sorter(scratch), numbering.schema
+    ends_seen = np.zeros((2, schema.num_nodes), bool)
     for columns in rows.numbered(numbering):
-        src, dst, *_ = edges = list(map(columns.pop, types.columns))
+        src, dst, *_ = edges = list(map(columns.pop, schema.columns))
         ends_seen[0, src] = ends_seen[1, dst] = True
         heavy = columns["weight"] > 0 if "weight" in columns else np.ones(len(src), bool)
-        kept = heavy & types.are_edges(edges)
+        kept = heavy & schema.are_edges(edges)
         counts.update(light_rows=int((~heavy).sum()), self_loops=int(heavy.sum() - kept.sum()))
         # The lowest bit keeps the direction, so that repeats and reverses are counted apart.
-        columns["key"] = types.pack(edges) << 1 | ((src > dst) & (not types.directed))
+        columns["key"] = schema.pack(edges) << 1 | ((src > dst) & (not schema.directed))
         sorter.add({name: values[kept] for name, values in columns.items()})
 
     distinct = Appender(scratch)
@@ -170,7 +168,7 @@ def distinct_pairs(
             if name in columns:
                 merged[name] = combine.reduceat(columns[name], starts)
         if with_sources:  # of a pair that is listed both ways, the lower node
-            merged["source"] = np.where(directed[starts] & 1, *types.unpack(merged["key"])[1::-1])
+            merged["source"] = np.where(directed[starts] & 1, *schema.unpack(merged["key"])[1::-1])
         distinct.add(merged)
     counts["ids_in_both_columns"] = int(ends_seen.all(axis=0).sum())
     return distinct.columns(), dict(counts)
@@ -186,8 +184,8 @@ def weights_before(
     """Each pair's weight without its rows from its cut on. Its first moment always counts."""
     weights = scratch_array(scratch, pairs["key"].shape, np.float64)
     for columns in rows.numbered(numbering):
-        edges = [columns[name] for name in numbering.types.columns]
-        places = locate(pairs["key"], numbering.types.pack(edges))
+        edges = [columns[name] for name in numbering.schema.columns]
+        places = locate(pairs["key"], numbering.schema.pack(edges))
         times = columns["time"]
         past = (places >= 0) & ((times < cuts[places]) | (times == pairs["time"][places]))
         np.add.at(weights, places[past], columns["weight"][past])

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from biggae.console import say
+from biggae.console import log
 from biggae.errors import UserError
 from biggae.io.source import is_text
 from biggae.io.spelling import (
@@ -100,7 +100,7 @@ def _without_floats(keys: pa.Array, declared: list[pa.Array]) -> pa.Array:
             f"the id {rounded[0].as_py()!r} was saved as a float, and may have lost digits; save "
             "the ids again as integers or text"
         )
-    say(f"ids such as {floats[0].as_py()!r} are read as whole numbers")
+    log.info(f"ids such as {floats[0].as_py()!r} are read as whole numbers")
     return plain
 
 
@@ -123,9 +123,8 @@ def find_ids(wanted: pa.Array | pa.ChunkedArray, known: pa.ChunkedArray) -> np.n
     kind = known.type if wanted.type == known.type else pa.large_string()
 
     def search(ids: pa.Array) -> np.ndarray:
-        return (
-            pc.index_in(ids.cast(kind), known.cast(kind)).fill_null(-1).to_numpy().astype(np.int64)
-        )
+        found = pc.index_in(ids.cast(kind), known.cast(kind))
+        return found.fill_null(-1).to_numpy().astype(np.int64)
 
     return _in_any_spelling(search, wanted, known.type)
 

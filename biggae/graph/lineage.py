@@ -4,18 +4,16 @@ import numpy as np
 
 from biggae.graph.folder import Graph
 from biggae.graph.ids import hash_ids, mix
-from biggae.graph.pairs import locate
-from biggae.graph.split import sorted_set
+from biggae.graph.pairs import locate, sorted_set
 from biggae.io.spill import chunks
 
 
 def _pair_hashes(graph: Graph, pairs: np.ndarray) -> np.ndarray:
-    nodes = np.concatenate(
-        [mix(hash_ids(graph.ids(side)) + np.uint64(n)) for n, side in enumerate(graph.sides)]
-    )
+    by_type = enumerate(map(graph.ids, graph.node_types))
+    nodes = np.concatenate([mix(hash_ids(ids) + np.uint64(number)) for number, ids in by_type])
     hashes = np.empty(pairs.shape[1], np.uint64)
     for part in chunks(len(hashes)):
-        hashes[part] = graph.types.hashes(pairs[:, part], nodes, graph.relation_hashes)
+        hashes[part] = graph.schema.hashes(pairs[:, part], nodes, graph.relation_hashes)
     return hashes
 
 
@@ -26,7 +24,7 @@ def inherit(earlier: Graph, its_inherited: np.ndarray | None, graph: Graph) -> n
     return hashes[locate(np.sort(_pair_hashes(graph, graph.pairs("train"))), hashes) < 0]
 
 
-def were_trained_on(graph: Graph, pairs: np.ndarray, inherited: np.ndarray | None) -> np.ndarray:
+def were_trained_on(graph: Graph, edges: np.ndarray, inherited: np.ndarray | None) -> np.ndarray:
     if inherited is None:
-        return np.zeros(pairs.shape[1], bool)
-    return locate(inherited, _pair_hashes(graph, pairs)) >= 0
+        return np.zeros(edges.shape[1], bool)
+    return locate(inherited, _pair_hashes(graph, graph.schema.stored(edges))) >= 0

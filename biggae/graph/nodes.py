@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from biggae.config import PrepareSettings
-from biggae.console import listed, say, warn
+from biggae.console import listed, log
 from biggae.errors import UserError
 from biggae.graph.edges import EdgeRows
 from biggae.graph.ids import IdColumn, IdMap
@@ -41,11 +41,8 @@ class NodeTable:
     ) -> None:
         """`ends` are the edge list's columns whose nodes it describes."""
         edge_names = [edges.ends[end] for end in ends]
-        aliases = [
-            *edge_names,
-            settings.label or "label",
-            *_words(settings.features, settings.tags, settings.text),
-        ]
+        named = _words(settings.features, settings.tags, settings.text)
+        aliases = [*edge_names, settings.label or "label", *named]
         source = open_nodes(given, settings.encoding, aliases, scratch)
         self.id = id_column(source, edge_names)
         self._linked = list(map(edges.ids, ends))
@@ -76,7 +73,7 @@ class NodeTable:
             kinds |= dict.fromkeys(named, flag)
         for name, kind in kinds.items():
             if kind in ("category", None) and looks_tagged(source.head.column(name)):
-                say(f"hint: column {name!r} looks like tags; give --tags {quote(name)}")
+                log.info(f"hint: column {name!r} looks like tags; give --tags {quote(name)}")
         text = [name for name, kind in kinds.items() if kind in ("category", "tags", "text")]
         kept = list(dict.fromkeys(name for name in (self.label, self.names, *text) if name))
         ids, parts = [], []
@@ -200,19 +197,14 @@ class NodeTable:
             attributes["name"] = self._text[self.names].cast(pa.string()).take(rows)
         head = self.source.head
         names = [name for name in self.unused if _can_filter(head.column(name))]
-        parts = (
-            [[self._optional(batch, name) for name in names] for batch in self.source.read(names)]
-            if names
-            else []
-        )
+        batches = self.source.read(names) if names else ()
+        parts = [[self._optional(batch, name) for name in names] for batch in batches]
         others = {
             name: pa.chunked_array(chunks) for name, *chunks in zip(names, *parts, strict=True)
         }
-        others |= {
-            name: self._text[name]
-            for name in (self.label, self.names)
-            if name and name not in attributes
-        }
+        for name in filter(None, (self.label, self.names)):
+            if name not in attributes:
+                others[name] = self._text[name]
         return attributes, {name: column.take(rows) for name, column in others.items()}
 
     def _refuse_row(self, row: int, problem: str) -> None:
@@ -230,18 +222,13 @@ class NodeTable:
             counts["missing_rows"] = self._count_absent(nodes, id_map)
             standardised = self._write_rows(path, nodes, counts)
         roles = {"ids": [self.id], "features": [column.name for column in self.features]}
-        roles |= {
-            "standardised": standardised,
-            **{
-                role: [column.name for column in self.features if column.kind == kind]
-                for role, kind in {"one-hot": "category", "tags": "tags", "words": "text"}.items()
-            },
-            "label": [self.label] if self.label else [],
-            "names": [self.names] if self.names else [],
-            "unused": self.unused,
-        }
+        roles["standardised"] = standardised
+        for role, kind in {"one-hot": "category", "tags": "tags", "words": "text"}.items():
+            roles[role] = [column.name for column in self.features if column.kind == kind]
+        roles["label"] = [self.label] if self.label else []
+        roles |= {"names": [self.names] if self.names else [], "unused": self.unused}
         described = "; ".join(f"{role}: {listed(got, 5)}" for role, got in roles.items() if got)
-        say(f"{self.source.name}: {self.source.layout}; {described}")
+        log.info(f"{self.source.name}: {self.source.layout}; {described}")
         return counts
 
     def _count_absent(self, nodes: np.ndarray, id_map: IdMap) -> int:
@@ -262,7 +249,7 @@ class NodeTable:
         if 2 * (shared := int(np.isin(nodes, linked).sum())) < len(nodes):
             if not self.source.named and (not shared or len(nodes) == len(np.unique(linked))):
                 raise without_ids(self.source)
-            warn(f"only {shared:,} of the {len(nodes):,} ids in {self.source.name} have an edge")
+            log.warning(f"only {shared:,} of {len(nodes):,} ids in {self.source.name} have an edge")
 
     def _write_rows(self, path: Path, nodes: np.ndarray, counts: dict[str, int]) -> list[str]:
         numbers = [column.name for column in self.features if column.kind == "number"]
@@ -337,17 +324,17 @@ def _can_filter(values: pa.Array) -> bool:
 
 
 def _words(*lists: str | None) -> list[str]:
-    return [word.strip() for own in lists for word in (own or "").split(",") if word.strip()]
+    return [word.strip() for text in lists for word in (text or "").split(",") if word.strip()]
 
 
 def for_side(settings: PrepareSettings, side: str) -> PrepareSettings:
     """`dst:title` names a column of one side's table alone."""
-    own: dict[str, Any] = {}
+    chosen: dict[str, Any] = {}
     for name in ("features", "tags", "text", "label", "names"):
         if getattr(settings, name) and settings.bipartite:
             words = (word.removeprefix(f"{side}:") for word in _words(getattr(settings, name)))
-            own[name] = ",".join(word for word in words if not word.startswith(_SIDES)) or None
-    return replace(settings, **own)
+            chosen[name] = ",".join(word for word in words if not word.startswith(_SIDES)) or None
+    return replace(settings, **chosen)
 
 
 def check_requested_columns(tables: Sequence[NodeTable], settings: PrepareSettings) -> None:

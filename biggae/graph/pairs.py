@@ -18,6 +18,12 @@ def unpack(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return keys >> 32, keys & 0xFFFFFFFF
 
 
+def sorted_set(values: np.ndarray) -> np.ndarray:
+    """np.unique by sorting, which is many times faster on integers than its hash table."""
+    values = np.sort(values)
+    return values[np.concatenate([[True], values[1:] != values[:-1]])] if len(values) else values
+
+
 def locate(sorted_keys: np.ndarray, keys: np.ndarray) -> np.ndarray:
     """Positions of `keys` in `sorted_keys`, or -1."""
     if not len(sorted_keys):

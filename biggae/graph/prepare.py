@@ -12,13 +12,14 @@ import numpy as np
 import pyarrow as pa
 
 from biggae.config import PrepareSettings, flag, given_value
-from biggae.console import listed, say, warn
+from biggae.console import log
 from biggae.errors import UserError
 from biggae.files import (
     entries,
     exclusive,
     new_folder,
     read_manifest,
+    refuse_strangers,
     restore_folder,
     scratch_folder,
     write_json,
@@ -34,12 +35,12 @@ from biggae.graph.edges import (
 from biggae.graph.folder import FORMAT_VERSION, MANIFEST, Graph, Transform, digest
 from biggae.graph.ids import IdMap, hash_ids, mix
 from biggae.graph.nodes import NodeTable, check_requested_columns, for_side
+from biggae.graph.schema import MAX_KEYS, MAX_RELATIONS, Schema
 from biggae.graph.sides import check_first_row, check_node_types, check_one_side
 from biggae.graph.split import Hashing
-from biggae.graph.store import content_hash, write_splits, write_table, write_typed_negatives
+from biggae.graph.store import content_hash, write_negatives_by_etype, write_splits, write_table
 from biggae.graph.summary import announce, degree_summary, warn_of_doubts, warn_of_odd_ids
 from biggae.graph.transform import stays_sparse
-from biggae.graph.types import MAX_KEYS, MAX_RELATIONS, EdgeTypes
 from biggae.io import remote
 from biggae.io.inputs import is_path
 from biggae.io.outputs import protect_inputs
@@ -93,11 +94,9 @@ def _is_own(path: Path) -> bool:
 
 def _request(inputs: dict[str, Any], settings: PrepareSettings) -> dict[str, Any]:
     """The settings, and a fingerprint of each input file."""
-    names = [field.name for field in fields(settings) if field.metadata["kind"] is not object]
-    return {
-        "settings": {name: getattr(settings, name) for name in names},
-        "inputs": {name: _fingerprint(given) for name, given in inputs.items()},
-    }
+    names = [field.name for field in fields(settings) if field.metadata["value_type"] is not object]
+    fingerprints = {name: _fingerprint(given) for name, given in inputs.items()}
+    return {"settings": {name: getattr(settings, name) for name in names}, "inputs": fingerprints}
 
 
 def _fingerprint(given: Any) -> str | None:
@@ -115,15 +114,9 @@ def _fingerprint(given: Any) -> str | None:
 
 def _existing_manifest(output: Path, overwrite: bool) -> dict[str, Any] | None:
     restore_folder(output)
-    names = entries(output)
     manifest = read_manifest(output / MANIFEST, "graph", FORMAT_VERSION)
-    damaged = not manifest and set(names) >= _ALWAYS_WRITTEN
-    ours = manifest or damaged
-    if strangers := [name for name in names if not (ours and _is_own(output / name))]:
-        raise UserError(
-            f"{output} holds {listed(strangers, 3)}, which is no part of a GRAPH; choose a new or "
-            "empty folder"
-        )
+    damaged = not manifest and set(entries(output)) >= _ALWAYS_WRITTEN
+    refuse_strangers(output, "a GRAPH", lambda path: (manifest or damaged) and _is_own(path))
     if damaged and not overwrite:
         raise UserError(
             f"{output / MANIFEST} is missing or is damaged; give --overwrite to make it again"
@@ -148,9 +141,9 @@ def _reuses(output: Path, now: dict[str, Any]) -> bool:
             f"{output} was prepared with other input or settings ({', '.join(changed)}); choose "
             "another output, or give --overwrite to replace it"
         )
-    say(f"{output} was made from the same input and settings; reusing it")
+    log.info(f"{output} was made from the same input and settings; reusing it")
     if existing["version"] < 3:
-        warn(
+        log.warning(
             f"{output} is from a biggae that misread some files, such as those with ids like 3.0; "
             "--overwrite reads them again"
         )
@@ -160,40 +153,39 @@ def _reuses(output: Path, now: dict[str, Any]) -> bool:
 def _build(edges: Any, folder: Path, settings: PrepareSettings, scratch: Path) -> Graph:
     rows = read_edges(edges, settings, scratch)
     if rows.source.two_sided and not (settings.bipartite or settings.one_side):
-        if settings.directed:
-            raise UserError(
-                f"{rows.source.name} says that it has two sides, and its edges run from one to the "
-                "other; drop --directed, or give --one-side if they are the same nodes"
-            )
-        say(f"{rows.source.name} says that it has two sides, so it is read as with --bipartite")
+        log.info(f"{rows.source.name} says that it has two sides; it is read as with --bipartite")
         settings = replace(settings, bipartite=True)
     if not settings.one_side:
         check_node_types(rows, settings.bipartite)
     given = {
-        name: read_pairs(own, _reading(own, edges, settings), scratch, rows.relation)
+        name: read_pairs(split_file, _reading(split_file, edges, settings), scratch, rows.relation)
         for name in _GIVEN_PAIRS
-        if (own := getattr(settings, name)) is not None
+        if (split_file := getattr(settings, name)) is not None
     }
     sides = {"src": [0], "dst": [1]} if settings.bipartite else {"node": [0, 1]}
     tables = _open_node_tables(sides, rows, settings, scratch)
-    maps = {
-        side: IdMap(
-            [listing.ids(end) for listing in (rows, *given.values()) for end in ends]
-            + ([tables[side].ids] if side in tables else [])
-        )
-        for side, ends in sides.items()
-    }
+    listings, maps = (rows, *given.values()), {}
+    for side, ends in sides.items():
+        columns = [listing.ids(end) for listing in listings for end in ends]
+        maps[side] = IdMap(columns + ([tables[side].ids] if side in tables else []))
     for id_map in maps.values():
         warn_of_odd_ids(id_map.ids)
     sizes = [len(id_map) for id_map in maps.values()]
     if sum(sizes) > MAX_NODES:
         raise UserError(f"{rows.source.name} has {sum(sizes):,} nodes; the limit is {MAX_NODES:,}")
-    relations = (
-        IdMap([own.relations() for own in (rows, *given.values())]) if rows.relation else None
-    )
-    types = EdgeTypes(sum(sizes), len(relations or ()), settings.directed, settings.bipartite)
-    _check_types(rows, types)
-    numbering = Numbering(list(maps.values()), relations, types)
+    relations = IdMap([listing.relations() for listing in listings]) if rows.relation else None
+    if len(names := relations.ids if relations else pa.array([], pa.string())) > MAX_RELATIONS:
+        raise UserError(
+            f"column {rows.relation!r} of {rows.source.name} has {len(names):,} values; the limit "
+            f"for --relation is {MAX_RELATIONS:,}"
+        )
+    schema = Schema.of(dict(zip(maps, sizes, strict=True)), names.to_pylist(), settings.directed)
+    if schema.has_etypes and schema.num_nodes**2 * schema.num_etypes >= MAX_KEYS:
+        raise UserError(
+            f"{rows.source.name} has {schema.num_nodes:,} nodes; with these edge types the limit "
+            f"is {int((MAX_KEYS / schema.num_etypes) ** 0.5):,}"
+        )
+    numbering = Numbering(list(maps.values()), relations, schema)
     pairs, counts = distinct_pairs(rows, numbering, scratch, bool(settings.split_by))
     if not len(pairs["key"]):
         raise UserError(
@@ -213,19 +205,16 @@ def _build(edges: Any, folder: Path, settings: PrepareSettings, scratch: Path) -
     node_hashes = mix(id_hashes ^ np.repeat(salts[: len(sizes)], sizes))
     numbered = {name: _numbered(listing, numbering) for name, listing in given.items()}
     past = partial(weights_before, rows, numbering, pairs, scratch)
-    names = relations.ids if relations else pa.array([], pa.string())
-    hashing = Hashing(node_hashes, hash_ids(pa.chunked_array([names])), types)
-    splits = write_splits(folder, pairs, numbered, sizes, hashing, settings, past)
+    hashing = Hashing(node_hashes, hash_ids(pa.chunked_array([names])), schema)
+    splits = write_splits(folder, pairs, numbered, hashing, settings, past)
     summary = {"nodes": sum(sizes), **splits, **feature_summary, "rows": len(rows), **counts}
     summary |= {"weighted": "weight" in pairs, "bipartite": settings.bipartite}
-    summary |= {"directed": types.directed, "relations": types.relations}
+    summary |= {"directed": settings.directed, "relations": len(names)}
     summary |= {"declared_undirected": rows.source.undirected}
     manifest = {
         "format": "biggae.graph",
         "version": FORMAT_VERSION,
-        "sides": dict(zip(maps, sizes, strict=True)),
-        "directed": types.directed,
-        "relations": names.to_pylist(),
+        **schema.as_json(),
         "given": sorted(given),
         "summary": summary,
         "transform": transform,
@@ -241,8 +230,8 @@ def _build(edges: Any, folder: Path, settings: PrepareSettings, scratch: Path) -
     }
     graph = Graph(folder, manifest)
     summary |= degree_summary(graph)
-    if types:
-        summary |= write_typed_negatives(graph, settings.split_seed)
+    if schema.has_etypes:
+        summary |= write_negatives_by_etype(graph, settings.split_seed)
     manifest["hash"] = content_hash(graph, id_hashes)
     return graph
 
@@ -266,21 +255,8 @@ def _open_node_tables(
     return tables
 
 
-def _check_types(rows: EdgeRows, types: EdgeTypes) -> None:
-    if types.relations > MAX_RELATIONS:
-        raise UserError(
-            f"column {rows.relation!r} of {rows.source.name} has {types.relations:,} values; the "
-            f"limit for --relation is {MAX_RELATIONS:,}"
-        )
-    if types and types.nodes**2 * types.kinds >= MAX_KEYS:
-        raise UserError(
-            f"{rows.source.name} has {types.nodes:,} nodes; with these edge types the limit is "
-            f"{int((MAX_KEYS / types.kinds) ** 0.5):,}"
-        )
-
-
 def _numbered(listing: EdgeRows, numbering: Numbering) -> np.ndarray:
-    names = numbering.types.columns
+    names = numbering.schema.columns
     parts = [np.stack([part[name] for name in names]) for part in listing.numbered(numbering)]
     return np.concatenate([np.empty((len(names), 0), np.int64), *parts], axis=1)
 

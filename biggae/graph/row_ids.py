@@ -50,9 +50,8 @@ def _numbered(source: Source) -> Source:
 
     def read(columns: list[str]) -> Iterator[Batch]:
         start = 0
-        for batch in source.read(
-            [name for name in columns if name != ROW_ID] or source.columns[:1]
-        ):
+        stored = [name for name in columns if name != ROW_ID]
+        for batch in source.read(stored or source.columns[:1]):
             yield numbered(batch, start)
             start += len(batch)
 

@@ -5,7 +5,7 @@ import re
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from biggae.console import listed, say, warn
+from biggae.console import listed, log
 from biggae.errors import UserError
 from biggae.graph.edges import EdgeRows
 from biggae.io.columns import ROLE, plain_name, type_column
@@ -50,9 +50,9 @@ def check_one_side(rows: EdgeRows, shared_ids: int, nodes: int, edges: int) -> N
     distinct &= min(map(len, names)) > 1
     numbered = all(re.search("(?i)id(:|$)", name) for name in rows.ends)
     if two_kinds or (shared_ids <= 0.01 * nodes and edges >= 10):
-        say(f"hint: {columns} look like two kinds of node; if so, give --bipartite")
+        log.info(f"hint: {columns} look like two kinds of node; if so, give --bipartite")
     elif (distinct and kinds[0] != kinds[1]) or (distinct and numbered) or _looks_rated(rows):
-        warn(
+        log.warning(
             f"{columns} may hold two kinds of node, and {shared_ids:,} ids in both became one node "
             "each; give --bipartite to keep them apart, or --one-side to say that this is right"
         )
@@ -92,7 +92,7 @@ def check_node_types(rows: EdgeRows, bipartite: bool) -> None:
             raise UserError(
                 f"{doubt}, or give --bipartite if each column has one type; --one-side merges them"
             )
-        warn(doubt)  # within one column, a type may be a state that changes
+        log.warning(doubt)  # within one column, a type may be a state that changes
 
 
 def _typed_ids(batch: Batch, id_column: str, kind_column: str, side: int) -> pa.Table:
@@ -115,4 +115,6 @@ def check_first_row(rows: EdgeRows, nodes: int) -> None:
             )
         zeros = sum(source.head.column(name).to_pylist().count("0") for name in source.columns)
         if (first, second, zeros) == ("0", "1", 1) and "commas" in source.layout:
-            warn(f"the first row of {source.name}, 0,1, is read as an edge; --header would skip it")
+            log.warning(
+                f"the first row of {source.name}, 0,1, is read as an edge; --header would skip it"
+            )

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from biggae.graph.ids import mix
-from biggae.graph.pairs import locate, pack, pack_unordered
-from biggae.graph.types import EdgeTypes
+from biggae.graph.pairs import locate, pack, pack_unordered, sorted_set
+from biggae.graph.schema import Schema
 from biggae.io.spill import chunks
 
 DEFAULT_SHARES = {"val": 0.05, "test": 0.10}
@@ -20,10 +20,10 @@ class Hashing(NamedTuple):
 
     nodes: np.ndarray
     relations: np.ndarray
-    types: EdgeTypes
+    schema: Schema
 
     def __call__(self, keys: np.ndarray) -> np.ndarray:
-        return mix(self.types.hashes(self.types.unpack(keys), self.nodes, self.relations))
+        return mix(self.schema.hashes(self.schema.unpack(keys), self.nodes, self.relations))
 
 
 def split_size(split: str, share: float | None, edges: int) -> int:
@@ -61,10 +61,8 @@ def first_of_each_source(
     newest = [-pairs["time"][positions]] if "time" in pairs else []
     order = np.lexsort([hashing(pairs["key"][positions]), *newest, sources])
     positions, sources = positions[order], sources[order]
-    ranks, sizes = (
-        np.arange(len(sources)) - sources.searchsorted(sources),
-        np.bincount(sources)[sources],
-    )
+    ranks = np.arange(len(sources)) - sources.searchsorted(sources)
+    sizes = np.bincount(sources)[sources]
     # The offset rounds a source's share up or down at random, so that small ones take part too.
     shares = (ranks + mix(hashing.nodes[sources]) / 2**64) / sizes
     spare = np.flatnonzero(ranks < sizes - 1)
@@ -96,12 +94,6 @@ def draw_non_edges(
         dst = rng.integers(sizes[-1], size=2 * count) + offset
         found = allowed(sorted_set(np.concatenate([found, pack_unordered(src, dst)[src != dst]])))
     return rng.permutation(found)[:count]
-
-
-def sorted_set(values: np.ndarray) -> np.ndarray:
-    """np.unique by sorting, which is many times faster on integers than its hash table."""
-    values = np.sort(values)
-    return values[np.concatenate([[True], values[1:] != values[:-1]])] if len(values) else values
 
 
 def draw_candidates(sizes: Sequence[int], rng: np.random.Generator) -> np.ndarray:

@@ -10,20 +10,19 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from biggae.config import PrepareSettings
-from biggae.console import warn
+from biggae.console import log
 from biggae.errors import UserError
 from biggae.graph.folder import WHOLE_WEIGHT, Graph, digest
-from biggae.graph.pairs import locate, pack, pack_unordered, unpack
+from biggae.graph.pairs import locate, pack, pack_unordered, sorted_set, unpack
+from biggae.graph.schema import Schema
 from biggae.graph.split import (
     Hashing,
     draw_candidates,
     draw_non_edges,
     first_of_each_source,
     first_to_hold_out,
-    sorted_set,
     split_size,
 )
-from biggae.graph.types import EdgeTypes
 from biggae.io.spill import chunks
 
 SPLITS = ("test", "val")  # test first, so that it does not depend on --val
@@ -38,24 +37,22 @@ def write_splits(
     folder: Path,
     pairs: Columns,
     given: dict[str, np.ndarray],
-    sizes: list[int],
     hashing: Hashing,
     settings: PrepareSettings,
     weights_before: Callable[[np.ndarray], np.ndarray],
 ) -> dict[str, Any]:
     """Write each split and its negatives. `given` holds the user's own, as 2 × n node numbers."""
-    keys, types = pairs["key"], hashing.types
-    own = {name: sorted_set(types.pack(e)[types.are_edges(e)]) for name, e in given.items()}
-    own_edges = sorted_set(np.concatenate([own.get(f"{s}_edges", keys[:0]) for s in SPLITS]))
-    taken = locate(keys, own_edges)
+    keys, schema = pairs["key"], hashing.schema
+    given_keys = {key: sorted_set(schema.pack(e)[schema.are_edges(e)]) for key, e in given.items()}
+    given_edges = sorted_set(np.hstack([given_keys.get(f"{s}_edges", keys[:0]) for s in SPLITS]))
+    taken = locate(keys, given_edges)
     taken = taken[taken >= 0]
-    edges = len(keys) + len(own_edges) - len(taken)
+    edges = len(keys) + len(given_edges) - len(taken)
     summary: dict[str, Any] = {"edges": edges, "overlap_with_training": len(taken)}
 
-    counts = {
-        split: 0 if f"{split}_edges" in own else split_size(split, getattr(settings, split), edges)
-        for split in SPLITS
-    }
+    counts = dict.fromkeys(SPLITS, 0)
+    for split in (split for split in SPLITS if f"{split}_edges" not in given):
+        counts[split] = split_size(split, getattr(settings, split), edges)
     summary["train_edges"] = len(keys) - len(taken) - sum(counts.values())
     if summary["train_edges"] < 1:
         raise UserError(
@@ -71,48 +68,50 @@ def write_splits(
         )
     sources = pairs.pop("source", None)
     if "time" in pairs and pairs["time"].min() == pairs["time"].max():
-        warn(f"all times in column {settings.time!r} are equal, so the split is a random one")
+        log.warning(f"all times in column {settings.time!r} are equal, so the split is random")
     held_out, training = np.sort(np.concatenate([taken, drawn])), pairs
     if "weight" in pairs and "time" in pairs:
         past = weights_before(_cuts(pairs["time"], held_out, sources))
         training = pairs | {"weight": past, WHOLE_WEIGHT: pairs["weight"]}
-    _write_training_edges(folder / "train.parquet", training, held_out, types)
+    _write_training_edges(folder / "train.parquet", training, held_out, schema)
 
     rng = np.random.default_rng(settings.split_seed)
-    write_table(pa.table({"node": draw_candidates(sizes, rng)}), folder / "candidates.parquet")
-    excluded = [keys, *own.values()]
+    candidates = draw_candidates(schema.sizes, rng)
+    write_table(pa.table({"node": candidates}), folder / "candidates.parquet")
+    excluded = [keys, *given_keys.values()]
     for split, positions in zip(SPLITS, np.split(drawn, [counts["test"]]), strict=True):
-        ends = given.get(f"{split}_edges", types.unpack(keys[positions]))
-        held = _edge_table(ends, _attributes(pairs, locate(keys, types.pack(ends))))
+        ends = given.get(f"{split}_edges", schema.unpack(keys[positions]))
+        held = _edge_table(ends, _attributes(pairs, locate(keys, schema.pack(ends))))
         write_table(held, folder / f"{split}.parquet")
         negatives = given.get(f"{split}_negatives")
-        if negatives is None and types:
-            negatives = ends[:, :0]  # until `write_typed_negatives`
+        if negatives is None and schema.has_etypes:
+            negatives = ends[:, :0]  # until `write_negatives_by_etype`
         elif negatives is None:
-            non_edges = draw_non_edges(held.num_rows, sizes, excluded, rng)
+            non_edges = draw_non_edges(held.num_rows, schema.sizes, excluded, rng)
             excluded.append(np.sort(non_edges))
             negatives = np.stack(unpack(non_edges))
         else:
-            found = [locate(known, own[f"{split}_negatives"]) >= 0 for known in (keys, own_edges)]
+            wanted = given_keys[f"{split}_negatives"]
+            found = [locate(known, wanted) >= 0 for known in (keys, given_edges)]
             summary[f"{split}_negatives_that_are_edges"] = int(np.any(found, axis=0).sum())
         write_table(_edge_table(negatives, {}), folder / f"{split}_negatives.parquet")
         summary |= {f"{split}_edges": held.num_rows, f"{split}_negatives": negatives.shape[1]}
-    if "val_edges" in own and "test_edges" in own:
-        shared = locate(own["val_edges"], own["test_edges"]) >= 0
+    if "val_edges" in given_keys and "test_edges" in given_keys:
+        shared = locate(given_keys["val_edges"], given_keys["test_edges"]) >= 0
         summary["overlap_of_val_and_test"] = int(shared.sum())
     return summary
 
 
-def write_typed_negatives(graph: Graph, seed: int) -> dict[str, int]:
+def write_negatives_by_etype(graph: Graph, seed: int) -> dict[str, int]:
     """They need the training edges. Returns their counts, and that of the test edges' twins."""
-    rng, summary = np.random.default_rng(seed), {}
+    rng, degrees, summary = np.random.default_rng(seed), graph.etype_degrees("train"), {}
     for split in SPLITS:
         if (name := f"{split}_negatives") not in graph.manifest["given"]:
-            drawn = graph.roles("train").non_edges(graph.pairs(split), graph.adjacency("all"), rng)
-            write_table(_edge_table(drawn, {}), graph.path / f"{name}.parquet")
+            drawn = degrees.non_edges(graph.edges(split), graph.adjacency("all"), rng)
+            write_table(_edge_table(graph.schema.stored(drawn), {}), graph.path / f"{name}.parquet")
             summary[name] = drawn.shape[1]
     src, dst, _ = graph.pairs("test")
-    wanted = pack(dst, src) if graph.types.directed else pack_unordered(src, dst)
+    wanted = pack(dst, src) if graph.schema.directed else pack_unordered(src, dst)
     twins = np.zeros(len(src), bool)
     for chunk in graph.edge_chunks("train"):
         twins |= locate(pack(chunk["src"], chunk["dst"]), wanted) >= 0
@@ -131,29 +130,26 @@ def _cuts(times: np.ndarray, held_out: np.ndarray, sources: np.ndarray | None) -
 def _attributes(pairs: Columns, positions: np.ndarray) -> Columns:
     """Weights and times of pairs. One that the edge list lacks has the mean weight and no time."""
     unknown = {"weight": pairs["weight"].mean() if "weight" in pairs else 0, "time": np.nan}
-    return {
-        name: np.where(positions >= 0, pairs[name][positions], unknown[name])
-        for name in unknown
-        if name in pairs
-    }
+    names = (name for name in unknown if name in pairs)
+    return {name: np.where(positions >= 0, pairs[name][positions], unknown[name]) for name in names}
 
 
 def _edge_table(ends: Any, attributes: Columns) -> pa.Table:
     columns = zip(("src", "dst", "relation"), ends, strict=False)
-    return pa.table({name: own.astype(np.int32) for name, own in columns} | attributes)
+    return pa.table({name: column.astype(np.int32) for name, column in columns} | attributes)
 
 
-def _write_training_edges(path: Path, pairs: Columns, held: np.ndarray, types: EdgeTypes) -> None:
+def _write_training_edges(path: Path, pairs: Columns, held: np.ndarray, schema: Schema) -> None:
     def table(part: slice) -> pa.Table:
         kept = np.ones(part.stop - part.start, bool)
         kept[held[slice(*held.searchsorted([part.start, part.stop]))] - part.start] = False
         columns = {name: values[part][kept] for name, values in pairs.items()}
-        return _edge_table(types.unpack(columns.pop("key")), columns)
+        return _edge_table(schema.unpack(columns.pop("key")), columns)
 
     encodings = dict.fromkeys(["src", "dst"], "DELTA_BINARY_PACKED")
-    schema = table(slice(0, 0)).schema
+    fields = table(slice(0, 0)).schema
     with pq.ParquetWriter(
-        path, schema, use_dictionary=False, column_encoding=encodings, write_page_checksum=True
+        path, fields, use_dictionary=False, column_encoding=encodings, write_page_checksum=True
     ) as writer:
         for part in chunks(len(pairs["key"])):
             writer.write_table(table(part))
@@ -166,8 +162,8 @@ def content_hash(graph: Graph, id_hashes: np.ndarray) -> str:
     arrays += [graph.pairs(split + suffix) for split in SPLITS for suffix in ("", "_negatives")]
     if train.weights is not None:
         arrays.append(train.weights)
-    if train.kinds is not None:
-        arrays += [train.kinds, graph.relation_hashes]
+    if train.etypes is not None:
+        arrays += [train.etypes, graph.relation_hashes]
     if graph.transform:
         x = graph.features(graph.transform)
         arrays += [x] if isinstance(x, np.ndarray) else [x.indptr, x.indices, x.data]

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from biggae.console import listed, say, warn
+from biggae.console import listed, log
 from biggae.graph.folder import WHOLE_WEIGHT, Graph
 from biggae.io.source import NUMBER, is_text
 from biggae.io.spelling import FLOAT, as_whole_numbers, unescaped
@@ -20,11 +20,12 @@ _PLACEHOLDERS = {"-", "?", "null", "none", "nan", "n/a", "unknown", "\\n", "-1"}
 def degree_summary(graph: Graph) -> dict[str, Any]:
     degrees = graph.adjacency("all").degrees
     hubs: list[dict[str, Any]] = []
-    for side in graph.sides:
-        own = degrees[side.start : side.stop]
-        top = np.flatnonzero(own >= np.partition(own, -min(3, len(own)))[-min(3, len(own))])
-        top = top[np.argsort(-own[top], kind="stable")[:3]]
-        found = zip(graph.ids(side).take(top).to_pylist(), own[top].tolist(), strict=True)
+    for ntype in graph.node_types:
+        of_type = degrees[ntype.start : ntype.stop]
+        third = -min(3, len(of_type))
+        top = np.flatnonzero(of_type >= np.partition(of_type, third)[third])
+        top = top[np.argsort(-of_type[top], kind="stable")[:3]]
+        found = zip(graph.ids(ntype).take(top).to_pylist(), of_type[top].tolist(), strict=True)
         hubs += [{"id": node, "degree": degree} for node, degree in found]
     untrained = int((graph.adjacency("train").degrees == 0).sum())
     return {"hubs": hubs, "nodes_without_training_edges": untrained}
@@ -32,33 +33,33 @@ def degree_summary(graph: Graph) -> dict[str, Any]:
 
 def announce(graph: Graph) -> None:
     summary = graph.summary
-    sides = " + ".join(f"{len(side):,} {side.name}" for side in graph.sides)
-    edges = "directed edges" if graph.types.directed else "undirected edges"
-    edges += f" of {len(graph.relations):,} relations" * bool(graph.relations)
-    say(
-        f"{graph.path}: {sides if graph.bipartite else format(graph.num_nodes, ',')} nodes, "
+    sides = " + ".join(f"{len(ntype):,} {ntype.name}" for ntype in graph.node_types)
+    edges = "directed edges" if graph.schema.directed else "undirected edges"
+    edges += f" of {len(graph.schema.relations):,} relations" * bool(graph.schema.relations)
+    log.info(
+        f"{graph.path}: {sides if graph.schema.bipartite else format(graph.num_nodes, ',')} nodes, "
         f"{summary['edges']:,} {edges} ({summary['train_edges']:,} train, "
         f"{summary['val_edges']:,} val, {summary['test_edges']:,} test), "
         f"{summary['features']:,} features"
     )
-    say(
+    log.info(
         f"  of {summary['rows']:,} rows: {summary['reciprocal']:,} reversed and "
         f"{summary['duplicates']:,} repeated pairs merged, {summary['self_loops']:,} self loops "
         "dropped"
         + (f", {summary['light_rows']:,} dropped for their weight" if summary["weighted"] else "")
     )
     both_ways = summary["reciprocal"] / summary["edges"]
-    settled = graph.bipartite or graph.types.directed or summary.get("declared_undirected")
+    settled = graph.schema.bipartite or graph.schema.directed or summary.get("declared_undirected")
     if both_ways < FEW_RECIPROCATED and not settled:
-        say(f"  {both_ways:.0%} of edges run both ways; if direction matters, give --directed")
-    if graph.types and summary["test_edges"]:
-        twin = "their reverse" if graph.types.directed else "their pair"
-        say(
+        log.info(f"  {both_ways:.0%} of edges run both ways; if direction matters, give --directed")
+    if graph.schema.has_etypes and summary["test_edges"]:
+        twin = "their reverse" if graph.schema.directed else "their pair"
+        log.info(
             f"  {summary['test_edges_with_reverse_in_training']:,} test edges have {twin} in "
-            f"training{', under some relation' * bool(graph.relations)}, and so are easier to find"
+            f"training{', under some relation' * bool(summary['relations'])}, so they are easier"
         )
     hubs = (f"{listed([hub['id']])} ({hub['degree']:,})" for hub in summary["hubs"])
-    say(f"  largest hubs: {', '.join(hubs)}")
+    log.info(f"  largest hubs: {', '.join(hubs)}")
     for key, meaning in {
         "nodes_without_training_edges": "nodes have no training edge, so no link shapes them",
         "missing_feature_rows": "nodes have no feature row and get zeros",
@@ -69,9 +70,9 @@ def announce(graph: Graph) -> None:
         "test_negatives_that_are_edges": "of the test negatives are edges",
     }.items():
         if summary.get(key):
-            say(f"  {summary[key]:,} {meaning}")
+            log.info(f"  {summary[key]:,} {meaning}")
     if _weighs_the_future(graph):
-        warn(f"the training weights of {graph.path} count held-out times; give --overwrite")
+        log.warning(f"the training weights of {graph.path} count held-out times; give --overwrite")
 
 
 def _weighs_the_future(graph: Graph) -> bool:
@@ -85,7 +86,7 @@ def warn_of_doubts(graph: Graph) -> None:
     summary = graph.summary
     for hub in summary["hubs"]:
         if str(hub["id"]).lower() in _PLACEHOLDERS:
-            warn(f"the hub {hub['id']!r} looks like a placeholder; if so, drop its rows")
+            log.warning(f"the hub {hub['id']!r} looks like a placeholder; if so, drop its rows")
 
 
 def warn_of_odd_ids(ids: pa.Array) -> None:
@@ -94,9 +95,8 @@ def warn_of_odd_ids(ids: pa.Array) -> None:
         return
     words = ids.filter(pc.invert(pc.match_substring_regex(ids, NUMBER)))
     if 0 < len(words) <= min(2, len(ids) // 5):
-        warn(
-            f"all ids are numbers but {listed(words.to_pylist())}; if that is no node, drop its row"
-        )
+        shown = listed(words.to_pylist())
+        log.warning(f"all ids are numbers but {shown}; if that is no node, drop its row")
     odd = ids.filter(pc.match_substring_regex(ids, f"^'|{FLOAT}"))
     _warn_of_twins(odd, as_whole_numbers(unescaped(odd)), ids, "spelling")
     # macOS writes é as two code points, and web pages have spaces that do not break.
@@ -106,10 +106,10 @@ def warn_of_odd_ids(ids: pa.Array) -> None:
 
 
 def _warn_of_twins(odd: pa.Array, plain: pa.Array, ids: pa.Array, cause: str) -> None:
-    odd, plain = (own.filter(pc.not_equal(odd, plain)) for own in (odd, plain))
+    odd, plain = (form.filter(pc.not_equal(odd, plain)) for form in (odd, plain))
     if len(odd) and len(twins := ids.filter(pc.is_in(ids, plain))):
         first, second = odd[pc.index(plain, twins[0]).as_py()].as_py(), twins[0].as_py()
-        warn(
+        log.warning(
             f"{first!a} and {second!a} are two nodes, since they differ in {cause}; write one id "
             "one way"
         )

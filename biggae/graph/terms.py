@@ -40,8 +40,10 @@ def split_tags(values: pa.ChunkedArray, name: str) -> pa.ChunkedArray:
 def vectoriser(kind: str, vocabulary: list[str] | None = None) -> Any:
     from sklearn.feature_extraction.text import CountVectorizer
 
-    own = {"analyzer": _tags} if kind == "tags" else {"strip_accents": "unicode"}
-    return CountVectorizer(vocabulary=vocabulary, binary=kind == "tags", dtype=np.float32, **own)
+    options = {"analyzer": _tags} if kind == "tags" else {"strip_accents": "unicode"}
+    return CountVectorizer(
+        vocabulary=vocabulary, binary=kind == "tags", dtype=np.float32, **options
+    )
 
 
 def _tags(tags: Iterable[str | None]) -> Iterable[str]:
@@ -69,8 +71,6 @@ def term_matrix(kind: str, terms: list[str], rarity: list[float], values: pa.Arr
     from sklearn.preprocessing import normalize
 
     counts = vectoriser(kind, terms).transform(documents(values))
-    return (
-        normalize(counts.multiply(np.array(rarity, np.float32)).tocsr())
-        if kind == "text"
-        else counts
-    )
+    if kind == "tags":
+        return counts
+    return normalize(counts.multiply(np.array(rarity, np.float32)).tocsr())

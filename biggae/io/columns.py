@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from biggae.config import TableSettings
-from biggae.console import warn
+from biggae.console import log
 from biggae.errors import UserError
 from biggae.io.source import LOCAL_NUMBER, TYPE_SUFFIX, Source, is_text
 from biggae.io.times import DATE
@@ -134,7 +134,7 @@ def _readings(source: Source, free: list[str], bipartite: bool) -> list[tuple[st
     a, b, c = (set(column.to_pylist()) for column in (first, second, third))
     if not bipartite and _is_relation(a, b, c):
         return [(free[0], free[2]), *usual]
-    moments = [all(re.match(MOMENT, value) for value in own) for own in (a, b, c)]
+    moments = [all(re.match(MOMENT, value) for value in column) for column in (a, b, c)]
     later_alike = not bipartite and len(c) > 11 and _overlap(b, c) > max(0.5, 1.5 * _overlap(a, b))
     if moments == [True, False, False] or later_alike or _counts_rows(first, second):
         return [(free[1], free[2]), *usual]
@@ -143,7 +143,7 @@ def _readings(source: Source, free: list[str], bipartite: bool) -> list[tuple[st
     if square or len(more) > 1 or not all(map(_is_attribute, [third, *more])):
         return []
     if not bipartite and 4 * len(b) < len(c) and not moments[2] and all(map(str.isdecimal, c)):
-        warn(
+        log.warning(
             f"column {free[1]} of {source.name} has few values. If it is a relation, give --src "
             f"{free[0]} --dst {free[2]}"
         )
@@ -161,12 +161,12 @@ def _ends_by_name(source: Source, free: list[str]) -> tuple[str, str] | None:
         others = [name for name in rest if name not in found]
         if len(others) >= 2 and (numbered_ends(others) or all(map(is_period, found))):
             found, rest = None, others
-    own = [name for name in free if plain_name(name) == "id"]
+    ids = [name for name in free if plain_name(name) == "id"]
     related = [
         name for name in rest if ROLE.search(plain_name(name)) and name.lower().endswith("id")
     ]
-    if not found and len(own) == len(related) == 1:
-        return own[0], related[0]  # as in `id, parent_id, depth`
+    if not found and len(ids) == len(related) == 1:
+        return ids[0], related[0]  # as in `id, parent_id, depth`
     typed = [name for name in rest if name.lower().endswith("id") and type_column(free, name)]
     rest = typed if len(typed) == 2 else rest
     short = known_ends(free, SHORT_END_NAMES)

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from biggae.config import SyntheticSettings, flag
-from biggae.console import say
+from biggae.console import log
 from biggae.errors import UserError
 from biggae.io import planetoid
 from biggae.io.outputs import check_replaceable, write_tables
@@ -32,7 +32,7 @@ def write_dataset(name: str, folder: Path, settings: dict[str, Any]) -> dict[str
         part: write_tables(path, "a dataset", tables)
         for (part, path), tables in zip(paths.items(), _tables(name, settings), strict=True)
     }
-    say(f"wrote {paths['edges']} and {paths['nodes']}")
+    log.info(f"wrote {paths['edges']} and {paths['nodes']}")
     files = {f"{part}_file": str(path) for part, path in paths.items()}
     return {"nodes": rows["nodes"], "rows": rows["edges"], **files}
 
@@ -44,6 +44,6 @@ def _tables(name: str, settings: dict[str, Any]) -> list[Iterable[pa.Table]]:
     if root := os.environ.get("BIGGAE_DATA"):
         copies = [Path(root, name, f"{part}.parquet") for part in ("edges", "nodes")]
         if all(path.is_file() for path in copies):
-            say(f"copying {name} from {root}")
+            log.info(f"copying {name} from {root}")
             return [[pq.read_table(path)] for path in copies]
     return [[table] for table in planetoid.download(name)]

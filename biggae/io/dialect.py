@@ -3,7 +3,7 @@
 import csv
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from biggae.errors import UserError
@@ -45,10 +45,19 @@ class Dialect:
         return True if self.integer_ids and not SPREADSHEET_ERROR.match(line) else None
 
 
+def next_row(reader: Iterator[list[str]]) -> list[str] | None:
+    """Of a `csv.reader`, whose limit on a field's size is a setting of the whole process."""
+    before = csv.field_size_limit(2**31 - 1)
+    try:
+        return next(reader, None)
+    finally:
+        csv.field_size_limit(before)
+
+
 def split_line(line: str, separator: str) -> list[str]:
     if separator == " ":
         line = line.replace("\t", " ").strip()
-    fields = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+    fields = next_row(csv.reader([line], delimiter=separator, skipinitialspace=True)) or []
     return [field.strip() for field in fields]
 
 

@@ -24,7 +24,7 @@ class Format(NamedTuple):
 
 def _array(file: File) -> Source:
     array = matrices.load_array(file)
-    if file.role == "nodes":
+    if file.holds == "nodes":
         return node_object_source(array, file.name)
     return edge_object_source(array, file.name, file.bipartite)
 
@@ -67,17 +67,16 @@ def read_file(file: File) -> Source:
     by_start = (f for f in FORMATS.values() if f.start and re.match(f.start, start))
     by_name = (f for f in FORMATS.values() if f.names and re.search(f"{f.names}$", name))
     if found := next(by_start, None) or next(by_name, None):
-        if file.role == "nodes" and not found.holds_nodes:
+        if file.holds == "nodes" and not found.holds_nodes:
             raise UserError(f"{file.name} holds a graph, and a table of nodes is needed here")
         return found.read(file)
-    if file.role == "edges" and Path(name).suffix == ".graph":  # which edge lists are called too
+    if file.holds == "edges" and Path(name).suffix == ".graph":  # which edge lists are called too
         with suppress(UserError):
             return lines.metis(file)  # its counts must be right, so little else passes for it
     source = tables.delimited(file)
-    asked = file.settings.src or file.settings.dst or file.role == "nodes"
-    return (
-        matrices.text_matrix(file) if not asked and matrices.is_labelled_square(source) else source
-    )
+    asked = file.settings.src or file.settings.dst or file.holds == "nodes"
+    is_matrix = not asked and matrices.is_labelled_square(source)
+    return matrices.text_matrix(file) if is_matrix else source
 
 
 def _start(file: File) -> bytes:

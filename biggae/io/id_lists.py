@@ -13,6 +13,7 @@ import pyarrow as pa
 from biggae.files import local_path
 from biggae.io import remote
 from biggae.io.columns import id_column, known_id
+from biggae.io.dialect import next_row
 from biggae.io.formats import FORMATS
 from biggae.io.inputs import is_path, open_nodes
 from biggae.io.text import BLOCK, text_blocks
@@ -46,10 +47,14 @@ def read_ids(given: Any, encoding: str, aliases: Sequence[str] = ()) -> pa.Array
         named = bool(known_id(header) or set(header) & set(aliases))
         if len(header) == 1 or not named:
             # An id may hold spaces and commas, so a line is never split.
-            ids = [next(csv.reader([line]))[0] if line[0] == '"' else line for line in lines]
+            ids = [_unquoted(line) if line[0] == '"' else line for line in lines]
             return pa.array(ids[named:], pa.string())
     with TemporaryDirectory() as scratch:
         source = open_nodes(given, encoding, aliases, Path(scratch))
         column = id_column(source, aliases)
         parts = [batch.ids(column).cast(pa.string()) for batch in source.read([column])]
     return pa.concat_arrays([pa.array([], pa.string()), *parts])
+
+
+def _unquoted(line: str) -> str:
+    return (next_row(csv.reader([line])) or [""])[0]

@@ -49,6 +49,11 @@ def open_edges(
             f"{source.name} has edges that it says have no direction, so it cannot serve "
             "--directed; drop the flag, or list each edge from its source to its target"
         )
+    if directed and source.turned:
+        raise UserError(
+            f"{source.name} has edges in both directions between its two sides, and all would run "
+            "from src to dst; drop --directed, or keep them apart by a column for --relation"
+        )
     return source
 
 
@@ -91,7 +96,7 @@ def _open(whole: File) -> Source:
         if path.is_relative_to(whole.scratch) and path != whole.path:  # a copy of a remote part
             name = f"{whole.name}: {path.relative_to(whole.path)}"
         if ARCHIVE.search(path.name):
-            path, member = extract_member(path, name, whole.role, whole.scratch)
+            path, member = extract_member(path, name, whole.holds, whole.scratch)
             name += f":{member}"
         return read_file(replace(whole, path=path, name=name))
 
@@ -102,6 +107,6 @@ def _open(whole: File) -> Source:
         return open_part(whole.path)
     filled = [path for path in files if path.stat().st_size or path.suffix == ".parquet"]
     parts = {path: open_part(path) for path in filled or files}
-    if whole.role == "edges" and not (whole.settings.src and whole.settings.dst):
+    if whole.holds == "edges" and not (whole.settings.src and whole.settings.dst):
         check_alike(whole.name, parts)
     return join_parts(whole.name, parts)

@@ -68,6 +68,7 @@ def _networkx_source(graph: Any, name: str, bipartite: bool) -> Source:
     edges = [(u, v, usual | data) for u, v, data in graph.edges(data=True)]
     usual_side = graph.graph.get("node_default", {}).get("bipartite", 0)
     sides = dict(graph.nodes(data="bipartite", default=usual_side)) if bipartite else {}
+    turned = len({bool(sides.get(u)) for u, _, _ in edges}) > 1
     edges = [(v, u, data) if sides.get(u) else (u, v, data) for u, v, data in edges]
     if bipartite and not all(sides[v] and not sides[u] for u, v, _ in edges):
         raise UserError(f"{name}: every edge must join a node with bipartite=0 to one with 1")
@@ -79,7 +80,7 @@ def _networkx_source(graph: Any, name: str, bipartite: bool) -> Source:
     members = ([node for node in graph if bool(sides.get(node)) == side] for side in (False, True))
     src, dst = (_frame_source({"id": ids}, name) for ids in members)
     source.lone_ids = _all_ids(src), _all_ids(dst)
-    source.undirected = not graph.is_directed()
+    source.undirected, source.turned = not graph.is_directed(), turned
     return source
 
 
@@ -97,42 +98,37 @@ def _dgl_source(graph: Any, name: str, bipartite: bool) -> Source:
     src, dst = (_as_array(end).astype(np.int64) for end in graph.edges())
     columns = {key: _as_array(value) for key, value in graph.edata.items() if value.ndim == 1}
     source = _frame_source(columns | {"src": src, "dst": dst}, name, "a DGL graph")
-    source.lone_ids = (
-        pa.array(np.arange(graph.num_nodes(src_type))),
-        pa.array(np.arange(graph.num_nodes(dst_type))),
-    )
+    sources, targets = (pa.array(np.arange(graph.num_nodes(t))) for t in (src_type, dst_type))
+    source.lone_ids = sources, targets
     return source
 
 
 def _typed_dgl_source(graph: Any, name: str, bipartite: bool) -> Source:
     """Edge types become relations. Several node types on one side get ids such as `drug:7`."""
-    first, kinds = graph.canonical_etypes[0], graph.canonical_etypes
-    if bipartite and (len(graph.ntypes) != 2 or any(src == dst for src, _, dst in kinds)):
+    first, etypes = graph.canonical_etypes[0], graph.canonical_etypes
+    if bipartite and (len(graph.ntypes) != 2 or any(src == dst for src, _, dst in etypes)):
         raise UserError(f"{name} does not join two node types across alone; drop bipartite=True")
 
     def ids(node_type: str, numbers: Any) -> pa.Array:
-        own = pa.array(_as_array(numbers).astype(np.int64))
+        plain = pa.array(_as_array(numbers).astype(np.int64))
         if bipartite or len(graph.ntypes) == 1:
-            return own
-        return pc.binary_join_element_wise(node_type, own.cast(pa.string()), ":")
+            return plain
+        return pc.binary_join_element_wise(node_type, plain.cast(pa.string()), ":")
 
     tables = []
-    for kind in kinds:
-        ends = [ids(*own) for own in zip(kind[::2], graph.edges(etype=kind), strict=True)]
-        src, dst = ends[::-1] if bipartite and kind[0] != first[0] else ends
-        relation = kind[1] if graph.etypes.count(kind[1]) == 1 else ":".join(kind)
-        data = {
-            key: _as_array(value)
-            for key, value in graph.edges[kind].data.items()
-            if value.ndim == 1
-        }
+    for etype in etypes:
+        ends = [ids(*end) for end in zip(etype[::2], graph.edges(etype=etype), strict=True)]
+        src, dst = ends[::-1] if bipartite and etype[0] != first[0] else ends
+        relation = etype[1] if graph.etypes.count(etype[1]) == 1 else ":".join(etype)
+        stored = graph.edges[etype].data.items()
+        data = {key: _as_array(value) for key, value in stored if value.ndim == 1}
         tables.append(
             pa.table(data | {"src": src, "dst": dst, "relation": pa.repeat(relation, len(src))})
         )
     source = table_source(
         pa.concat_tables(tables, promote_options="permissive"), name, "a DGL graph"
     )
-    nodes = {own: ids(own, graph.nodes(own)) for own in graph.ntypes}
+    nodes = {ntype: ids(ntype, graph.nodes(ntype)) for ntype in graph.ntypes}
     everyone = pa.concat_arrays(list(nodes.values()))
     source.lone_ids = (nodes[first[0]], nodes[first[2]]) if bipartite else (everyone, everyone)
     source.relation = "relation"

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet as pq
 
-from biggae.console import say
+from biggae.console import log
 from biggae.errors import UserError
 from biggae.files import PathLike, local_path, new_file, read_json, without_credentials, write_json
 from biggae.io import remote
@@ -56,7 +56,7 @@ def write_output(
         protect_inputs(path, inputs)
         check_replaceable(path, name, kind, overwrite)
         summary = write(path)
-    say(f"wrote {what.format(**summary)} to {name}")
+    log.info(f"wrote {what.format(**summary)} to {name}")
     return {"output": name} | summary
 
 

@@ -15,7 +15,7 @@ from urllib.parse import unquote
 
 import pyarrow as pa
 
-from biggae.console import listed, warn
+from biggae.console import listed, log
 from biggae.errors import UserError
 from biggae.files import PathLike, local_path
 from biggae.io.source import Batch, Source
@@ -59,15 +59,17 @@ def _is_readme(name: str) -> bool:
     return re.match(r"(readme|licen[cs]e|meta)(\.|$)", name, re.IGNORECASE) is not None
 
 
-def extract_member(path: Path, name: str, role: str, scratch: Path) -> tuple[Path, str]:
+def extract_member(path: Path, name: str, holds: str, scratch: Path) -> tuple[Path, str]:
     """Copy out the archive's one table of edges or nodes. Returns its path and its name there."""
 
     def choose(members: list[str]) -> str:
         names = {member: PurePosixPath(member).name for member in members}
-        tables = [m for m, own in names.items() if not _is_readme(own) and own[0] != "."]
-        likely = [m for m in tables if re.search(MEMBER_NAMES[role], names[m], re.IGNORECASE)]
+        tables = [m for m, base in names.items() if not _is_readme(base) and base[0] != "."]
+        likely = [m for m in tables if re.search(MEMBER_NAMES[holds], names[m], re.IGNORECASE)]
         if len(tables) != 1 and len(likely) != 1:
-            raise UserError(f"{name} holds {listed(tables)}; unpack it and name the file of {role}")
+            raise UserError(
+                f"{name} holds {listed(tables)}; unpack it and name the file of {holds}"
+            )
         return (likely or tables)[0]
 
     def copy(member: str, stream: Any) -> tuple[Path, str]:
@@ -105,7 +107,7 @@ def check_alike(name: str, parts: dict[Path, Source]) -> None:
                 )
     stems = {_NUMBERING.sub("", path.name.partition(".")[0]): path.name for path in parts}
     if len(stems) > 1:
-        warn(
+        log.warning(
             f"{name} holds {listed(stems.values(), 3)}, and an id that is in several of them "
             f"becomes one node. {mend}"
         )
@@ -138,18 +140,8 @@ def join_parts(name: str, parts: dict[Path, Source]) -> Source:
     lone = [
         part.lone_ids for part in parts.values() if part.lone_ids and part.layout == first.layout
     ]
-    joined = (
-        (pa.concat_arrays([src for src, _ in lone]), pa.concat_arrays([dst for _, dst in lone]))
-        if lone
-        else None
-    )
+    ends = [pa.concat_arrays(list(ids)) for ids in zip(*lone, strict=True)]
     undirected = any(part.undirected for part in parts.values())
-    return replace(
-        first,
-        name=name,
-        layout=layout,
-        head=head,
-        read=read,
-        lone_ids=joined,
-        undirected=undirected,
-    )
+    whole = replace(first, name=name, layout=layout, head=head, read=read, undirected=undirected)
+    whole.turned = any(part.turned for part in parts.values())
+    return replace(whole, lone_ids=(ends[0], ends[1]) if lone else None)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from biggae.console import say
+from biggae.console import log
 from biggae.errors import UserError
 from biggae.io.vectors import to_arrow
 
@@ -74,7 +74,7 @@ def _fetch(file: str, url: str) -> bytes:
 
 def download(name: str, url: str = URL) -> tuple[pa.Table, pa.Table]:
     """The edge list and the node table."""
-    say(f"downloading {name} from {url}")
+    log.info(f"downloading {name} from {url}")
     files = [f"ind.{name}.{part}" for part in ("allx", "ally", "tx", "ty", "graph")]
     allx, ally, tx, ty, neighbours = (unpickle(_fetch(file, url), file) for file in files)
     test = np.array(_fetch(f"ind.{name}.test.index", url).split(), np.int64)

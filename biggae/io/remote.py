@@ -122,7 +122,7 @@ def mirrored(url: str, scratch: Path, beside: str) -> Iterator[Path]:
             )
         if filesystem.get_file_info(folder.partition("/")[0]).type == FileType.NotFound:
             raise UserError(f"the bucket of {without_credentials(url)} does not exist")
-        places = {scratch / own: f"{folder}/{own}" for own in (beside.format(name), name)}
+        places = {scratch / file: f"{folder}/{file}" for file in (beside.format(name), name)}
         for local, key in places.items():
             if filesystem.get_file_info(key).is_file:
                 copy_files(key, str(local), source_filesystem=filesystem)

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from biggae.console import listed, warn
+from biggae.console import listed, log
 from biggae.errors import UserError
 
 MAX_NODES = 2**31 - 1
@@ -27,13 +27,13 @@ GROUPED_NUMBER = (
 LOCAL_NUMBER = rf"{NUMBER}|{GROUPED_NUMBER}|^[+-]?\d+,\d+$"
 
 
-def is_text(kind: pa.DataType) -> bool:
-    return pa.types.is_string(kind) or pa.types.is_large_string(kind)
+def is_text(dtype: pa.DataType) -> bool:
+    return pa.types.is_string(dtype) or pa.types.is_large_string(dtype)
 
 
-def is_number(kind: pa.DataType) -> bool:
+def is_number(dtype: pa.DataType) -> bool:
     checks = (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal, pa.types.is_boolean)
-    return any(check(kind) for check in checks)
+    return any(check(dtype) for check in checks)
 
 
 def blank_to_null(text: pa.Array) -> pa.Array:
@@ -81,11 +81,8 @@ class Batch:
         ids = self.column(name)
         ids = ids.storage if isinstance(ids, pa.ExtensionArray) else ids
         self.refuse(ids.is_null(nan_is_null=True), name, "is no id; fill it in or drop the row")
-        if ids.type in (
-            pa.binary(),
-            pa.large_binary(),
-            pa.binary_view(),
-        ) or pa.types.is_fixed_size_binary(ids.type):
+        binary = pa.binary(), pa.large_binary(), pa.binary_view()
+        if ids.type in binary or pa.types.is_fixed_size_binary(ids.type):
             ids = _binary_as_text(ids)
         if pa.types.is_floating(ids.type) or pa.types.is_decimal(ids.type):
             real = ids.cast(pa.float64()).to_numpy()
@@ -97,11 +94,8 @@ class Batch:
         if is_text(ids.type):
             length = pc.binary_length(ids)
             self.refuse(pc.equal(length, 0), name, "is an empty id; fill it in or drop the row")
-            self.refuse(
-                pc.greater(length, MAX_ID_BYTES),
-                name,
-                f"is past the limit of {MAX_ID_BYTES:,} bytes for an id; is a quote left open?",
-            )
+            problem = f"is past the limit of {MAX_ID_BYTES:,} bytes for an id; is a quote open?"
+            self.refuse(pc.greater(length, MAX_ID_BYTES), name, problem)
         elif not pa.types.is_integer(ids.type) and len(ids):
             self.fail(0, name, f"has type {ids.type}; store ids as integers or text")
         return ids
@@ -147,11 +141,8 @@ class Batch:
             )
         points = pc.match_substring(values, ".")
         thousands = pc.match_substring_regex(values, r"^[+-]?[1-9]\d{0,2}(\.\d{3})+(,\d+)?$")
-        self.refuse(
-            pc.and_not(points, thousands),
-            name,
-            "has a point, among decimal commas; use one or the other",
-        )
+        problem = "has a point, among decimal commas; use one or the other"
+        self.refuse(pc.and_not(points, thousands), name, problem)
         return pc.replace_substring(pc.replace_substring(values, ".", ""), ",", ".")
 
 
@@ -167,10 +158,10 @@ def _binary_as_text(ids: pa.Array) -> pa.Array:
     return pa.array(map(text, encoded.dictionary.to_pylist()), pa.string()).take(encoded.indices)
 
 
-def _plain(kind: pa.DataType) -> pa.DataType:
+def _plain(dtype: pa.DataType) -> pa.DataType:
     """The type of the values, in a form that Arrow's kernels take."""
-    kind = kind.value_type if pa.types.is_dictionary(kind) else kind
-    return pa.string() if pa.types.is_string_view(kind) else kind
+    dtype = dtype.value_type if pa.types.is_dictionary(dtype) else dtype
+    return pa.string() if pa.types.is_string_view(dtype) else dtype
 
 
 @dataclass
@@ -185,6 +176,7 @@ class Source:
     lone_ids: tuple[pa.Array, pa.Array] | None = None  # src and dst nodes that may have no edge
     two_sided: bool | None = None  # if the file says
     undirected: bool = False  # whether the file says so
+    turned: bool = False  # whether only some edges were turned, to run from one side to the other
     relation: str | None = None  # the column of a graph's own edge types
 
     @cached_property
@@ -217,13 +209,13 @@ class Source:
         for batch in self.read(list(dict.fromkeys([*ends, *others]))):
             columns = [batch.table[name] for name in ends]
             if self.untyped and all(is_text(column.type) for column in columns):
-                blank = pc.and_(*(pc.equal(own, "") for own in columns)).fill_null(False).to_numpy()
+                blank = pc.and_(*(pc.equal(ids, "") for ids in columns)).fill_null(False).to_numpy()
                 skipped += blank.sum()
                 batch = batch.without(blank) if blank.any() else batch
             if len(batch):
                 yield batch
         if skipped:
-            warn(f"{skipped:,} rows of {self.name} have no ids, and are skipped")
+            log.warning(f"{skipped:,} rows of {self.name} have no ids, and are skipped")
 
     def preview(self) -> str:
         """The first rows, for a message."""

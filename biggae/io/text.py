@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from biggae.errors import UserError
-from biggae.io.dialect import COLONS, Dialect, Recogniser, is_split_by_colons, sniff
+from biggae.io.dialect import COLONS, Dialect, Recogniser, is_split_by_colons, next_row, sniff
 from biggae.io.source import Batch, Source
 from biggae.io.spelling import unescaped
 
@@ -29,7 +29,6 @@ _UNMARKED_LINE = re.compile(r"(?m)^[ \t]*[^#%\s]")
 
 _DECIMAL_COMMA = re.compile(r"(?m)(?:^|;)[^;,a-zA-Z\n]*+(?<=\d),\d[^;a-zA-Z\n]*+(?:;|$)")
 _OWN_HEADER = re.compile(r'"src","dst","score"[,\n]|"id",.*"embedding_0"')
-csv.field_size_limit(max(csv.field_size_limit(), 4 * MAX_LINE))
 
 
 def text_blocks(path: Path, name: str, encoding: str, size: int) -> Iterator[tuple[int, str]]:
@@ -257,7 +256,7 @@ def _records(
     reader = csv.reader(io.StringIO(block), delimiter=dialect.separator, strict=bool(strict))
     line = before + 1
     try:
-        for fields in reader:
+        while (fields := next_row(reader)) is not None:
             if "".join(fields).strip(" \t,;"):
                 yield line, [field.strip() for field in fields]
             line = before + reader.line_num + 1

@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from biggae.console import say
+from biggae.console import log
 from biggae.errors import UserError
 from biggae.io.source import LOCAL_NUMBER, Batch, Source, is_text
 
@@ -22,7 +22,8 @@ def has_day_first(source: Source, name: str) -> bool | None:
         first, second = (parts.field(at).cast(pa.int8()).to_numpy() > 12 for at in (0, 1))
         if (telling := first | second).any():
             day_first = bool(first[telling.argmax()])
-            say(f"the dates in column {name!r} have the {'day' if day_first else 'month'} first")
+            first_field = "day" if day_first else "month"
+            log.info(f"the dates in column {name!r} have the {first_field} first")
             return day_first
     raise UserError(
         f"{source.name}: no date in column {name!r} tells whether the day or the month comes "

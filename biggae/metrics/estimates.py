@@ -1,6 +1,7 @@
 """Metrics from scores, each with a 95% confidence interval."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +13,11 @@ class Estimate(NamedTuple):
     value: float
     low: float
     high: float
+
+
+def reported(found: dict[str, Estimate]) -> dict:
+    intervals = {name: [estimate.low, estimate.high] for name, estimate in found.items()}
+    return {name: estimate.value for name, estimate in found.items()} | {"ci95": intervals}
 
 
 def estimate(value: float, variance: float) -> Estimate:
@@ -35,6 +41,21 @@ def share_beaten(scores: np.ndarray, negatives: np.ndarray) -> np.ndarray:
     return (below + up_to) / (2 * len(negatives))
 
 
+def within_etypes(scores: Sequence[np.ndarray], edges: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """Of edges and their negatives. Scores compare only within an etype, so with several each
+    becomes its percentile there.
+    """
+    joined, etypes = np.concatenate(scores), np.hstack(edges)[2]
+    if not etypes.any():
+        return list(scores)
+    distinct, levels = np.unique(joined, return_inverse=True)
+    first, keys = etypes * len(distinct), etypes * len(distinct) + levels
+    below, up_to, start, stop = np.sort(keys).searchsorted(
+        [keys, keys + 1, first, first + len(distinct)]
+    )
+    return np.split(((below + up_to) / 2 - start) / (stop - start), [len(scores[0])])
+
+
 def auc(positive: np.ndarray, negative: np.ndarray) -> Estimate:
     """The area under the ROC curve, with DeLong's variance."""
     beaten, beating = share_beaten(positive, negative), share_beaten(negative, positive)
@@ -56,17 +77,17 @@ def ranks(positive: np.ndarray, negatives: np.ndarray, tolerance: float = 0) -> 
 
     A tie counts half. A negative ties if it is within `tolerance` of the positive, relative to it.
     """
-    own = positive[:, None]
-    margin = tolerance * np.abs(own)
-    above, level = (
-        np.add.reduce(beats, axis=1, dtype=np.int32)
-        for beats in (negatives > own + margin, negatives >= own - margin)
-    )
+    column = positive[:, None]
+    margin = tolerance * np.abs(column)
+    above = (negatives > column + margin).sum(axis=1, dtype=np.int32)
+    level = (negatives >= column - margin).sum(axis=1, dtype=np.int32)
     return 1 + (above + level) / 2
 
 
 def ranking_metrics(rank: np.ndarray, ks: list[int]) -> dict[str, Estimate]:
-    return {"mrr": mean(1 / rank)} | {f"hits@{k}": mean(rank <= k) for k in ks}
+    """With a row per end: an edge's two ranks are not independent, so their mean is one draw."""
+    found = {"mrr": 1 / rank} | {f"hits@{k}": rank <= k for k in ks}
+    return {name: mean(np.atleast_2d(values).mean(axis=0)) for name, values in found.items()}
 
 
 def pooled_ranking_metrics(
@@ -77,10 +98,10 @@ def pooled_ranking_metrics(
     `pools` may have a number for each positive and each negative. Only equal ones then meet.
     """
     distinct, levels = np.unique(np.append(positive, negative), return_inverse=True)
-    own, others = np.split(levels, [len(positive)])
+    ranked, others = np.split(levels, [len(positive)])
     first, others = pools[0] * len(distinct), np.sort(pools[1] * len(distinct) + others)
     stop = others.searchsorted(first + len(distinct))
-    above, level = stop - others.searchsorted([first + own + 1, first + own])
+    above, level = stop - others.searchsorted([first + ranked + 1, first + ranked])
     return {"mrr": mean(1 / (1 + (above + level) / 2))} | {f"hits@{k}": mean(level < k) for k in ks}
 
 

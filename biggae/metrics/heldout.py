@@ -10,68 +10,74 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from biggae.graph.adjacency import Adjacency
-from biggae.graph.folder import Graph, Side
-from biggae.graph.ids import mix
-from biggae.graph.lineage import were_trained_on
-from biggae.graph.pairs import locate, pack_unordered, unpack
-from biggae.graph.split import CANDIDATES, sorted_set
+from biggae.graph import CANDIDATES, Graph, NodeType, mix, were_trained_on
+from biggae.graph.pairs import locate, pack_unordered, sorted_set, unpack
+from biggae.metrics.estimates import within_etypes
+from biggae.scoring import Scorer
 
 SPLITS = ("val", "test")
 DRAWS = 8  # rounds of drawing before a nearly complete graph is left with fewer negatives
 
 
-class Contest(NamedTuple):
-    edges: np.ndarray  # 2 × n: the node that asks, and the node that it should find
-    negatives: np.ndarray  # 2 × m, or 2 × n × c where each edge has its own
+class Comparison(NamedTuple):
+    """Edges, and the negatives that they should beat."""
+
+    edges: np.ndarray  # 3 × n
+    negatives: np.ndarray  # 3 × m, or 3 × n × c where each edge has its own
 
     @classmethod
-    def given(cls, edges: np.ndarray, negatives: np.ndarray, kept: np.ndarray) -> "Contest":
-        """The user's negatives for the `kept` edges. A third row has the relations."""
-        if (own := _own_negatives(edges, negatives)) is not None:
-            return cls(edges[:, kept], own[:, kept])
-        if len(edges) == 3:  # scores compare only within a relation
-            kept = kept & np.isin(edges[2], negatives[2])
-        return cls(edges[:, kept], negatives)
+    def given(cls, edges: np.ndarray, negatives: np.ndarray, kept: np.ndarray) -> Self:
+        """The user's negatives for the `kept` edges."""
+        if (per_edge := _by_edge(edges, negatives)) is not None:
+            return cls(edges[:, kept], per_edge[:, kept])
+        return cls(edges[:, kept & np.isin(edges[2], negatives[2])], negatives)
 
-    def describe(self) -> str:
-        each = "per edge" if self.negatives.ndim == 3 else "non-edges"
-        return f"{self.negatives.shape[-1]:,} given {each}, for all {self.edges.shape[1]:,} edges"
+    def sample(self, most: int) -> Self:
+        return type(self)(*(pairs[:, sample_of(pairs.shape[1], most)] for pairs in self))
+
+    def scores(self, scorer: Scorer) -> list[np.ndarray]:
+        """Of the edges and of the negatives, such that any two compare."""
+        return within_etypes([scorer.pairs(*pairs) for pairs in self], self)
+
+    def __bool__(self) -> bool:
+        return bool(self.edges.size and self.negatives.size)
 
 
 @dataclass(frozen=True)
 class HeldOut:
-    edges: np.ndarray  # the warm ones
-    negatives: np.ndarray
+    all_edges: np.ndarray
+    warm: Comparison
+    cold: Comparison
+    direction: Comparison  # warm edges that run one way, and their opposites
+    given: Comparison | None  # the user's negatives, and every edge, as benchmarks define it
     candidates: np.ndarray  # sorted uniform warm nodes, to rank against
-    cold: Contest
-    given: Contest | None  # the user's own negatives, and every edge, as benchmarks define it
     left_out: int  # edges that an earlier run trained on
 
     @classmethod
     def of(cls, graph: Graph, split: str, inherited: np.ndarray | None = None) -> Self:
-        edges, negatives = graph.pairs(split), graph.pairs(f"{split}_negatives")
-        if not graph.bipartite and f"{split}_edges" not in graph.manifest["given"]:
-            edges[:, 1::2] = edges[::-1, 1::2].copy()  # so that the order of ids has no say
+        schema, draw = graph.schema, _Negatives(graph, split, inherited)
+        edges, negatives = graph.edges(split), graph.edges(f"{split}_negatives")
+        if schema.symmetric and f"{split}_edges" not in graph.manifest["given"]:
+            edges[:, 1::2] = schema.reversed(edges[:, 1::2])  # so that the order of ids has no say
         fresh, given = ~were_trained_on(graph, edges, inherited), None
         if f"{split}_negatives" in graph.manifest["given"]:
-            given = Contest.given(edges, negatives, fresh)
-            negatives = given.negatives.reshape(2, -1)
+            given = Comparison.given(edges, negatives, fresh)
+            negatives = given.negatives.reshape(3, -1)
 
-        draw = _Negatives(graph, split, inherited)
-        edges, negatives = edges[:, fresh], draw.usable(negatives)
-        warm = draw.warm[edges].all(axis=0)
-        return cls(
-            edges[:, warm],
-            negatives if given else draw.exactly(int(warm.sum()), negatives),
-            draw.candidates(),
-            draw.matched(edges[:, ~warm]),
-            given,
-            int((~fresh).sum()),
-        )
-
-    def __len__(self) -> int:
-        return self.edges.shape[1]
+        edges = edges[:, fresh]
+        is_warm = draw.warm[edges[:2]].all(axis=0)
+        warm = edges[:, is_warm]
+        if schema.has_etypes:  # `prepare` drew these negatives among the warm nodes already
+            matched = edges[:, graph.etype_degrees("train").are_warm(edges) | (given is not None)]
+            negatives = negatives[:, ~were_trained_on(graph, negatives, inherited)]
+        else:
+            matched, negatives = warm, draw.usable(negatives)
+            negatives = negatives if given is not None else draw.exactly(warm.shape[1], negatives)
+        one_way = warm[:, schema.directed & ~graph.adjacency("all").contains(*warm[[1, 0, 2]])]
+        candidates = draw.candidates()
+        direction = Comparison(one_way, one_way[[1, 0, 2]])
+        compared = Comparison(matched, negatives), draw.matched(edges[:, ~is_warm]), direction
+        return cls(edges, *compared, given, candidates, int((~fresh).sum()))
 
 
 class _Negatives:
@@ -84,77 +90,63 @@ class _Negatives:
 
     def usable(self, pairs: np.ndarray) -> np.ndarray:
         seen = were_trained_on(self._graph, pairs, self._inherited)
-        return pairs[:, self.warm[pairs].all(axis=0) & ~seen]
+        return pairs[:, self.warm[pairs[:2]].all(axis=0) & ~seen]
 
     def exactly(self, count: int, stored: np.ndarray) -> np.ndarray:
         if stored.shape[1] >= count:
             return stored[:, :count]
         graph, found = self._graph, np.empty(0, np.int64)
-        sides = [self._nodes(side, warm=True) for side in (graph.sides[0], graph.sides[-1])]
+        ends = [self._nodes(ntype, warm=True) for ntype in graph.schema.ends(0)]
+        loaded = graph.schema.loaded
         taken = np.hstack([graph.pairs(f"{split}_negatives") for split in SPLITS])
         taken = np.sort(pack_unordered(*taken))
         wanted = count - stored.shape[1]
         for _ in range(DRAWS):
-            pairs = np.stack([self._rng.choice(nodes, 4 * wanted + 64) for nodes in sides])
-            keys = pack_unordered(*self.usable(pairs[:, self._are_non_edges(pairs)]))
-            own = mix(keys.view(np.uint64)) % np.uint64(2) == self._split  # the splits share none
-            found = sorted_set(np.append(found, keys[own & (locate(taken, keys) < 0)]))
+            pairs = loaded([self._rng.choice(nodes, 4 * wanted + 64) for nodes in ends])
+            keys = pack_unordered(*self.usable(pairs[:, self._are_non_edges(pairs)])[:2])
+            ours = mix(keys.view(np.uint64)) % np.uint64(2) == self._split  # the splits share none
+            found = sorted_set(np.append(found, keys[ours & (locate(taken, keys) < 0)]))
             if len(found) >= wanted:
                 break
-        return np.hstack([stored, unpack(self._rng.permutation(found)[:wanted])])
+        return np.hstack([stored, loaded(unpack(self._rng.permutation(found)[:wanted]))])
 
-    def matched(self, edges: np.ndarray) -> Contest:
+    def matched(self, edges: np.ndarray) -> Comparison:
         """For each cold edge, a pair that keeps a cold end and has a uniform node for the other."""
         negatives = edges.copy()
         place = np.where(self.warm[edges[0]], 0, 1), np.arange(edges.shape[1])
         replaced = edges[place]
         drawn = replaced.copy()
-        for side in self._graph.sides:
+        for ntype in self._graph.node_types:
             for warm in (False, True):
-                alike = (side.start <= replaced) & (replaced < side.stop)
-                alike &= self.warm[replaced] == warm
-                drawn[alike] = self._rng.choice(self._nodes(side, warm), alike.sum())
+                alike = ntype.holds(replaced) & (self.warm[replaced] == warm)
+                drawn[alike] = self._rng.choice(self._nodes(ntype, warm), alike.sum())
         negatives[place] = drawn
-        return Contest(edges, negatives[:, self._are_non_edges(negatives)])
+        return Comparison(edges, negatives[:, self._are_non_edges(negatives)])
 
     def candidates(self) -> np.ndarray:
         stored = self._graph.candidates()
         if self.warm[stored].all():
             return stored
-        nodes = self._nodes(self._graph.sides[-1], warm=True)
+        nodes = self._nodes(self._graph.schema.dst, warm=True)
         return np.sort(self._rng.choice(nodes, min(CANDIDATES, len(nodes)), replace=False))
 
-    def _nodes(self, side: Side, warm: bool) -> np.ndarray:
-        return np.flatnonzero(self.warm[side.start : side.stop] == warm) + side.start
+    def _nodes(self, ntype: NodeType, warm: bool) -> np.ndarray:
+        return np.flatnonzero(self.warm[ntype.start : ntype.stop] == warm) + ntype.start
 
     def _are_non_edges(self, pairs: np.ndarray) -> np.ndarray:
         return (pairs[0] != pairs[1]) & ~self._graph.adjacency("all").contains(*pairs)
 
 
-def _own_negatives(edges: np.ndarray, negatives: np.ndarray) -> np.ndarray | None:
+def _by_edge(edges: np.ndarray, negatives: np.ndarray) -> np.ndarray | None:
     """Each edge's negatives, if they come as the same number c ≥ 2 for every edge's source."""
     each, rest = divmod(negatives.shape[1], max(edges.shape[1], 1))
     if rest or each < 2 or not edges.size:
         return None
-    by_edge, by_negative = (np.lexsort(ends[::2]) for ends in (edges, negatives))  # src, relation
-    own = negatives[:, by_negative].reshape(len(edges), -1, each)[:, np.argsort(by_edge)]
-    return own if (own[::2] == edges[::2, :, None]).all() else None
+    by_edge, by_negative = (np.lexsort(ends[::2]) for ends in (edges, negatives))  # src, etype
+    grouped = negatives[:, by_negative].reshape(len(edges), -1, each)[:, np.argsort(by_edge)]
+    return grouped if (grouped[::2] == edges[::2, :, None]).all() else None
 
 
 def sample_of(count: int, most: int) -> np.ndarray:
     """A fixed sample of positions, in random order."""
     return np.random.default_rng(0).permutation(count)[:most]
-
-
-class KnownCandidates:
-    """Which of some fixed candidates are a node itself or its neighbours.
-
-    It reads the candidates' edges, once, so a hub that asks many times costs nothing more.
-    """
-
-    def __init__(self, known: Adjacency, candidates: np.ndarray) -> None:
-        self._candidates = candidates
-        self._by_node = known.rows(candidates).astype(bool).T.tocsr()
-
-    def __call__(self, askers: np.ndarray) -> np.ndarray:
-        return self._by_node[askers].toarray() | (askers[:, None] == self._candidates)

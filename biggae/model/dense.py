@@ -1,3 +1,3 @@
-from biggae.nn.dense import DenseReference
+from biggae.models.dense import DenseReference
 
 __all__ = ["DenseReference"]

@@ -1,1 +1,1 @@
-"""Encoders, decoders and losses, and the dense reference."""
+"""Released import paths, kept for programs that use them."""

@@ -18,7 +18,8 @@ from torch import Tensor
 
 from biggae.errors import BiggaeError, UserError
 from biggae.files import entries, new_file
-from biggae.ops.memory import spilling_matrix
+from biggae.kernels import spilling_matrix
+from biggae.models.gae import GAE
 
 Tensors = dict[str, Tensor]
 UNTRAINED = "untrained"  # after --init-from, the first run's step 0, carried over
@@ -141,8 +142,8 @@ class Checkpoints:
         for step in resumable:
             with suppress(Damaged):
                 needed.add(self.progress(step).kept_step)
-        for kind, kept in (("state", resumable), ("weights", needed)):
-            for step, path in self._files(kind):
+        for prefix, kept in (("state", resumable), ("weights", needed)):
+            for step, path in self._files(prefix):
                 if step not in kept:
                     path.unlink()
         self.remove(START)
@@ -170,7 +171,7 @@ class Checkpoints:
         return _read(self._path(Path(part["name"]).name))[0]
 
     def _parts(self, name: str) -> list[Path]:
-        found = (re.fullmatch(rf"{name}{_PART}\.safetensors", own) for own in entries(self.folder))
+        found = map(re.compile(rf"{name}{_PART}\.safetensors").fullmatch, entries(self.folder))
         return [self.folder / match[0] for match in found if match]
 
     def _joined(self, pieces: list[Tensor]) -> Tensor:
@@ -187,12 +188,18 @@ class Checkpoints:
     def _path(self, name: str) -> Path:
         return self.folder / f"{name}.safetensors"
 
-    def _files(self, kind: str, parts: str = f"({_PART})?") -> list[tuple[int, Path]]:
+    def _files(self, prefix: str, parts: str = f"({_PART})?") -> list[tuple[int, Path]]:
         """Each step's own file comes before its parts, so that a removal takes it first."""
         # Not by glob, which finds nothing in a folder that it may not read.
         names = reversed(entries(self.folder))
-        found = (re.fullmatch(rf"{kind}-(\d+){parts}\.safetensors", name) for name in names)
+        found = (re.fullmatch(rf"{prefix}-(\d+){parts}\.safetensors", name) for name in names)
         return [(int(match[1]), self.folder / match[0]) for match in found if match]
+
+
+def model_weights(model: GAE) -> Tensors:
+    """Its live tensors, under their stored names."""
+    weights = model.encoder.state_dict() | model.decoder.state_dict()
+    return {"blend" if name == "score_weights" else name: value for name, value in weights.items()}
 
 
 def weights_name(step: int) -> str:
@@ -213,7 +220,7 @@ def _in_rows(tensors: Tensors, rows: slice) -> Tensors:
 
 
 def load_into(live: Tensors, stored: Tensors) -> None:
-    shapes = [{name: tensor.shape for name, tensor in own.items()} for own in (live, stored)]
+    shapes = [{name: t.shape for name, t in tensors.items()} for tensors in (live, stored)]
     if odd := sorted(shapes[0].items() ^ shapes[1].items()):
         raise UserError(f"the stored {odd[0][0]!r} does not fit; has the encoder's class changed?")
     for name, tensor in live.items():

@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -13,7 +13,7 @@ from typing import Any, Self
 import numpy as np
 import pyarrow as pa
 
-from biggae.console import listed, warn
+from biggae.console import listed, log
 from biggae.errors import UserError
 from biggae.files import (
     PathLike,
@@ -25,13 +25,13 @@ from biggae.files import (
     restore_folder,
     write_json,
 )
-from biggae.graph.folder import Graph, Transform, checked_parquet, sides_of, types_of
+from biggae.graph import Graph, Schema, Transform, checked_parquet
 from biggae.graph.store import write_table
-from biggae.nn.autoencoder import AutoEncoder
-from biggae.nn.encoders.custom import EncoderClass, find_encoder
-from biggae.nn.encoders.fingerprint import computes_alike, fingerprint, reads_alike
-from biggae.recipes.plan import Plan
-from biggae.recipes.presets import build_model
+from biggae.models.encoders.custom import EncoderClass, find_encoder
+from biggae.models.encoders.fingerprint import computes_alike, fingerprint, reads_alike
+from biggae.models.gae import GAE
+from biggae.models.presets.base import Preset
+from biggae.models.presets.registry import stored_preset
 from biggae.runs.checkpoints import (
     RANKER,
     UNTRAINED,
@@ -40,6 +40,7 @@ from biggae.runs.checkpoints import (
     Progress,
     Tensors,
     load_into,
+    model_weights,
     weights_name,
 )
 from biggae.runs.migrations import FORMAT_VERSION, upgraded
@@ -57,9 +58,8 @@ class Run:
     def __init__(self, path: Path, manifest: dict[str, Any]) -> None:
         self.path, self.manifest = path, manifest
         self.encoder: EncoderClass | None = None
-        self.plan = Plan.from_json(manifest["plan"])
-        self.sides = sides_of(manifest["sides"])
-        self.types = types_of(manifest)
+        self.schema = Schema.from_json(manifest)
+        self.preset = stored_preset(manifest["plan"], self.schema)
         self.transform: Transform | None = manifest["transform"]
         self.checkpoints = Checkpoints(path / "checkpoints")
 
@@ -73,7 +73,7 @@ class Run:
         """`encoder` is the user's own, if the run has one."""
         path = local_path(given)
         run = cls.find(path)
-        if run is None and any((path / own).exists() for own in ("model.json", "messages.npy")):
+        if run is None and any((path / name).exists() for name in ("model.json", "messages.npy")):
             raise UserError(f"{given} is a MODEL, and this needs the RUN that it was exported from")
         if run is None and (path / MANIFEST).exists():
             raise UserError(
@@ -91,7 +91,7 @@ class Run:
         cls,
         path: Path,
         graph: Graph,
-        plan: Plan,
+        preset: Preset,
         transform: Transform | None,
         asked: dict[str, Any],
         encoder: EncoderClass | None = None,
@@ -105,12 +105,10 @@ class Run:
             "version": FORMAT_VERSION,
             "graph": {"path": _relative(graph.path, path), "hash": graph.hash},
             "asked": asked,
-            "plan": asdict(plan),
-            "sides": graph.manifest["sides"],
-            "directed": graph.types.directed,
-            "relations": graph.relations,
-            "transform": transform if plan.feature_width else None,
-            "encoder": encoder and fingerprint(encoder, *plan.encoder_widths, plan.typed),
+            "plan": preset.as_json(),
+            **graph.schema.as_json(),
+            "transform": transform if preset.feature_width else None,
+            "encoder": encoder and fingerprint(preset.encoder_spec(encoder, graph.schema)),
         }
         write_json(path / MANIFEST, manifest)
         return cls(path, manifest)
@@ -120,26 +118,26 @@ class Run:
 
         Its source also decides dropout and the starting weights, which matter in `training` alone.
         """
-        before, plan = self.manifest.get("encoder"), self.plan
-        if not (before and encoder and encoder.__name__ == plan.encoder):
+        before, preset = self.manifest.get("encoder"), self.preset
+        if not (before and encoder and encoder.__name__ == preset.encoder):
             return
-        now = fingerprint(encoder, *plan.encoder_widths, plan.typed)
+        now = fingerprint(preset.encoder_spec(encoder, self.schema))
         if not computes_alike(before, now) or (training and not reads_alike(before, now)):
             raise UserError(
-                f"the --encoder {plan.encoder} has changed since {self.path} was trained with it; "
+                f"--encoder {preset.encoder} has changed since {self.path} was trained with it; "
                 "undo the edit, or give --overwrite to train again"
             )
         if not reads_alike(before, now):
-            warn(
-                f"the --encoder {plan.encoder} has been edited since {self.path} was trained; if "
+            log.warning(
+                f"the --encoder {preset.encoder} has been edited since {self.path} was trained; if "
                 "that changes what it computes, train again with --overwrite"
             )
 
     def begin(self, graph: Graph, inherited: np.ndarray | None) -> None:
         """Store what the weights belong to, before the first checkpoint."""
-        for side in graph.sides:
-            with new_file(self.path / f"ids-{side.name}.parquet") as partial:
-                write_table(pa.table({"id": graph.ids(side)}), partial)
+        for ntype in graph.node_types:
+            with new_file(self.path / f"ids-{ntype.name}.parquet") as partial:
+                write_table(pa.table({"id": graph.ids(ntype)}), partial)
         if inherited is not None:
             with new_file(self.path / "inherited.parquet") as partial:
                 write_table(pa.table({"pair_hash": inherited}), partial)
@@ -147,7 +145,7 @@ class Run:
     def set_decoder(self, asked: str, planned: str) -> None:
         """The encoder's training does not depend on it. `point_at` stores the change."""
         self.manifest["asked"]["decoder"], self.manifest["plan"]["decoder"] = asked, planned
-        self.plan = Plan.from_json(self.manifest["plan"])
+        self.preset = replace(self.preset, decoder=planned)
 
     def point_at(self, graph: Graph) -> None:
         """Follow a GRAPH that has moved, and store the manifest in today's format."""
@@ -166,8 +164,8 @@ class Run:
             raise UserError(f"{path} has changed since {self.path} was trained on it; train again")
         return graph
 
-    def ids(self, side: str) -> pa.ChunkedArray:
-        return _column(self.path / f"ids-{side}.parquet", "id")
+    def ids(self, ntype: str) -> pa.ChunkedArray:
+        return _column(self.path / f"ids-{ntype}.parquet", "id")
 
     @cached_property
     def inherited(self) -> np.ndarray | None:
@@ -182,10 +180,10 @@ class Run:
         try:
             progress = self.checkpoints.progress(steps[0])
         except Damaged as damaged:
-            warn(f"{damaged.path} is damaged; using the checkpoint before it")
+            log.warning(f"{damaged.path} is damaged; using the checkpoint before it")
             progress = self.checkpoints.progress(steps[:2][-1])
         if not progress.finished:
-            warn(f"training of {self.path} is unfinished, at step {progress.step:,}")
+            log.warning(f"training of {self.path} is unfinished, at step {progress.step:,}")
         return progress
 
     def weights(self, name: str | None = None, rows: slice = slice(None)) -> Tensors:
@@ -214,9 +212,9 @@ class Run:
         kept_step = self.progress.kept_step if kept_step is None else kept_step
         return tensors if facts.get("step", kept_step) == kept_step else None
 
-    def model(self, graph: Graph, weights: Tensors) -> AutoEncoder:
-        model = build_model(self.plan, graph, self.encoder)
-        load_into(model.weights(), {name: weights[name] for name in weights.keys() - {"table"}})
+    def model(self, graph: Graph, weights: Tensors) -> GAE:
+        model = self.preset.build_model(graph.schema, self.encoder)
+        load_into(model_weights(model), {key: weights[key] for key in weights.keys() - {"table"}})
         return model
 
     def controls(self) -> dict[str, str]:

@@ -1,33 +1,24 @@
 """A run's weights, carried over by id to another graph."""
 
-from operator import attrgetter
-
 import numpy as np
 import torch
 from torch import Tensor
 
 from biggae.config import EdgeSet
-from biggae.console import say
+from biggae.console import log
 from biggae.errors import UserError
-from biggae.graph.adjacency import Adjacency
-from biggae.graph.folder import Graph
-from biggae.graph.ids import find_ids
-from biggae.ops.memory import spilling_matrix
-from biggae.ops.sparse import Csr, take
+from biggae.graph import Adjacency, Graph, find_ids
+from biggae.kernels import Csr, spilling_matrix, take
 from biggae.runs.checkpoints import Tensors
 from biggae.runs.folder import Run
 
 
 def check_compatible(run: Run, graph: Graph) -> None:
-    if len(run.sides) != len(graph.sides):
-        raise UserError(f"only one of {run.path} and {graph.path} is bipartite; prepare both alike")
-    for flag, of in {
-        "--directed": attrgetter("directed"),
-        "--relation": attrgetter("relations"),
-    }.items():
-        if bool(of(run.types)) != bool(of(graph.types)):
+    for name in ("bipartite", "directed", "relations"):
+        flag = name.removesuffix("s")
+        if bool(getattr(run.schema, name)) != bool(getattr(graph.schema, name)):
             raise UserError(
-                f"only one of {run.path} and {graph.path} has {flag}; prepare both alike"
+                f"only one of {run.path} and {graph.path} has --{flag}; prepare both alike"
             )
     for side, columns in (run.transform or {"sides": {}})["sides"].items():
         present = {c["name"]: c for c in (graph.transform or {"sides": {}})["sides"].get(side, [])}
@@ -45,20 +36,17 @@ def check_compatible(run: Run, graph: Graph) -> None:
 def transferred_weights(run: Run, graph: Graph, edges: EdgeSet, name: str | None = None) -> Tensors:
     """`run.weights(name)`. A new node's table row is the mean of its neighbours' over `edges`."""
     weights = run.weights(name)
-    old_rows = np.concatenate(
-        [
-            np.where(
-                (found := find_ids(graph.ids(new), run.ids(old.name))) < 0, -1, found + old.start
-            )
-            for old, new in zip(run.sides, graph.sides, strict=True)
-        ]
-    )
+    old_rows = np.empty(graph.num_nodes, np.int64)
+    for old, new in zip(run.schema.node_types, graph.node_types, strict=True):
+        found = find_ids(graph.ids(new), run.ids(old.name))
+        old_rows[new.start : new.stop] = np.where(found < 0, -1, found + old.start)
     known = old_rows >= 0
     tell = name in (None, str(run.progress.kept_step))
     if tell:
-        say(f"{graph.path}: {known.sum():,} nodes are known to {run.path}, {(~known).sum():,} new")
+        new_nodes = (~known).sum()
+        log.info(f"{graph.path}: {known.sum():,} nodes are known to {run.path}, {new_nodes:,} new")
     if "table" in weights:
-        if not known.any() and not run.plan.feature_width:
+        if not known.any() and not run.preset.feature_width:
             raise UserError(
                 f"{graph.path} shares no id with {run.path}, which has no features to go by"
             )
@@ -67,11 +55,11 @@ def transferred_weights(run: Run, graph: Graph, edges: EdgeSet, name: str | None
         torch.index_select(stored, 0, rows, out=table)
         table[torch.from_numpy(~known)] = 0
         if (stranded := _spread(table, known, graph.adjacency(edges))) and tell:
-            say(f"{stranded:,} new nodes have no path to a known one; their table rows are zero")
+            log.info(f"{stranded:,} new nodes have no path to a known one; their rows are zero")
         weights["table"] = table
-    if graph.relations:  # a new one starts as the mean of the known
-        places = {str(name): place for place, name in enumerate(run.manifest["relations"])}
-        rows = torch.tensor([places.get(str(name), -1) for name in graph.relations])
+    if graph.schema.relations:  # a new one starts as the mean of the known
+        places = {str(name): place for place, name in enumerate(run.schema.relations)}
+        rows = torch.tensor([places.get(str(name), -1) for name in graph.schema.relations])
         for key in [key for key in weights if key.startswith("relation_")]:
             weights[key] = torch.cat([weights[key], weights[key].mean(dim=0, keepdim=True)])[rows]
     return weights

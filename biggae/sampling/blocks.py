@@ -2,15 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from biggae.graph.adjacency import Adjacency
-from biggae.ops.a_hat import AHat, HiddenEdges, Messages, Rows
-from biggae.ops.kernels import distinct_rows, sparse_product
-from biggae.ops.sparse import Compacted, take
+from biggae.graph import Adjacency
+from biggae.kernels import Compacted, distinct_rows, sparse_product, take
+from biggae.kernels.a_hat import AHat, ExcludedEdges, Messages, Rows
 from biggae.sampling.neighbours import choose_picker
 
 
@@ -29,7 +29,7 @@ class Block(Rows):
     def aggregate(self, h: Tensor, plus: Tensor | None = None) -> Tensor:
         return sparse_product(self.inputs.matrix, self.inputs.transposed, h, plus)
 
-    def own(self, h: Tensor) -> Tensor:
+    def dst_rows(self, h: Tensor) -> Tensor:
         return distinct_rows(h, take(self.inputs.matrix.columns, self.loops))
 
     def messages(self) -> Messages:
@@ -51,21 +51,16 @@ class BlockSampler:
         nodes: Tensor,
         fanouts: Sequence[int],
         rng: np.random.Generator,
-        hidden: HiddenEdges | None = None,
+        excluded: ExcludedEdges | None = None,
         in_place: bool = False,
     ) -> list[Block]:
-        """One block per hop, from the sorted nodes inwards. The last may be read `in_place`."""
+        """A block per hop, from the inputs to the sorted nodes. The first may be `in_place`."""
         blocks: list[Block] = []
-        with self.a_hat.without(hidden):
+        with self.a_hat.without(excluded):
             for hop, fanout in enumerate(fanouts, 1):
-                nodes, seed = blocks[-1].inputs.used if blocks else nodes, int(rng.integers(2**31))
-                crowded = (
-                    nodes[:0]
-                    if fanout < 0
-                    else nodes.masked_select(self.a_hat.degrees(nodes) > fanout)
-                )
-                picked = self.picker(crowded, fanout, seed) if len(crowded) else None
-                rows = self.a_hat.rows(nodes, fanout, picked, hidden)
+                pick = partial(self.picker, fanout=fanout, seed=int(rng.integers(2**31)))
+                nodes = blocks[0].inputs.used if blocks else nodes
+                rows = self.a_hat.rows(nodes, fanout, pick, excluded)
                 compacted = None if in_place and hop == len(fanouts) else rows.entries.compacted()
-                blocks.append(Block(rows.entries, rows.bags, compacted))
+                blocks.insert(0, Block(rows.entries, rows.segments, compacted))
         return blocks

@@ -1,19 +1,31 @@
-"""Blocks as DGL's own layers take them."""
+"""Between biggae's blocks and DGL's."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from biggae.ops.a_hat import Messages
-from biggae.ops.sparse import Groups, take
+from biggae.kernels import Compacted, Csr, Groups, Messages, offsets_of, take
+from biggae.sampling.blocks import Block
 from biggae.sampling.neighbours import import_dgl
+
+
+def from_dgl(block: Any, degrees: Tensor) -> Block:
+    """An unbiased estimate of its rows of Â. `degrees` are those of all nodes of its graph."""
+    sampled, nodes = block.in_degrees(), block.srcdata[import_dgl().NID]
+    degrees, (src, dst) = degrees[nodes], (end.long() for end in block.edges())
+    scale, loops = (degrees + 1.0).rsqrt(), torch.arange(len(sampled), device=src.device)
+    weights = scale[src] * scale[dst] * degrees[dst] / sampled[dst]
+    order = torch.cat([loops, dst]).argsort(stable=True)  # each row's self loop comes first
+    columns, values = torch.cat([loops, src]), torch.cat([scale[loops].square(), weights])
+    matrix = Csr(offsets_of(sampled + 1), columns[order], values[order].float())
+    return Block(matrix, None, Compacted(nodes, matrix, matrix.transposed(len(nodes))))
 
 
 def to_dgl(messages: Messages) -> tuple[Any, Tensor]:
     """A DGL block, and the rows of the layer's input that its source nodes stand for."""
-    dgl, count = import_dgl(), len(messages.own)
-    groups = Groups.of(torch.cat([messages.own, messages.inputs]))
+    dgl, count = import_dgl(), len(messages.dst_rows)
+    groups = Groups.of(torch.cat([messages.dst_rows, messages.inputs]))
     # DGL wants the destinations first among the sources, in their own order.
     firsts, order = take(groups.order, groups.offsets[:-1]).sort()
     places = torch.empty_like(order).scatter_(
@@ -28,8 +40,8 @@ def to_dgl(messages: Messages) -> tuple[Any, Tensor]:
         return per_edge.new_zeros(len(firsts)).scatter_(0, sources, per_edge)
 
     block.edata["weight"] = messages.weights
-    if messages.kinds is not None:
-        block.edata[dgl.ETYPE] = messages.kinds
+    if messages.etypes is not None:
+        block.edata[dgl.ETYPE] = messages.etypes
     block.srcdata[dgl.NID] = nodes = per_source(messages.nodes)
     block.dstdata[dgl.NID] = nodes[:count]
     # GraphConv divides by these. A block's own would depend on which other nodes are in it.

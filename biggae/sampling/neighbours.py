@@ -11,22 +11,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from biggae.ops.compiled import arrays, compiled, compiles
-from biggae.ops.sparse import move, take
+from biggae.kernels import move, take
+from biggae.kernels.compiled import Array, arrays, compiled, compiles
+from biggae.process import environment
 
 
 class NeighbourPicker(Protocol):
     def __call__(self, nodes: Tensor, fanout: int, seed: int) -> Tensor:
-        """The slots of `fanout` distinct uniform neighbours, node after node.
+        """The edge ids of `fanout` distinct uniform neighbours, node after node.
 
         Each node has more than that. `seed` is below 2³¹.
         """
 
 
+@cache
 def import_dgl() -> ModuleType:
-    os.environ["DGLBACKEND"] = "pytorch"  # else it prints to stdout and writes into HOME
-    import dgl
-
+    with environment(DGLBACKEND="pytorch"):  # else it prints to stdout and writes into HOME
+        import dgl
     return dgl
 
 
@@ -36,7 +37,7 @@ class DglPicker:
 
     @cached_property
     def _graph(self) -> Any:
-        """With CSC as its only format it wraps the mapped arrays, and an edge's id is its slot."""
+        """With CSC as its only format it wraps the mapped arrays, and has the same edge ids."""
         count = len(self._adjacency[0]) - 1
         return import_dgl().graph(("csc", self._adjacency), num_nodes=count).formats("csc")
 
@@ -69,9 +70,9 @@ class TorchPicker:
         draws = torch.from_numpy(np.random.default_rng(seed).random((len(nodes), fanout)))
         if not compiles(nodes):
             return (_distinct_below(degrees, move(draws, device)) + starts[:, None]).flatten()
-        slots = torch.empty(draws.shape, dtype=torch.int64)
-        _pick(*arrays(starts, degrees, draws, slots))
-        return slots.flatten()
+        eids = torch.empty(draws.shape, dtype=torch.int64)
+        _pick(*arrays(starts, degrees, draws, eids))
+        return eids.flatten()
 
 
 def _distinct_below(limits: Tensor, draws: Tensor) -> Tensor:
@@ -86,15 +87,15 @@ def _distinct_below(limits: Tensor, draws: Tensor) -> Tensor:
 
 
 @compiled
-def _pick(starts: np.ndarray, degrees: np.ndarray, draws: np.ndarray, slots: np.ndarray) -> None:
-    count = slots.shape[1]
-    for row in range(len(slots)):
+def _pick(starts: Array, degrees: Array, draws: Array, eids: Array) -> None:
+    count = eids.shape[1]
+    for row in range(len(eids)):
         for draw in range(count):
             top = degrees[row] - count + draw
-            slot, repeated = starts[row] + np.int64(draws[row, draw] * (top + 1)), False
+            eid, repeated = starts[row] + np.int64(draws[row, draw] * (top + 1)), False
             for earlier in range(draw):
-                repeated |= slots[row, earlier] == slot
-            slots[row, draw] = starts[row] + top if repeated else slot
+                repeated |= eids[row, earlier] == eid
+            eids[row, draw] = starts[row] + top if repeated else eid
 
 
 def choose_picker(name: str, indptr: Tensor, indices: Tensor) -> NeighbourPicker:

@@ -5,21 +5,27 @@ from typing import Any
 
 import numpy as np
 
-from biggae.config import ModelSettings, RecommendSettings, ScoreSettings, SearchSettings
-from biggae.console import say, warn
+from biggae.config import (
+    MatchSettings,
+    ModelSettings,
+    RecommendSettings,
+    ScoreSettings,
+    SearchSettings,
+)
+from biggae.console import log
 from biggae.files import PathLike
 from biggae.io.outputs import PAIRS, write_tables
 from biggae.io.spill import chunks
 from biggae.serving.export import open_model
-from biggae.serving.queries import Likeness, Query, Recommendation
+from biggae.serving.requests import Recommendation, Request, Similarity
 
 
 def write_scores(
     run: PathLike, pairs: Any, settings: ScoreSettings, output: Path
 ) -> dict[str, Any]:
     model = open_model(run, settings, calibrated=True)
-    nodes = model.edges_in(pairs, settings)
-    parts = [nodes[:, part] for part in chunks(nodes.shape[1])] or [nodes]
+    edges = model.directory.edges(pairs, settings)
+    parts = [edges[:, part] for part in chunks(edges.shape[1])] or [edges]
     share = model.calibration and model.calibration.non_edge_share
     share = share and (share if settings.prior is None else 1 - settings.prior)
     notes = {"non_edge_share": str(share)} if share else {}
@@ -28,12 +34,12 @@ def write_scores(
     )
     if share:
         mend = "; --prior changes that" * (settings.prior is None)
-        say(f"probability assumes that {100 * (1 - share):.2g}% of these pairs are links{mend}")
+        log.info(f"probability assumes that {100 - 100 * share:.2g}% of the pairs are links{mend}")
     else:
-        say("no probability: the graph has no validation edges to calibrate on")
+        log.info("no probability: the graph has no validation edges to calibrate on")
     if propagated := sum(int(model.known.contains(*part).sum()) for part in parts):
         mend = "; --edges train leaves held-out ones out" * (settings.edges == "all")
-        warn(
+        log.warning(
             f"{propagated:,} of the pairs are edges that were propagated, so their scores are "
             f"inflated{mend}"
         )
@@ -46,38 +52,31 @@ def write_recommendations(
     detailed = bool(settings.where or settings.explain or settings.history is not None)
     model = open_model(run, settings, detailed=detailed)
     if model.dropped_rows and settings.exclude is None:
-        say(
+        log.info(
             f"--min-weight or a weight of 0 dropped {model.dropped_rows:,} rows, whose pairs may "
             "come back as answers; to prevent that, give the edge list to --exclude"
         )
-    return _write_links(
-        Recommendation(model.about(settings.relation), settings, guess=True), output
-    )
+    return _write_links(Recommendation(model, settings, guess=True), output)
 
 
 def write_similar(run: PathLike, settings: SearchSettings, output: Path) -> dict[str, Any]:
     model = open_model(run, settings, detailed=bool(settings.where))
-    return _write_links(
-        Likeness(model.about_or_whole(settings.relation, settings.side), settings, guess=True),
-        output,
-    )
+    return _write_links(Similarity(model, settings, guess=True), output)
 
 
-def _write_links(query: Query, output: Path) -> dict[str, Any]:
-    rows, recall = write_tables(output, PAIRS, query.tables()), query.search.recall
-    exact = recall is None and not query.search.shortlisted
+def _write_links(request: Request, output: Path) -> dict[str, Any]:
+    rows, recall = write_tables(output, PAIRS, request.tables()), request.search.recall
+    exact = recall is None and not request.search.shortlisted
     return {"links": rows, "exact": exact, "recall": 1.0 if exact else recall}
 
 
-def write_matches(run: PathLike, settings: ModelSettings, output: Path) -> dict[str, Any]:
-    model = open_model(run, settings)
-    table = model.match()
+def write_matches(run: PathLike, settings: MatchSettings, output: Path) -> dict[str, Any]:
+    model = open_model(run, ModelSettings(encoder=settings.encoder))
+    table = model.match(settings.relation)
     method = table.schema.metadata[b"biggae.method"].decode()
     rows = write_tables(output, PAIRS, [table], {"method": method})
     total = float(table["score"].to_numpy().sum(dtype=np.float64))
     unmatched = len(model.z) - 2 * rows
-    how = (
-        "an optimal matching" if method == "optimal" else "greedy, over each node's best candidates"
-    )
-    say(f"{how}; total score {total:,.1f}, {unmatched:,} nodes left")
+    how = "an optimal matching" if method == "optimal" else "greedy, over the best candidates"
+    log.info(f"{how}; total score {total:,.1f}, {unmatched:,} nodes left")
     return {"pairs": rows, "method": method, "total": total, "unmatched": unmatched}

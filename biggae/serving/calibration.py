@@ -1,9 +1,13 @@
 """From scores to probabilities."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+
+from biggae.graph import Schema
+from biggae.metrics.heldout import Comparison
+from biggae.scoring import Scorer
 
 
 class Calibration(NamedTuple):
@@ -15,45 +19,35 @@ class Calibration(NamedTuple):
     shifts: Sequence[float] = ()  # of the intercept, for each relation
 
     @classmethod
-    def fit(
-        cls,
-        edges: np.ndarray,
-        negatives: np.ndarray,
-        score: Callable[[np.ndarray], np.ndarray],
-        relations: int = 0,
-    ) -> Self:
-        """What scores must not have seen the held-out edges."""
+    def fit(cls, compared: Comparison, scorer: Scorer, schema: Schema) -> Self:
+        """The scorer must not have seen these edges."""
         from scipy.sparse import csr_array, hstack
         from sklearn.linear_model import LogisticRegression
 
-        pairs = np.hstack([edges, negatives])
-        scores, is_edge = (
-            score(pairs).astype(np.float64),
-            np.arange(pairs.shape[1]) < edges.shape[1],
-        )
-        own = pairs[2] if relations else np.zeros(len(scores), int)
-        counts = np.bincount(own, minlength=max(1, relations))
-        centres = np.where(
-            counts, np.bincount(own, scores, len(counts)) / counts.clip(min=1), scores.mean()
-        )
+        pairs, relations = np.hstack(compared), len(schema.relations)
+        scores, types = scorer.pairs(*pairs).astype(np.float64), schema.edge_type(pairs[2])
+        is_edge = np.arange(len(scores)) < compared.edges.shape[1]
+        counts = np.bincount(types, minlength=len(schema.edge_types))
+        means = np.bincount(types, scores, len(counts)) / counts.clip(min=1)
+        centres = np.where(counts, means, scores.mean())
         # At this scale the usual penalty is a light one.
-        spread = ((scores := scores - centres[own]).std() or 1) / 10**0.5
+        spread = ((scores := scores - centres[types]).std() or 1) / 10**0.5
         x: Any = scores[:, None] / spread
         if relations:
-            x = hstack(
-                [
-                    x,
-                    csr_array(
-                        (np.ones(len(own)), (np.arange(len(own)), own)), (len(own), relations)
-                    ),
-                ]
-            )
+            one_hot = np.ones(len(types)), (np.arange(len(types)), types)
+            x = hstack([x, csr_array(one_hot, (len(types), relations))])
         fitted = LogisticRegression().fit(x, is_edge)
         slope, share = float(fitted.coef_[0, 0] / spread), 1 - float(is_edge.mean())
         intercepts = fitted.intercept_ - slope * centres + (fitted.coef_[0, 1:] if relations else 0)
         return cls(
             slope, float(intercepts[0]), share, (intercepts - intercepts[0])[:relations].tolist()
         )
+
+    def carried(self, relations: list[Any], later: list[Any]) -> Self:
+        """To a later graph's relations. A new one gets the mean shift."""
+        shifts = dict(zip(relations, self.shifts, strict=True))
+        usual = float(np.mean(self.shifts or 0))
+        return self._replace(shifts=[shifts.get(name, usual) for name in later])
 
     def probabilities(
         self, scores: np.ndarray, prior: float | None = None, relations: np.ndarray | None = None

@@ -1,4 +1,4 @@
-"""`--history`: askers that bring their own edges."""
+"""`--history`: queries that bring their own edges, and are folded in with no training."""
 
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
@@ -8,79 +8,76 @@ import pyarrow as pa
 
 from biggae.config import TableSettings
 from biggae.errors import UserError
-from biggae.graph.adjacency import Adjacency
-from biggae.graph.pairs import locate
-from biggae.nn.decoders.popularity import OFFSET
-from biggae.serving.naming import EdgeList, Labels
+from biggae.graph import Adjacency, Nodes, locate
+from biggae.models.decoders.popularity import OFFSET
+from biggae.serving.directory import Labels
 
 if TYPE_CHECKING:
     from biggae.serving.model import TrainedModel
 
 FULL_POPULARITY_FROM = 20  # edges
-SHORT_HISTORY_WEIGHT = 0.05  # of log degree beside the cosine, as in the decoder's blend
+SHORT_HISTORY_WEIGHT = 0.05  # of log degree beside the cosine, as in the decoder's score weights
 
 
 class History:
-    """A row per asker: the known nodes in order, and then the new ids."""
+    """A row per query: the known nodes in order, and then the new ids.
 
-    def __init__(self, model: "TrainedModel", given: Any, reading: TableSettings, end: int) -> None:
-        """`end` is the askers' column."""
-        directory, side = model.directory, model.directory.ends[end]
-        edges = directory.edge_list(given, reading, (end == 1, end == 0), True)
-        nodes, unknown = edges[:2]
+    The edges may be of any relation. Without a column of them, they are of the etype asked.
+    """
+
+    def __init__(
+        self, model: "TrainedModel", given: Any, reading: TableSettings, etype: int
+    ) -> None:
+        directory, schema, graph = model.directory, model.schema, model.known
+        end = int(schema.is_reverse(etype))  # the queries' column
+        required = end == 1, end == 0
+        nodes, unknown, weights, relations = directory.edge_list(given, reading, required, True)
         if not nodes.size:
             raise UserError("--history holds no edge; give rows of a source and a known node")
-        self._known = np.unique(nodes[end][nodes[end] >= 0])
-        self.new_ids = {
-            id_: row for row, id_ in enumerate(dict.fromkeys(unknown[end]), len(self._known))
-        }
-        self.ids = np.append(self._known, np.full(len(self.new_ids), -1))
-        self.labels = _with_ids(directory.labels(self.ids, side), list(self.new_ids))
+        self._known = known = np.unique(nodes[end][nodes[end] >= 0])
+        self.new_ids = {id_: row for row, id_ in enumerate(dict.fromkeys(unknown[end]), len(known))}
+        self.ids = np.append(known, np.full(len(self.new_ids), -1))
+        labels = directory.labels(self.ids, schema.ends(etype)[0])
+        self.labels = _with_ids(labels, list(self.new_ids))
 
-        self._visit(model, edges, self.rows_of(nodes[end], unknown[end]), end)
+        rows, others = self.rows_of(nodes[end], unknown[end]), nodes[1 - end]
+        etypes = np.where(relations < 0, etype, schema.etype(relations, end))
+        fresh = schema.are_edges(nodes) & (weights > 0)
+        if len(known):
+            fresh &= (nodes[end] < 0) | ~graph.contains(nodes[end].clip(min=0), others, etypes)
 
-    def _visit(self, model: Any, edges: EdgeList, rows: np.ndarray, end: int) -> None:
-        """Set the askers' vectors, and the nodes that they are never offered."""
-        graph, count, nodes, weights = model.known, len(self.ids), edges.nodes, edges.weights
-        others = nodes[1 - end]
-        fresh = (others != nodes[end]) & (weights > 0)
-        if len(self._known):
-            fresh &= (nodes[end] < 0) | ~graph.contains(nodes[end].clip(min=0), others)
-        own = None if graph.weights is None else weights[fresh].astype(np.float32)
-        added = whole = Adjacency.of(count, rows[fresh], others[fresh], own)
-        self.barred = added if fresh.all() else Adjacency.of(count, rows, others)
-        if len(self._known):
-            whole = self._joined(graph, added)
-            itself = np.arange(len(self._known)), self._known
-            entries = (rows, others), model.known.neighbours(self._known), itself
-            self.barred = Adjacency.of(count, *np.hstack(entries))
+        def adjacency(*parts: list[np.ndarray]) -> Adjacency:
+            rows, nodes, etypes, weights = map(np.concatenate, zip(*parts, strict=True))
+            typed = None if graph.etypes is None else etypes.astype(np.int32)
+            weighted = None if graph.weights is None else weights.astype(np.float32)
+            return Adjacency.of(len(self.ids), rows, nodes, typed, weighted)
+
+        new = [column[fresh] for column in (rows, others, etypes, weights)]
+        added = whole = adjacency(new)
+        offered = [(rows[etypes == etype], others[etypes == etype])]
+        if len(known):
+            places, eids = graph.eids(known)
+            stored = graph.indices, graph.etypes, graph.weights
+            whole = adjacency([places, *(eids if c is None else c[eids] for c in stored)], new)
+            offered += [graph.neighbours(known, etype), (np.arange(len(known)), known)]
+        self.excluded = Adjacency.of(len(self.ids), *np.hstack(offered))
         assert model.sums
-        self.visitors = model.sums.visitors(graph, added, whole, self.ids, model.z, model.parts)
+        self.folded = model.sums.fold_in(graph, added, whole, self.ids, model.parts)
 
     def usual_popularity(self, model: "TrainedModel") -> np.ndarray:
         """So that the degree term does not drown a short history. A node with edges keeps 1."""
         assert model.sums
         typical = np.median(model.z.numpy()[:: 1 + len(model.z) // 256, -1]) / OFFSET
         trained = max(typical**2 / sum(model.sums.weights), 1e-9)
-        by_length = self.visitors.edges.degrees / FULL_POPULARITY_FROM
+        by_length = self.folded.edges.degrees / FULL_POPULARITY_FROM
         placed = (self.ids >= 0) & (model.known.degrees_of(self.ids.clip(min=0)) > 0)
         return np.where(placed, 1, by_length.clip(min=SHORT_HISTORY_WEIGHT / trained).clip(max=1))
 
-    def rows_of(self, nodes: np.ndarray, unknown: list[str]) -> np.ndarray:
-        """From a column of `Directory.edge_list`. One that is no asker gets -1."""
+    def rows_of(self, nodes: Nodes, unknown: list[str]) -> np.ndarray:
+        """From a column of `Directory.edge_list`. One that is no query gets -1."""
         rows = locate(self._known, nodes)
         rows[nodes < 0] = [self.new_ids.get(id_, -1) for id_ in unknown]
         return rows
-
-    def _joined(self, graph: Adjacency, added: Adjacency) -> Adjacency:
-        rows, slots = graph.slots(self._known)
-        entries = np.hstack(
-            [(rows, graph.indices[slots]), added.neighbours(np.arange(len(self.ids)))]
-        )
-        weights = None
-        if graph.weights is not None and added.weights is not None:
-            weights = np.append(graph.weights[slots], added.weights)
-        return Adjacency.of(len(self.ids), entries[0], entries[1], weights)
 
 
 def _with_ids(labels: Labels, new: list[str]) -> Labels:

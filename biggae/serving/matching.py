@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from biggae.graph import Nodes, Schema
 from biggae.serving.links import Links, LinkSearch, best_distinct
 
 OPTIMAL_TO_NODES = 1000  # on one side; the blossom algorithm is cubic
@@ -10,17 +11,24 @@ GREEDY_CANDIDATES = 20
 GREEDY_ROUNDS = 50
 
 
-def match_nodes(search: LinkSearch, src: np.ndarray, dst: np.ndarray) -> tuple[Links, str]:
-    """The pairs, best first, and the method. A pair that would lower the total is not made."""
-    one_side = src[0] == dst[0]
-    if len(src) > OPTIMAL_TO_NODES if one_side else len(src) * len(dst) > OPTIMAL_TO_SCORES:
-        return _greedy(search, src, dst), "greedy"
-    scores = search.scorer.matrix(src, dst).numpy()
-    rows, neighbours = search.known(src)
+def match_nodes(search: LinkSearch, schema: Schema) -> tuple[Links, str]:
+    """The pairs, best first, and the method. A pair that would lower the total is not made.
+
+    With a direction, a pair runs the way that scores higher.
+    """
+    src, dst = schema.src.nodes, schema.dst.nodes
+    if len(src) * len(dst) > OPTIMAL_TO_SCORES if schema.bipartite else len(src) > OPTIMAL_TO_NODES:
+        return _greedy(search, src, dst, schema.symmetric), "greedy"
+    scores = search.scorer.matrix(src, dst, search.etype).cpu().numpy()
+    rows, neighbours = search.excluded(src, search.etype)
     scores[rows, neighbours - dst[0]] = 0
-    rows, columns = _blossom(scores) if one_side else _assignment(scores)
+    if schema.bipartite:
+        rows, columns = _assignment(scores)
+    else:
+        pairs = _blossom(np.maximum(scores, scores.T))
+        rows, columns = np.where(scores[pairs] < scores.T[pairs], pairs[::-1], pairs)
     links = Links(src[rows], dst[columns], scores[rows, columns])
-    return best_distinct(links.at(links.scores > 0)), "optimal"
+    return best_distinct(links.at(links.scores > 0), schema.symmetric), "optimal"
 
 
 def _assignment(scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -39,11 +47,12 @@ def _blossom(scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return rows, columns
 
 
-def _greedy(search: LinkSearch, src: np.ndarray, dst: np.ndarray) -> Links:
+def _greedy(search: LinkSearch, src: Nodes, dst: Nodes, symmetric: bool) -> Links:
     """Take the best candidate pairs first. Those whose candidates were all taken search again."""
-    taken, made = bytearray(len(search.z)), []
+    taken, made = bytearray(len(search.retriever.z)), []
     for _ in range(GREEDY_ROUNDS):
-        links = best_distinct(Links.joined(list(search.top(src, dst, GREEDY_CANDIDATES))))
+        found = Links.joined(list(search.top(src, dst, GREEDY_CANDIDATES)))
+        links = best_distinct(found, symmetric)
         links = links.at(links.scores > 0)
         chosen = []
         for place, (first, second) in enumerate(zip(links.src.data, links.dst.data, strict=True)):
@@ -55,4 +64,4 @@ def _greedy(search: LinkSearch, src: np.ndarray, dst: np.ndarray) -> Links:
         src, dst = src[free[src]], dst[free[dst]]
         if not (chosen and len(src) and len(dst)):
             break
-    return best_distinct(Links.joined(made))
+    return best_distinct(Links.joined(made), symmetric)

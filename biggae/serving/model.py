@@ -1,37 +1,30 @@
 """A trained model in memory: what commands, the estimator, a server and the report all ask."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
 import numpy as np
 import pyarrow as pa
 import torch
 from torch import Tensor
 
-from biggae.config import (
-    EdgeSet,
-    ModelSettings,
-    PairSettings,
-    RecommendSettings,
-    SearchSettings,
-    TableSettings,
-)
+from biggae import keywords as kw
+from biggae.config import EdgeSet, ModelSettings, PairSettings, RecommendSettings, SearchSettings
 from biggae.errors import UserError
-from biggae.graph.adjacency import Adjacency
-from biggae.graph.folder import Side, chosen_sides
+from biggae.graph import Adjacency, Etypes, Nodes, NodeType, Schema, sorted_set
 from biggae.io.id_lists import read_ids
+from biggae.kernels import sum_over_common, unit
+from biggae.keywords import shows_keywords
 from biggae.metrics.heldout import HeldOut
-from biggae.ops.common_neighbours import sum_over_common
-from biggae.ops.kernels import unit
-from biggae.ops.search import Searchable
 from biggae.runs.embedding import EmbeddingCache
+from biggae.scoring import DotScorer, Latest, ModelScorer
 from biggae.serving.calibration import Calibration
-from biggae.serving.history import History
+from biggae.serving.directory import Directory, Side
 from biggae.serving.links import Links, LinkSearch
 from biggae.serving.matching import match_nodes
-from biggae.serving.naming import Directory, EdgeList
-from biggae.serving.queries import Likeness, Recommendation
+from biggae.serving.requests import Recommendation, Similarity
 from biggae.serving.sums import NeighbourSums
 
 
@@ -40,74 +33,119 @@ class TrainedModel:
     """Its methods return Arrow tables and change nothing, so threads may share it."""
 
     directory: Directory
-    scorer: Searchable
+    scorer: ModelScorer
     known: Adjacency  # the edges that made the embeddings, which are never recommended
     has_degree_term: bool
     dropped_rows: int = 0  # of the edge list, for their weight
     calibration: Calibration | None = None
     sums: NeighbourSums | None = None
-    columns: dict[str, pa.Table] = field(default_factory=dict)  # each side's node table
+    columns: dict[str, pa.Table] = field(default_factory=dict)  # each node type's table
+    _cosines: Latest[DotScorer] = field(default_factory=lambda: Latest(4))
 
     @classmethod
     def of(
         cls,
-        matrices: EmbeddingCache,
+        cache: EmbeddingCache,
         edges: EdgeSet = "all",
         calibrated: bool = False,
         detailed: bool = False,
     ) -> Self:
         """`detailed` adds what filters, histories and reasons need."""
-        run, graph = matrices.run, matrices.graph
-        model = cls(
-            Directory.of(graph),
-            matrices.scorer(edges),
-            graph.adjacency(edges),
-            run.plan.popularity,
-            graph.summary["light_rows"],
-        )
+        run, graph = cache.run, cache.graph
+        facts = run.preset.popularity, graph.summary["light_rows"]
+        model = cls(Directory.of(graph), cache.scorer(edges), graph.adjacency(edges), *facts)
         if detailed:
-            model.sums = NeighbourSums.of(matrices.layers(edges))
-            model.columns = {side.name: graph.columns(side) for side in graph.sides}
-        if calibrated:
-            held = HeldOut.of(run.graph, "val", run.inherited)
-            if len(held) and held.negatives.size:
-                own = matrices if graph is run.graph else EmbeddingCache(run)
-                model.calibration = Calibration.fit(
-                    held.edges, held.negatives, lambda pairs: own.scorer("train").pairs(*pairs)
-                )
+            model.sums = NeighbourSums.of(cache.layers(edges))
+            model.columns = {ntype.name: graph.columns(ntype) for ntype in graph.node_types}
+        if calibrated and (compared := HeldOut.of(run.graph, "val", run.inherited).warm):
+            scorer = (cache if graph is run.graph else EmbeddingCache(run)).scorer("train")
+            fitted = Calibration.fit(compared, scorer, run.schema)
+            model.calibration = fitted.carried(run.schema.relations, graph.schema.relations)
         return model
 
-    def about(self, relation: Any) -> "TrainedModel":
-        """The model that answers for --relation."""
-        self.directory.relation(relation)
-        return self
+    def embeddings(
+        self, ids: Any = None, *, side: str | None = None, relation: Any = None
+    ) -> pa.Table:
+        """The vectors of these ids or names, in their order, or of all nodes."""
+        directory, sides = self.directory, self.directory.sides(relation, side)
+        if ids is None:
+            chosen = {one: self.nodes[one.ntype] for one in sides}
+        else:
+            chosen = dict([directory.require(read_ids(_as_list(ids), "utf-8"), sides, guess=False)])
+        return pa.concat_tables(
+            directory.vector_table(one, list(chosen), nodes, embedding=self.vectors(one, nodes))
+            for one, nodes in chosen.items()
+        )
 
-    def about_or_whole(self, relation: Any, side: str | None = None) -> "TrainedModel":
-        """Without --relation, a graph with several gives the vectors that they all start from."""
-        return self if self.directory.is_whole(relation, side) else self.about(relation)
+    @shows_keywords
+    def score(self, pairs: Any, **settings: Unpack[kw.Pair]) -> pa.Table:
+        """Scores of pairs in any form of edge list. `settings` are as the flags."""
+        chosen = PairSettings.build(settings)
+        return self.score_table(self.directory.edges(pairs, chosen), chosen.prior)
+
+    @shows_keywords
+    def recommend(self, ids: Any = None, **settings: Unpack[kw.Request]) -> pa.Table:
+        """New links for these ids or names, or for all nodes. `settings` are as the flags."""
+        chosen = RecommendSettings.build(_asking(ids, settings))
+        return pa.concat_tables(Recommendation(self, chosen).tables())
+
+    @shows_keywords
+    def similar(self, ids: Any = None, **settings: Unpack[kw.Search]) -> pa.Table:
+        """The nodes most like these, on their own side. `settings` are as the flags."""
+        chosen = SearchSettings.build(_asking(ids, settings))
+        return pa.concat_tables(Similarity(self, chosen).tables())
+
+    def match(self, relation: Any = None) -> pa.Table:
+        """Nodes paired off for the highest total score. The metadata names the method."""
+        schema, etype = self.schema, self.schema.etype(self.directory.relation(relation))
+        both_ways = {etype, schema.reverse(etype)}
+
+        def linked(nodes: Nodes, _: Etypes) -> Any:
+            return np.hstack([self.known.neighbours(nodes, way) for way in both_ways])
+
+        links, method = match_nodes(LinkSearch(self.scorer, linked, etype), schema)
+        table = self.directory.link_table(links, schema.ends(etype))
+        return table.replace_schema_metadata({"biggae.method": method})
+
+    def score_table(self, edges: np.ndarray, prior: float | None) -> pa.Table:
+        links, more = Links(edges[0], edges[1], self.scorer.pairs(*edges)), {}
+        edge_types = self.schema.edge_type(edges[2])
+        if relations := self.schema.relations:
+            more["relation"] = pa.array(relations).take(edge_types)
+        if self.calibration:
+            more["probability"] = self.calibration.probabilities(links.scores, prior, edge_types)
+        elif prior:
+            raise UserError("--prior needs a probability, and so a graph with validation edges")
+        return self.directory.link_table(links, self.schema.ends(0), **more)
+
+    def vectors(self, side: Side, nodes: Nodes) -> np.ndarray:
+        """What `embed` writes for these nodes of a side."""
+        return self.scorer.first_stage.vectors(nodes, side.etype).numpy()
+
+    def cosines(self, side: Side) -> DotScorer:
+        """Between a side's vectors, without the degree term."""
+
+        def make() -> DotScorer:
+            z = self.scorer.first_stage.vectors(np.arange(len(self.z)), side.etype)
+            has_last = self.has_degree_term and side.etype is not None
+            return DotScorer(unit(z[:, :-1] if has_last else z))
+
+        return self._cosines.get(side.etype, make)
+
+    def shared_neighbours(self, src: Nodes, dst: Nodes) -> np.ndarray:
+        """By any relation and in either direction, each once."""
+        graph, count = self.known, len(self.z)
+        if graph.etypes is not None:
+            rows, nodes = graph.neighbours(ends := sorted_set(np.append(src, dst)))
+            graph = Adjacency.of(count, *np.stack([ends[rows], nodes])[:, ends[rows] != nodes])
+        return sum_over_common(graph, np.ones(count, np.float32), src, dst)
 
     def on(self, device: torch.device) -> Self:
         return replace(self, scorer=self.scorer.on(device))
 
-    def history(self, given: Any, reading: TableSettings, end: int) -> History:
-        return History(self, given, reading, end)
-
-    def reasons(self, edges: Adjacency | None, row: int, answers: np.ndarray) -> np.ndarray:
-        """The neighbours that count most for each answer: a node's, or in a history's `edges`."""
-        assert self.sums
-        return self.sums.reasons(self.known, edges or self.known, row, self.z.numpy()[answers])
-
-    def shared_neighbours(self, src: np.ndarray, dst: np.ndarray) -> np.ndarray:
-        return sum_over_common(self.known, np.ones(len(self.z), np.float32), src, dst)
-
-    def rows_about(self, edges: EdgeList) -> np.ndarray:
-        """Which rows of a user's list are of the relation that it answers for."""
-        return np.ones(len(edges.relations), bool)
-
     @property
-    def is_doubled(self) -> bool:
-        """Whether its two sides are the same nodes, as sources and as targets."""
-        return False
+    def schema(self) -> Schema:
+        return self.directory.schema
 
     @property
     def propagated(self) -> Adjacency:
@@ -116,7 +154,7 @@ class TrainedModel:
 
     @property
     def z(self) -> Tensor:
-        return self.scorer.retriever.z
+        return self.scorer.first_stage.z
 
     @property
     def parts(self) -> np.ndarray:
@@ -124,75 +162,14 @@ class TrainedModel:
         return getattr(self.scorer, "parts", self.z).numpy()
 
     @cached_property
-    def nodes(self) -> dict[Side, np.ndarray]:
-        return {side: np.arange(side.start, side.stop) for side in self.directory.sides}
-
-    @cached_property
-    def directions(self) -> Tensor:
-        """The embeddings without the degree term, at unit length."""
-        return unit(self.z[:, : -1 if self.has_degree_term else None])
-
-    def embeddings(
-        self, ids: Any = None, *, side: str | None = None, relation: Any = None
-    ) -> pa.Table:
-        """The vectors of these ids or names, in their order, or of all nodes."""
-        model = self.about_or_whole(relation, side)
-        directory, z = model.directory, model.z.numpy()
-        if ids is None:
-            chosen = {own: model.nodes[own] for own in chosen_sides(directory.sides, side)}
-        else:
-            chosen = dict([directory.require(read_ids(_as_list(ids), "utf-8"), side, guess=False)])
-        return pa.concat_tables(
-            directory.vector_table(own, list(chosen), nodes, embedding=z[nodes])
-            for own, nodes in chosen.items()
-        )
-
-    def score(self, pairs: Any, **settings: Any) -> pa.Table:
-        """Scores of pairs in any form of edge list. `settings` are as the flags."""
-        chosen = PairSettings.build(settings)
-        return self.score_table(self.edges_in(pairs, chosen), chosen.prior)
-
-    def recommend(self, ids: Any = None, **settings: Any) -> pa.Table:
-        """New links for these ids or names, or for all nodes. `settings` are as the flags."""
-        chosen = RecommendSettings.build(_asking(ids, settings))
-        return pa.concat_tables(Recommendation(self.about(chosen.relation), chosen).tables())
-
-    def similar(self, ids: Any = None, **settings: Any) -> pa.Table:
-        """The nodes most like these, on their own side. `settings` are as the flags."""
-        chosen = SearchSettings.build(_asking(ids, settings))
-        return pa.concat_tables(
-            Likeness(self.about_or_whole(chosen.relation, chosen.side), chosen).tables()
-        )
-
-    def match(self) -> pa.Table:
-        """Nodes paired off for the highest total score. The metadata names the method."""
-        ends, search = self.directory.ends, LinkSearch(self.scorer, self.known.neighbours)
-        links, method = match_nodes(search, self.nodes[ends[0]], self.nodes[ends[1]])
-        table = self.directory.link_table(links, ends)
-        return table.replace_schema_metadata({"biggae.method": method})
-
-    def edges_in(self, pairs: Any, settings: PairSettings, all_known: bool = True) -> np.ndarray:
-        self.directory.relation(settings.relation)
-        return self.directory.pairs(pairs, settings, all_known)
-
-    def scores(self, edges: np.ndarray) -> np.ndarray:
-        return self.scorer.pairs(*edges)
-
-    def score_table(self, edges: np.ndarray, prior: float | None) -> pa.Table:
-        links, more = Links(edges[0], edges[1], self.scores(edges)), {}
-        if relations := self.directory.relations:
-            more["relation"] = pa.array(relations).take(edges[2])
-        if self.calibration:
-            more["probability"] = self.calibration.probabilities(links.scores, prior, edges[-1])
-        elif prior:
-            raise UserError("--prior needs a probability, and so a graph with validation edges")
-        return self.directory.link_table(links, self.directory.ends, **more)
+    def nodes(self) -> dict[NodeType, np.ndarray]:
+        return {ntype: ntype.nodes for ntype in self.schema.node_types}
 
 
-def _asking(ids: Any, settings: dict[str, Any]) -> dict[str, Any]:
+def _asking(ids: Any, settings: Mapping[str, Any]) -> dict[str, Any]:
     if fixed := settings.keys() & ModelSettings.declared():
         raise UserError(f"give {fixed.pop()}= to biggae.load, which computes the embeddings")
-    return {"ids": _as_list(ids)} | settings
+    return {"ids": _as_list(ids), **settings}
 
 
 def _as_list(ids: Any) -> Any:

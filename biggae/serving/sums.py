@@ -1,18 +1,17 @@
 """The encoder's last layer, kept beside the embeddings: a sum over a node's neighbours.
 
-Summing over other edges gives a visitor's vector, and the largest terms are an answer's reasons.
+Summing over other edges gives a history's vector, and the largest terms are an answer's reasons.
 """
 
 from dataclasses import dataclass
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from biggae.graph.adjacency import Adjacency
-from biggae.ops.rows import TINY_NORM
-from biggae.ops.search import Visitors
+from biggae.graph import Adjacency
+from biggae.kernels.rows import TINY_NORM
 from biggae.runs.embedding import Embeddings
+from biggae.scoring import Histories
 
 REASONS = 3
 
@@ -23,38 +22,37 @@ class NeighbourSums:
     widths: list[int]  # of the parts
     weights: list[float]  # of the parts in a score
     unit_length: bool  # whether each part is scaled to it
-    kind_scales: np.ndarray | None = None  # what each kind of edge multiplies a message by
-    own_weight: float = 0.0  # in the last part, of a node's own row of the table
+    etype_scales: np.ndarray | None = None  # what each etype multiplies a message by
+    self_weight: float = 0.0  # in the last part, of a node's own row of the table
     lengths: np.ndarray | None = None  # nodes × parts, before they were scaled to unit length
 
     @classmethod
     def of(cls, layers: Embeddings) -> "NeighbourSums":
-        decoder, encoder = layers.decoder, layers.model.encoder
-        weights = decoder.part_weights(decoder.blend.tolist())[: len(layers.widths)]
+        decoder, encoder = layers.decoder, layers.encoder
+        weights = decoder.part_weights(decoder.score_weights.tolist())[: len(layers.widths)]
         scales = encoder.message_scales()
-        reads_table = layers.has_table and encoder.table_layer == encoder.depth - 1
+        reads_table = layers.table is not None and encoder.table_layer == encoder.depth - 1
         return cls(
             layers.messages().numpy(),
             layers.widths,
             weights,
             decoder.unit_length,
             None if scales is None else scales.detach().cpu().numpy(),
-            encoder.own_weight * reads_table,
+            encoder.self_weight * reads_table,
             layers.lengths(),
         )
 
-    def visitors(
+    def fold_in(
         self,
         graph: Adjacency,
         added: Adjacency,
         whole: Adjacency,
         ids: np.ndarray,
-        z: Tensor,
-        own: np.ndarray,
-    ) -> Visitors:
+        known: np.ndarray,
+    ) -> Histories:
         """`added` are their new edges, and `whole` those with the graph's.
 
-        `own` has the parts of the graph's nodes. A known node starts from those, so that without a
+        `known` has the parts of the graph's nodes. A known node starts from those, so that with no
         new edge it keeps its vector.
         """
         parts = np.zeros((len(ids), sum(self.widths)), np.float32)
@@ -63,28 +61,20 @@ class NeighbourSums:
             nodes, terms = self._terms(graph, added, row)
             parts[row] = terms.sum(axis=0) / root
             if node >= 0:
-                parts[row] += self._known_part(graph, node, root, own[node, : parts.shape[1]])
-            elif self.own_weight and len(nodes):  # its row of the table is as --graph would make it
+                parts[row] += self._known_part(graph, node, root, known[node, : parts.shape[1]])
+            elif self.self_weight and len(nodes):  # with the table row that --graph would give it
                 table = slice(-self.widths[-1], None)
-                own_row = self.messages[nodes, table].mean(axis=0)
-                parts[row, table] += own_row * (1 / root**2 + self.own_weight)
+                table_row = self.messages[nodes, table].mean(axis=0)
+                parts[row, table] += table_row * (1 / root**2 + self.self_weight)
         parts = self._unit(parts) if self.unit_length else parts
-        vectors = parts * self._scales
-        if z.shape[1] > parts.shape[1]:  # the degree term: a new node has that of a usual one
-            last = z.numpy()[:, -1]
-            vectors = np.column_stack(
-                [vectors, np.where(ids < 0, np.median(last[:: 1 + len(last) // 256]), last[ids])]
-            )
-        return Visitors(whole, ids, torch.from_numpy(parts), torch.from_numpy(vectors))
+        return Histories(whole, ids, *map(torch.from_numpy, (parts, parts * self._scales)))
 
     def reasons(
         self, graph: Adjacency, edges: Adjacency, row: int, answers: np.ndarray
     ) -> np.ndarray:
         """For each answer's vector, the row's neighbours that add most to its score, or -1."""
         nodes, terms = self._terms(graph, edges, row)
-        scales = (
-            self._scales / self._lengths(terms.sum(axis=0)) if self.unit_length else self._scales
-        )
+        scales = self._scales / (self._lengths(terms.sum(axis=0)) if self.unit_length else 1)
         shares = (answers[:, : len(scales)] * scales) @ terms.T
         best = np.argsort(-shares, axis=1, kind="stable")[:, :REASONS]
         found = np.full((len(answers), REASONS), -1)
@@ -93,28 +83,30 @@ class NeighbourSums:
         )
         return found
 
-    def _known_part(self, graph: Adjacency, node: int, root: float, own: np.ndarray) -> np.ndarray:
+    def _known_part(
+        self, graph: Adjacency, node: int, root: float, known: np.ndarray
+    ) -> np.ndarray:
         """What a node has without its new edges, once they have made √(its degree + 1) `root`."""
         neighbours, loop = self._terms(graph, graph, node)[1].sum(axis=0), self.messages[node]
         before = (graph.strength[node] + 1) ** 0.5
         summed = neighbours / before + loop / before**2
         if self.unit_length:
-            own = self._unit(own) * (
-                self._lengths(summed + self.own_weight * loop)
+            known = self._unit(known) * (
+                self._lengths(summed + self.self_weight * loop)
                 if self.lengths is None
                 else self.lengths[node].repeat(self.widths)
             )
-        return own - summed + neighbours / root + loop / root**2
+        return known - summed + neighbours / root + loop / root**2
 
     def _terms(self, graph: Adjacency, edges: Adjacency, row: int) -> tuple[np.ndarray, np.ndarray]:
         """A row's neighbours and their terms of ÂM, but for the row's own factor."""
-        slots = slice(*edges.indptr[row : row + 2])
-        nodes, weights = edges.indices[slots], 1 if edges.weights is None else edges.weights[slots]
+        eids = slice(*edges.indptr[row : row + 2])
+        nodes, weights = edges.indices[eids], 1 if edges.weights is None else edges.weights[eids]
         terms = self.messages[nodes] * (weights / (graph.strength[nodes] + 1) ** 0.5)[:, None]
-        if edges.kinds is None:
+        if edges.etypes is None:
             return nodes, terms
-        if self.kind_scales is not None:
-            terms *= self.kind_scales[edges.kinds[slots]]
+        if self.etype_scales is not None:
+            terms *= self.etype_scales[edges.etypes[eids]]
         nodes, places = np.unique(nodes, return_inverse=True)  # one may be linked in several ways
         np.add.at(sums := np.zeros((len(nodes), terms.shape[1]), np.float32), places, terms)
         return nodes, sums

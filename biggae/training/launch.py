@@ -18,10 +18,10 @@ RECORD = "launch.json"
 
 class Launch:
     def __init__(self, ranks: Ranks) -> None:
-        own = None
+        member = None
         if job := os.environ.get("TORCHELASTIC_RUN_ID"):
-            own = [f"{job} {_identity(os.getppid())}", _identity(os.getpid())]
-        self._members = [member for member in ranks.exchange(own) if member]
+            member = [f"{job} {_identity(os.getppid())}", _identity(os.getpid())]
+        self._members = [member for member in ranks.exchange(member) if member]
 
     def made(self, run: Path) -> bool:
         """Whether earlier ranks of one of these agents worked on that run."""

@@ -11,15 +11,9 @@ from torch import Tensor
 
 from biggae.console import progress as progress_bar
 from biggae.errors import BiggaeError, Interrupted
-from biggae.ops.memory import spare_like
-from biggae.ops.threads import own_threads
-from biggae.recipes.plan import Plan
-from biggae.runs.checkpoints import (
-    Progress,
-    Tensors,
-    state_name,
-    weights_name,
-)
+from biggae.kernels import kernel_threads, spare_like
+from biggae.models.presets.base import Schedule
+from biggae.runs.checkpoints import Progress, Tensors, state_name, weights_name
 from biggae.runs.folder import Run
 from biggae.training.saving import JointCheckpoints
 from biggae.training.stopping import CheckpointClock, stop_signals
@@ -45,7 +39,7 @@ class Loop:
         checkpoint_every: int | None = None,
         callback: Callback | None = None,
     ) -> None:
-        self.trainer, self.plan, self.run, self.progress = trainer, trainer.plan, run, progress
+        self.trainer, self.preset, self.run, self.progress = trainer, trainer.preset, run, progress
         self._steps, self._checkpoint_every = steps, checkpoint_every
         self._checkpoints, self._callback = checkpoints, callback
         self._losses: list[Tensor] = []
@@ -63,7 +57,6 @@ class Loop:
         """In place of a best step whose weights are lost."""
         progress, trainer = self.progress, self.trainer
         found = trainer.validate(trainer.model, trainer.table, progress.untrained_auc)
-        trainer.model.decoder.blend.copy_(torch.tensor(found.blend))
         progress.kept_step, progress.kept = progress.step, found.figures
         self._checkpoints.write(
             weights_name(progress.step), trainer.weights(), {"step": progress.step}
@@ -71,29 +64,28 @@ class Loop:
         self._checkpoint()
 
     def train(self) -> None:
-        progress, plan = self.progress, self.plan
+        progress, preset = self.progress, self.preset
         batches = self.trainer.batches(progress.step)
-        total = plan.step_budget if self._steps is None else self._steps
+        total = preset.step_budget if self._steps is None else self._steps
         with (
-            own_threads(plan.encoder is None),  # a user's layers are torch's to run
+            kernel_threads(preset.encoder is None),  # a user's layers are torch's to run
             closing(batches),
             stop_signals() as signals,
             progress_bar("train", total, "steps", progress.step) as bar,
         ):
-            while not is_done(progress, plan, self._steps):
+            while not is_done(progress, preset, self._steps):
                 progress.step += 1
                 self._losses.append(self.trainer.step(*next(batches), progress.step))
                 bar.update()
-                validate = plan.validates_at(progress.step)
+                validate = preset.validates_at(progress.step)
                 save = progress.step % (self._checkpoint_every or math.inf) == 0
-                if not (
-                    validate or save or progress.step % CONFER_EVERY == 0 or progress.step == total
-                ):
+                confer = progress.step % CONFER_EVERY == 0 or progress.step == total
+                if not (validate or save or confer):
                     continue
                 stop, overdue = self._confer(signals)
                 if validate:
                     bar.set_postfix(self._validate(), refresh=False)
-                if is_done(progress, plan, self._steps):
+                if is_done(progress, preset, self._steps):
                     break
                 if save or stop or overdue:
                     self._checkpoint()
@@ -108,8 +100,8 @@ class Loop:
     def _confer(self, signals: list[int]) -> tuple[int, bool]:
         """Read the losses, and agree on whether to stop and whether a checkpoint is overdue."""
         loss = float(torch.stack(self._losses).double().sum())
-        own = [loss, max(signals, default=0), self.clock.overdue]
-        reports = torch.stack(self.trainer.ranks.gather(torch.tensor(own, dtype=torch.float64)))
+        report = [loss, max(signals, default=0), self.clock.overdue]
+        reports = torch.stack(self.trainer.ranks.gather(torch.tensor(report, dtype=torch.float64)))
         self.progress.loss_sum += float(reports[:, 0].mean())
         self.progress.loss_steps += len(self._losses)
         self._losses.clear()
@@ -135,8 +127,7 @@ class Loop:
                 progress.untrained_auc = found.auc or 0
             figures = found.figures
             row |= {f"val_{key}": figures[key] for key in FIGURES if key in figures}
-            trainer.model.decoder.blend.copy_(torch.tensor(found.blend))
-            count_staleness(progress, found.quality, self.plan.validate_every)
+            count_staleness(progress, found.quality, self.preset.validate_every)
             if self._keeps_best and self._is_best(found, trainer.validation_noise):
                 progress.kept_step = progress.step
                 progress.kept = figures
@@ -155,7 +146,7 @@ class Loop:
 
     @property
     def _keeps_best(self) -> bool:
-        return self.plan.patience > 0 and self.trainer.validates
+        return self.preset.patience > 0 and self.trainer.validates
 
     def _remember_best(self) -> None:
         if self.progress.step > 0:  # step 0 goes to disk at once
@@ -166,7 +157,7 @@ class Loop:
             self._best_is_saved = False
 
     def _checkpoint(self) -> None:
-        self.progress.finished = is_done(self.progress, self.plan, self._steps)
+        self.progress.finished = is_done(self.progress, self.preset, self._steps)
         with self.clock.saving():
             self._save(self._checkpoints)
             self.trainer.ranks.exchange(None)  # no rank leaves before the checkpoint is safe
@@ -203,9 +194,9 @@ def count_staleness(progress: Progress, quality: float, validate_every: int) -> 
         progress.stale += 1
 
 
-def is_done(progress: Progress, plan: Plan, steps: int | None) -> bool:
+def is_done(progress: Progress, schedule: Schedule, steps: int | None) -> bool:
     if progress.stopped:
         return True
     if steps is not None:
         return progress.step >= steps
-    return progress.step >= plan.step_budget or 0 < plan.patience <= progress.stale
+    return progress.step >= schedule.step_budget or 0 < schedule.patience <= progress.stale

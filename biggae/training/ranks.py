@@ -1,15 +1,15 @@
 """The processes of one job. A single process is a world of size 1."""
 
-import atexit
+import itertools
 import json
 import os
 import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from datetime import timedelta
-from functools import reduce
+from functools import cache, reduce
 from typing import Any
 
 import torch
@@ -17,10 +17,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from biggae.errors import BiggaeError, UserError
-from biggae.ops import devices
+from biggae.kernels import devices
+from biggae.process import environment
 
 # A dead rank is noticed at once. This is how long the others wait for a busy rank 0.
 TIMEOUT = timedelta(hours=2)
+_CALLS = itertools.count()
 
 
 @dataclass(frozen=True)
@@ -68,10 +70,9 @@ class Ranks:
         dist.all_to_all_single(result, tensor.to(self.device), received, sent, self.group)
         return result.to(tensor.device)
 
-    def share(self, count: int, rank: int | None = None) -> slice:
-        """A rank's consecutive part of range(count)."""
-        rank = self.rank if rank is None else rank
-        return slice(count * rank // self.world, count * (rank + 1) // self.world)
+    def share(self, count: int) -> slice:
+        """This rank's consecutive part of range(count)."""
+        return slice(count * self.rank // self.world, count * (self.rank + 1) // self.world)
 
     def data_parallel(self, model: nn.Module, some_unused: bool) -> nn.Module:
         if self.world == 1 or not any(parameter.requires_grad for parameter in model.parameters()):
@@ -93,53 +94,60 @@ def _mean_in_rank_order(ranks: Ranks, bucket: dist.GradBucket) -> torch.futures.
     """A ring adds each element in an order that follows its place in the bucket, and DDP lays the
     buckets out anew after its first step. A resumed run would then differ from an unbroken one.
     """
-    own = bucket.buffer()
-    parts = [torch.empty_like(own) for _ in range(ranks.world)]
+    buffer = bucket.buffer()
+    parts = [torch.empty_like(buffer) for _ in range(ranks.world)]
 
     def mean(gathered: torch.futures.Future[Any]) -> Tensor:
         gathered.wait()  # which raises if it failed
-        return own.copy_(reduce(Tensor.add_, parts).div_(ranks.world))
+        return buffer.copy_(reduce(Tensor.add_, parts).div_(ranks.world))
 
-    return dist.all_gather(parts, own, ranks.group, async_op=True).get_future().then(mean)
+    return dist.all_gather(parts, buffer, ranks.group, async_op=True).get_future().then(mean)
 
 
 @contextmanager
 def join_ranks(device_name: str) -> Iterator[Ranks]:
     """Join the job that torchrun started, if it started one."""
     device = devices.choose_device(device_name)
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-    if "RANK" not in os.environ or "WORLD_SIZE" not in os.environ:
-        yield Ranks(device=device)
-        return
-    if not dist.is_initialized():
-        store, rank, world = next(dist.rendezvous("env://", timeout=TIMEOUT))
-        # After a restart torchrun's store still holds the dead ranks' addresses. Agents count
-        # restarts separately, so the count can tell attempts apart on one machine only.
-        if os.environ.get("LOCAL_WORLD_SIZE") == str(world):
-            attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-            store = dist.PrefixStore(f"attempt-{attempt}", store)
+    with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+        if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
+            yield from _in_process_group(device)
+        else:
+            yield Ranks(device=device)
+
+
+@cache
+def _rendezvous() -> tuple[dist.Store, int, int]:
+    store, rank, world = next(dist.rendezvous("env://", timeout=TIMEOUT))
+    # After a restart torchrun's store still holds the dead ranks' addresses. Agents count
+    # restarts separately, so the count can tell attempts apart on one machine only.
+    if os.environ.get("LOCAL_WORLD_SIZE") == str(world):
+        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+        store = dist.PrefixStore(f"attempt-{attempt}", store)
+    return store, rank, world
+
+
+def _in_process_group(device: torch.device) -> Iterator[Ranks]:
+    """The script's group, or else one that lasts for this call."""
+    if ours := not dist.is_initialized():
+        (store, rank, world), hook = _rendezvous(), sys.excepthook
+        store = dist.PrefixStore(f"call-{next(_CALLS)}", store)
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
         dist.init_process_group(backend, store=store, rank=rank, world_size=world, timeout=TIMEOUT)
-        atexit.register(_leave)
+        sys.excepthook = hook  # which torch replaces
     # A group that the user's script made for NCCL alone refuses the host's tensors.
     serves = device.type != "cpu" or "cpu:" in dist.get_backend_config()
     group = None if serves else dist.new_group(backend="gloo", timeout=TIMEOUT)
     try:
         yield Ranks(dist.get_rank(), dist.get_world_size(), device, group)
-    except BaseException as error:
-        atexit.unregister(_leave)  # with a rank gone, leaving waits out NCCL's whole timeout
+    except BaseException as error:  # the group stays: without a rank, NCCL's would wait to end
         lost = isinstance(error, RuntimeError) and "by peer" in str(error)
         if not (lost or isinstance(error, dist.DistError)):
             raise
         raise BiggaeError(
             f"rank {dist.get_rank()} lost contact with another rank, whose message has the cause"
         ) from error
-
-
-def _leave() -> None:
-    if dist.is_initialized() and not hasattr(sys, "last_value"):  # set by an uncaught error
-        dist.destroy_process_group()
+    if ours or group:
+        dist.destroy_process_group(None if ours else group)
 
 
 @contextmanager
@@ -148,9 +156,10 @@ def repeatable(device: torch.device) -> Iterator[None]:
     if device.type == "cpu" or torch.are_deterministic_algorithms_enabled():
         yield
         return
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    workspace = os.environ.get("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     torch.use_deterministic_algorithms(True, warn_only=True)
     try:
-        yield
+        with environment(CUBLAS_WORKSPACE_CONFIG=workspace):
+            yield
     finally:
         torch.use_deterministic_algorithms(False)

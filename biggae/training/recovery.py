@@ -2,9 +2,7 @@
 
 from functools import cache, partial
 
-import torch
-
-from biggae.console import say, warn
+from biggae.console import log
 from biggae.runs.checkpoints import (
     START,
     UNTRAINED,
@@ -31,12 +29,11 @@ def mend_controls(trainer: Trainer, checkpoints: JointCheckpoints, carried: bool
             if checkpoints.has(name) and not _is_whole(checkpoints, name) and trainer.ranks.leads:
                 checkpoints.files.set_aside(name)
     elif not _is_whole(checkpoints, weights_name(0)):
-        say("computing the weights of step 0 again")
+        log.info("computing the weights of step 0 again")
         initialise(trainer, checkpoints)
-        weights = trainer.weights()
         if trainer.validates:
-            weights["blend"] = torch.tensor(trainer.validate(trainer.model, trainer.table).blend)
-        checkpoints.write(weights_name(0), weights, {"step": 0})
+            trainer.validate(trainer.model, trainer.table)  # which chooses the score weights
+        checkpoints.write(weights_name(0), trainer.weights(), {"step": 0})
         if trainer.ranks.leads:
             checkpoints.files.remove(START)
 
@@ -52,8 +49,18 @@ def restore(trainer: Trainer, checkpoints: JointCheckpoints) -> tuple[Progress |
     if fallback:
         return _loaded(trainer, checkpoints, fallback), True
     if steps:
-        warn("no checkpoint is whole; setting them aside, and starting again from step 0")
+        log.warning("no checkpoint is whole; setting them aside, and starting again from step 0")
     return None, False
+
+
+def revalidate(trainer: Trainer, checkpoints: JointCheckpoints, progress: Progress) -> None:
+    """Before RUN 4, a graph with etypes had another quality, with which no later step compares."""
+    if progress.kept and "ndcg" not in progress.kept and trainer.graph.schema.has_etypes:
+        load_into(trainer.weights(), checkpoints.read(weights_name(progress.kept_step))[0])
+        found = trainer.validate(trainer.model, trainer.table, progress.untrained_auc)
+        progress.kept |= {"ndcg": found.ndcg, "quality": found.quality}
+        progress.bar = progress.latest = found.quality
+        load_into(trainer.weights(), checkpoints.read(weights_name(progress.step))[0])
 
 
 def _loaded(trainer: Trainer, checkpoints: JointCheckpoints, step: int) -> Progress | None:
@@ -61,7 +68,7 @@ def _loaded(trainer: Trainer, checkpoints: JointCheckpoints, step: int) -> Progr
         state, facts = checkpoints.read(state_name(step))
         load_into(trainer.weights(), checkpoints.read(weights_name(step))[0])
     except Damaged as damaged:
-        warn(f"{damaged.path} is missing or damaged; passing over that checkpoint")
+        log.warning(f"{damaged.path} is missing or damaged; passing over that checkpoint")
         return None
     load_into(trainer.optimiser_state(), state)
     return Progress(**facts)
@@ -71,6 +78,6 @@ def _is_whole(checkpoints: JointCheckpoints, name: str) -> bool:
     try:
         checkpoints.read(name)
     except Damaged as damaged:
-        warn(f"{damaged.path} is missing or damaged")
+        log.warning(f"{damaged.path} is missing or damaged")
         return False
     return True

@@ -22,10 +22,10 @@ class JointCheckpoints:
         return self._ranks.exchange(self.files.has(name))[0]
 
     def write(self, name: str, tensors: Tensors, facts: dict[str, Any]) -> None:
-        own, parts = {key: tensor for key, tensor in tensors.items() if of_table(key)}, None
-        if own and self._ranks.world > 1:
-            parts = self._ranks.exchange(self.files.write_part(name, own, self._rows))
-            tensors = {key: tensors[key] for key in tensors.keys() - own.keys()}
+        shard, parts = {key: tensor for key, tensor in tensors.items() if of_table(key)}, None
+        if shard and self._ranks.world > 1:
+            parts = self._ranks.exchange(self.files.write_part(name, shard, self._rows))
+            tensors = {key: tensors[key] for key in tensors.keys() - shard.keys()}
         if self._ranks.leads:
             self.files.write(name, tensors, facts, parts)
 

@@ -1,4 +1,4 @@
-"""How much memory a plan needs, and where its large arrays should lie."""
+"""How much memory a preset needs, and where its large arrays should lie."""
 
 import os
 from dataclasses import dataclass
@@ -6,11 +6,10 @@ from dataclasses import dataclass
 import torch
 
 from biggae.errors import UserError
-from biggae.graph.folder import Graph
-from biggae.limits import available_bytes
-from biggae.ops.memory import SPILL_BYTES
-from biggae.recipes.plan import Plan
-from biggae.recipes.presets import recipe_of
+from biggae.graph import Graph
+from biggae.kernels import SPILL_BYTES
+from biggae.models.presets.base import Preset
+from biggae.process import available_bytes
 from biggae.training.validation import MAX_EDGES, WIDE_FANOUT
 
 BASE_BYTES = 500 << 20  # Python, torch and DGL
@@ -27,36 +26,38 @@ class Needs:
     mapped: int  # adjacency and features, which the host pages from disk
 
     @classmethod
-    def of(cls, plan: Plan, graph: Graph, ranks: int = 1) -> "Needs":
-        nodes, slots = graph.num_nodes, 2 * graph.summary["train_edges"]
-        numbers = -(-nodes // ranks) * plan.table_width
-        table = (2 if plan.half_table else 4) * numbers
+    def of(cls, preset: Preset, graph: Graph, ranks: int = 1) -> "Needs":
+        nodes, edges = graph.num_nodes, 2 * graph.summary["train_edges"]
+        numbers = -(-nodes // ranks) * preset.table_width
+        table = (2 if preset.half_table else 4) * numbers
         nonzeros = graph.summary["feature_nonzeros"]
-        features = 12 * nonzeros if plan.sparse_features else 4 * nodes * plan.feature_width
-        features = features if plan.feature_width else 0
+        features = 12 * nonzeros if preset.sparse_features else 4 * nodes * preset.feature_width
+        features = features if preset.feature_width else 0
 
-        rows = min(nodes, 2 * (plan.batch_size + plan.negatives))
-        step = 4 * rows * (plan.negatives + 8 * plan.dim) + plan.batch_size * (8 * plan.dim + 200)
-        for fanout in plan.sampled_fanouts:
+        rows = min(nodes, 2 * (preset.batch_size + preset.negatives))
+        step = 4 * rows * (preset.negatives + 8 * preset.dim)
+        step += preset.batch_size * (8 * preset.dim + 200)
+        for fanout in preset.sampled_fanouts:
             # A node met through an edge has more neighbours than the mean.
-            entries = min(slots, rows * (4 * slots // nodes + 1 if fanout < 0 else fanout)) + rows
+            entries = min(edges, rows * (4 * edges // nodes + 1 if fanout < 0 else fanout)) + rows
             rows = min(nodes, entries)
-            step += 100 * entries + 16 * rows * (plan.hidden or plan.dim)
-        step += 2 * rows * (features // nodes) + 20 * plan.feature_width * (plan.hidden or plan.dim)
+            step += 100 * entries + 16 * rows * (preset.hidden or preset.dim)
+        step += 2 * rows * (features // nodes)
+        step += 20 * preset.feature_width * (preset.hidden or preset.dim)
 
         rows, validation = 4 * min(MAX_EDGES, graph.summary["val_edges"]), 0
-        for fanout in (WIDE_FANOUT, *plan.sampled_fanouts[1:]):
-            entries = rows * (1 + min(slots // nodes, fanout if fanout > 0 else slots))
+        for fanout in (WIDE_FANOUT, *preset.sampled_fanouts[1:]):
+            entries = rows * (1 + min(edges // nodes, fanout if fanout > 0 else edges))
             rows = min(nodes, entries)
             validation += 30 * entries
-        validation += rows * (8 * (plan.hidden or plan.dim) + features // nodes)
+        validation += rows * (8 * (preset.hidden or preset.dim) + features // nodes)
 
         return cls(
-            table=table + 4 * numbers * (recipe_of(plan).table_copies - 1) + 28 * nodes,
-            spare=table * bool(plan.patience or plan.smoothing),
+            table=table + 4 * numbers * (preset.table_copies - 1) + 28 * nodes,
+            spare=table * bool(preset.patience or preset.smoothing),
             step=step,
             validation=validation,
-            mapped=8 * (nodes + slots) + 4 * slots * graph.summary["weighted"] + features,
+            mapped=8 * (nodes + edges) + 4 * edges * graph.summary["weighted"] + features,
         )
 
     @property
@@ -69,7 +70,7 @@ class Needs:
 
 
 def place(needs: Needs, device: torch.device, sampler: str) -> torch.device:
-    """The home of the adjacency, features and table. Refuses a plan that cannot fit."""
+    """The home of the adjacency, features and table. Refuses a preset that cannot fit."""
     ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     home, required = torch.device("cpu"), needs.on_host(ranks)
     if device.type != "cpu":

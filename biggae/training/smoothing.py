@@ -7,43 +7,36 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from biggae.ops.kernels import dense_product, unit
-from biggae.ops.memory import spare_like
-from biggae.ops.propagation import WholeGraph
-from biggae.ops.sparse import Csr, take
+from biggae.kernels import Csr, WholeGraph, dense_product, spare_like, take, unit
 from biggae.training.table import Table
 
 MAX_SKEW = 3.0  # the largest variance of a direction over the mean, before whitening is worth it
-KEPT_SLOTS = 1 << 23  # a larger Â is worked out again each round
+KEPT_EDGES = 1 << 23  # a larger Â is worked out again each round
 
 
 def smooth(table: Table, graph: WholeGraph, lazy: bool) -> Iterator[Table]:
     """Yield the table after each further propagation, with rows of unit length. It is overwritten.
 
     Propagation alone would turn all rows one way. Whitening keeps the directions in use.
-    A `lazy` walk stays put half the time; between two sides a plain one would oscillate.
+    A `lazy` walk stays put half the time; between two node types a plain one would oscillate.
     """
 
     def operator(start: int, stop: int) -> Csr:
-        span = graph.span(slice(start, stop))
-        entries = span.plus_identity(lazy)
-        return (
-            replace(entries, offsets=take(entries.offsets, span.bags.offsets))
-            if span.bags
-            else entries
-        )
+        chunk = graph.chunk(slice(start, stop))
+        entries = chunk.plus_identity(lazy)
+        if chunk.segments:  # a row per node, whatever the etypes
+            return replace(entries, offsets=take(entries.offsets, chunk.segments.offsets))
+        return entries
 
-    operators = cache(operator) if len(graph.a_hat.indices) <= KEPT_SLOTS else operator
-    rows, first = table.rows, table.own.start
+    operators = cache(operator) if len(graph.a_hat.indices) <= KEPT_EDGES else operator
+    rows, first = table.rows, table.shard.start
     spare = spare_like(rows, graph.scratch) if rows.device.type == "cpu" else torch.empty_like(rows)
     while True:
         whitening = _whitening(table)
         with table.shared():
-            for span in graph.spans_of(table.own):
-                entries, into = (
-                    operators(span.start, span.stop),
-                    spare[span.start - first : span.stop - first],
-                )
+            for chunk in graph.chunks_of(table.shard):
+                entries = operators(chunk.start, chunk.stop)
+                into = spare[chunk.start - first : chunk.stop - first]
                 if whitening is not None:
                     into.copy_(unit(dense_product(table.product(entries), whitening)))
                 elif table.ranks.world > 1:
@@ -56,7 +49,7 @@ def smooth(table: Table, graph: WholeGraph, lazy: bool) -> Iterator[Table]:
 
 def _whitening(table: Table) -> Tensor | None:
     stride = 1 + table.num_nodes // 20_000
-    sample = table.rows[-table.own.start % stride :: stride].float().cpu().contiguous()
+    sample = table.rows[-table.shard.start % stride :: stride].float().cpu().contiguous()
     products = torch.stack(table.ranks.gather(sample.T @ sample)).double().sum(dim=0)
     variances, directions = torch.linalg.eigh(products)
     if variances[-1] <= MAX_SKEW * variances.mean():

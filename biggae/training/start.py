@@ -5,12 +5,10 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from biggae.console import progress, say, warn
+from biggae.console import log, progress
 from biggae.errors import Interrupted
-from biggae.nn.autoencoder import AutoEncoder
-from biggae.ops.propagation import WholeGraph
-from biggae.ops.threads import in_threads, own_threads
-from biggae.recipes.presets import build_model
+from biggae.kernels import WholeGraph, in_threads, kernel_threads
+from biggae.models.gae import GAE
 from biggae.runs.checkpoints import START, Damaged, set_aside
 from biggae.training.saving import JointCheckpoints
 from biggae.training.smoothing import smooth
@@ -25,24 +23,25 @@ NOISE_ROWS = 1 << 14
 
 def initialise(trainer: Trainer, checkpoints: JointCheckpoints | None = None) -> None:
     """All ranks do this together."""
-    model, features, table = trainer.model, trainer.source.features, trainer.table
+    model, features, table = trainer.model, trainer.sampler.features, trainer.table
     model.decoder.fit(trainer.graph.adjacency("train").degrees)
     if features:
         model.encoder.fit(features)
     if table:
-        with own_threads():
+        with kernel_threads():
             _fill_with_noise(trainer, table)
-            if trainer.plan.smoothing:
+            if trainer.preset.smoothing:
                 table.rows.copy_(_smoothed(trainer, table, checkpoints).rows)
 
 
 def _fill_with_noise(trainer: Trainer, table: Table) -> None:
     """Each chunk has its own seed, so that the ranks' shares make no difference."""
-    own, width = table.own, table.rows.shape[1]
-    bound, skipped = trainer.recipe.table_bound(table.num_nodes, width), own.start % NOISE_ROWS
+    shard, width = table.shard, table.rows.shape[1]
+    bound, skipped = trainer.preset.table_bound(table.num_nodes), shard.start % NOISE_ROWS
 
     def fill(at: slice) -> None:
-        rng = np.random.default_rng([trainer.plan.seed, (own.start + at.start) // NOISE_ROWS, 0, 1])
+        number = (shard.start + at.start) // NOISE_ROWS
+        rng = np.random.default_rng([trainer.preset.seed, number, 0, 1])
         noise = torch.from_numpy(rng.random((at.stop - at.start, width), np.float32))
         first = at.start - skipped
         table.rows[max(0, first) : at.stop - skipped].copy_(
@@ -52,31 +51,31 @@ def _fill_with_noise(trainer: Trainer, table: Table) -> None:
     in_threads(fill, len(table.rows) + skipped, NOISE_ROWS)
 
 
-def _table_alone(trainer: Trainer) -> AutoEncoder:
+def _table_alone(trainer: Trainer) -> GAE:
     """The preset's model with nothing but the table, to judge its start by itself."""
-    plan = trainer.plan
+    preset = trainer.preset
     alone = replace(
-        plan,
+        preset,
         model="gae",
         encoder=None,
         feature_width=0,
-        dim=plan.table_width + plan.popularity,
-        fanouts=plan.fanouts[: 1 if plan.feature_width or plan.encoder else None],
+        dim=preset.table_width + preset.popularity,
+        fanouts=preset.fanouts[: 1 if preset.feature_width or preset.encoder else None],
     )
-    model = build_model(alone, trainer.graph).to(trainer.ranks.device)
+    model = alone.build_model(trainer.graph.schema).to(trainer.ranks.device)
     model.decoder.fit(trainer.graph.adjacency("train").degrees)
     return model
 
 
 def _smoothed(trainer: Trainer, table: Table, checkpoints: JointCheckpoints | None) -> Table:
     """Propagate for as long as validation gains, or, with no validation, more at low degrees."""
-    graph, most, ranks = trainer.graph, trainer.plan.smoothing, trainer.ranks
+    graph, most, ranks = trainer.graph, trainer.preset.smoothing, trainer.ranks
     if not trainer.validates:
         degree = 2 * graph.summary["train_edges"] / graph.num_nodes
         most = min(most, max(3, round(250 / degree**1.5)))
     model, (rounds, qualities) = _table_alone(trainer), _restore(table, checkpoints)
-    whole = WholeGraph(trainer.source.sampler.a_hat, checkpoints.scratch if checkpoints else None)
-    tables, clock = smooth(table, whole, graph.bipartite), CheckpointClock()
+    whole = WholeGraph(trainer.sampler.a_hat, checkpoints.scratch if checkpoints else None)
+    tables, clock = smooth(table, whole, graph.schema.bipartite), CheckpointClock()
     with stop_signals() as signals, progress("smooth", most, "rounds", rounds) as bar:
         while rounds < most and not _has_levelled(qualities):
             table, rounds = next(tables), rounds + 1
@@ -96,7 +95,7 @@ def _smoothed(trainer: Trainer, table: Table, checkpoints: JointCheckpoints | No
                     "command to go on",
                     stop,
                 )
-    say(f"the table starts from noise propagated {rounds} times")
+    log.info(f"the table starts from noise propagated {rounds} times")
     return table
 
 
@@ -111,10 +110,10 @@ def _restore(table: Table, checkpoints: JointCheckpoints | None) -> tuple[int, l
     try:
         stored, facts = checkpoints.read(START)
     except Damaged as damaged:
-        warn(f"{damaged.path} is damaged; setting it aside")
+        log.warning(f"{damaged.path} is damaged; setting it aside")
         if table.ranks.leads and damaged.path.exists():
             set_aside(damaged.path)
         return 0, []
     table.rows.copy_(stored["table"])
-    say(f"resuming the table's start from round {facts['rounds']}")
+    log.info(f"resuming the table's start from round {facts['rounds']}")
     return facts["rounds"], facts["qualities"]

@@ -12,8 +12,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from biggae.nn.optimisers import RowGradient
-from biggae.ops.sparse import Compacted, Csr, Groups, fetch, offsets_of, take
+from biggae.kernels import Compacted, Csr, Groups, fetch, offsets_of, take
+from biggae.models.optimisers import RowGradient
 from biggae.training.ranks import Ranks
 
 
@@ -23,7 +23,7 @@ class Order(NamedTuple):
     rows: Tensor  # of the product, for each sum that it asked for
     asked: list[int]  # how many sums, by owner
     served: Csr  # a row for each sum that it makes
-    made: list[int]  # how many of those, by asker
+    made: list[int]  # how many of those, by the rank that asked
     finished: bool  # whether no rank wants more
 
 
@@ -35,7 +35,7 @@ class Table:
     wire: torch.dtype = torch.float32  # what sums and gradients travel as
 
     @property
-    def own(self) -> slice:
+    def shard(self) -> slice:
         return self.ranks.share(self.num_nodes)
 
     def read(self, entries: Csr) -> tuple[Tensor, Order | None]:
@@ -82,26 +82,17 @@ class Table:
         asked, posted, _ = sent.T.tolist()
         made, received, done = ranks.all_to_all(sent, each, each).T.tolist()
         # One message per owner: its sums' lengths, then their columns, then their values.
-        fields = (
-            lengths.int(),
-            take(entries.columns, by_owner).int(),
-            take(entries.values, by_owner).view(torch.int32),
-        )
-        split = (
-            field.split(sizes) for field, sizes in zip(fields, (asked, posted, posted), strict=True)
-        )
-        sizes = [
-            [a + 2 * b for a, b in zip(*pair, strict=True)]
-            for pair in ((asked, posted), (made, received))
-        ]
-        mail = ranks.all_to_all(
-            torch.cat([part for own in zip(*split, strict=True) for part in own]), *sizes
-        )
+        columns, values = take(entries.columns, by_owner).int(), take(entries.values, by_owner)
+        fields = lengths.int(), columns, values.view(torch.int32)
+        split = map(Tensor.split, fields, (asked, posted, posted))
+        both_ways = (asked, posted), (made, received)
+        sizes = [[a + 2 * b for a, b in zip(*pair, strict=True)] for pair in both_ways]
+        messages = torch.cat([part for message in zip(*split, strict=True) for part in message])
+        mail = ranks.all_to_all(messages, *sizes)
         parts = mail.split(
             [size for a, b in zip(made, received, strict=True) for size in (a, b, b)]
         )
         lengths, columns, values = (torch.cat(parts[field::3]) for field in range(3))
-        served = Csr(
-            offsets_of(lengths), columns.long() - self.own.start, values.view(torch.float32)
-        )
+        columns = columns.long() - self.shard.start
+        served = Csr(offsets_of(lengths), columns, values.view(torch.float32))
         return Order(sums % max(1, entries.height), asked, served, made, all(done))

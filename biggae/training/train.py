@@ -9,28 +9,23 @@ from typing import Any
 import torch
 
 from biggae.config import TrainSettings, flag, given_value
-from biggae.console import say, warn
+from biggae.console import log
 from biggae.errors import BiggaeError, UserError
-from biggae.graph.folder import Graph, Transform
-from biggae.graph.lineage import inherit
-from biggae.nn.encoders.custom import find_encoder
-from biggae.ops.devices import choose_device
-from biggae.recipes.plan import Plan, Shape
-from biggae.recipes.presets import continued, recipe_of, resolve
-from biggae.runs.checkpoints import (
-    RANKER,
-    START,
-    UNTRAINED,
-    Progress,
-    load_into,
-)
+from biggae.graph import Graph, Transform, inherit
+from biggae.kernels import choose_device
+from biggae.models.encoders.custom import find_encoder
+from biggae.models.presets.base import Preset, Shape
+from biggae.models.presets.registry import PRESETS, continued, resolve, stored_preset
+from biggae.runs.checkpoints import RANKER, START, UNTRAINED, Progress, load_into
 from biggae.runs.folder import Run, locked
+from biggae.runs.migrations import released_settings
 from biggae.runs.transfer import check_compatible, transferred_weights
 from biggae.training.launch import Launch
 from biggae.training.loop import Callback, Loop, is_done
 from biggae.training.ranks import Ranks, join_ranks, repeatable
-from biggae.training.recovery import mend_controls, restore
+from biggae.training.recovery import mend_controls, restore, revalidate
 from biggae.training.saving import JointCheckpoints
+from biggae.training.second_stage import train_pair_decoder
 from biggae.training.sizing import Needs, gibibytes, place
 from biggae.training.start import initialise
 from biggae.training.trainer import Trainer
@@ -47,7 +42,7 @@ def train_run(
     changes: dict[str, Any] | None = None,
     callback: Callback | None = None,
 ) -> dict[str, Any]:
-    """`changes` replaces fields of the resolved plan, for ablations."""
+    """`changes` replaces fields of the resolved preset, for ablations."""
     check_settings(settings)
     with (
         join_ranks(settings.device) as ranks,
@@ -61,16 +56,17 @@ def train_run(
         launch, run, agreed = Launch(ranks), None, None
         if ranks.leads:
             run = None if overwrite and not launch.made(output) else Run.find(output)
-            plan, transform = _plan(graph, settings, run, output, ranks.world)
-            agreed = [asdict(replace(plan, **changes or {})), transform]
+            preset, transform = _choose_preset(graph, settings, run, output, ranks.world)
+            agreed = [replace(preset, **changes or {}).as_json(), transform]
         stored, transform = ranks.exchange(agreed)[0]
+        preset = stored_preset(stored, graph.schema)
         try:
-            trainer = _trainer(graph, Plan.from_json(stored), transform, ranks, settings)
+            trainer = _trainer(graph, preset, transform, ranks, settings)
             if ranks.leads and run is None:
                 encoder = find_encoder(settings.encoder)
-                run = Run.create(output, graph, trainer.plan, transform, _asked(settings), encoder)
+                run = Run.create(output, graph, preset, transform, _asked(settings), encoder)
             if run:
-                run.set_decoder(settings.decoder, trainer.plan.decoder)
+                run.set_decoder(settings.decoder, preset.decoder)
                 run.point_at(graph)
                 launch.record(output)
             ranks.exchange(None)  # the folder exists
@@ -82,54 +78,50 @@ def train_run(
             raise BiggaeError(
                 "the GPU is out of memory; lower --batch-size, --fanout or --dim"
             ) from None
-        summary, plan = _summary(loop, output), trainer.plan
+        summary = _summary(loop, output)
         del trainer, loop  # a fold needs their memory
-        if plan.decoder == "pair":
-            _second_stage(graph, plan, output, ranks, settings)
+        if preset.decoder == "pair":
+            _second_stage(graph, preset, output, ranks, settings)
         return summary
 
 
 def _second_stage(
-    graph: Graph, plan: Plan, output: Path, ranks: Ranks, settings: TrainSettings
+    graph: Graph, preset: Preset, output: Path, ranks: Ranks, settings: TrainSettings
 ) -> None:
-    from biggae.training.second_stage import train_pair_decoder
-
     def train_fold(fold: Graph, folder: Path, changes: dict[str, Any]) -> None:
         train_run(fold, folder, replace(settings, steps=None, decoder="dot"), changes=changes)
 
     if settings.init_from is None:
-        train_pair_decoder(graph, plan, output, ranks, settings.encoder, train_fold)
+        train_pair_decoder(graph, preset, output, ranks, settings.encoder, train_fold)
     elif ranks.leads and not (run := Run.open(output)).has_ranker():  # carried over, but damaged
         run.checkpoints.write(RANKER, Run.open(settings.init_from).ranker())
 
 
 def check_settings(settings: TrainSettings) -> None:
     """Raise what `train_run` would refuse on any graph."""
-    recipe_of(settings).check(settings)
+    PRESETS[settings.preset].check(settings)
     find_encoder(settings.encoder)
     choose_device(settings.device)
 
 
-def check_trainable(graph: Graph, output: Path, settings: TrainSettings, overwrite: bool) -> Plan:
+def check_trainable(graph: Graph, output: Path, settings: TrainSettings, overwrite: bool) -> Preset:
     """Raise what `train_run` would refuse, and change nothing."""
-    plan, _ = _plan(graph, settings, None if overwrite else Run.find(output), output, 1)
-    place(Needs.of(plan, graph), choose_device(settings.device), settings.sampler)
-    return plan
+    preset, _ = _choose_preset(graph, settings, None if overwrite else Run.find(output), output, 1)
+    place(Needs.of(preset, graph), choose_device(settings.device), settings.sampler)
+    return preset
 
 
 def _asked(settings: TrainSettings) -> dict[str, Any]:
     asked = {name: value for name, value in asdict(settings).items() if name not in _FREE_TO_CHANGE}
     encoder, earlier = find_encoder(settings.encoder), settings.init_from
-    return asked | {
-        "encoder": encoder and encoder.__name__,
-        "init_from": earlier and Path(earlier).resolve().name,
-    }
+    asked["encoder"] = encoder and encoder.__name__
+    return asked | {"init_from": earlier and Path(earlier).resolve().name}
 
 
-def _plan(
+def _choose_preset(
     graph: Graph, settings: TrainSettings, run: Run | None, output: Path, ranks: int
-) -> tuple[Plan, Transform | None]:
-    """The run's own plan if it is being continued, else a new one."""
+) -> tuple[Preset, Transform | None]:
+    """The run's own preset if it is being continued, else a new one."""
     mend = "choose another output, or give --overwrite to train again"
     if run and run.manifest["graph"]["hash"] != graph.hash:
         raise UserError(f"{output} was trained on another graph than {graph.path}; {mend}")
@@ -139,49 +131,41 @@ def _plan(
     before = run.manifest["asked"] if run else asked
     changed = [name for name in asked if given_value(before.get(name)) != given_value(asked[name])]
     if run and not changed:
-        return run.plan, run.transform
+        return run.preset, run.transform
     if run and changed == ["decoder"] and not (settings.init_from or run.has_ranker()):
         resolve(settings, Shape.of(graph, run.transform))  # which may refuse it
-        return replace(run.plan, decoder=settings.decoder), run.transform
+        return replace(run.preset, decoder=settings.decoder), run.transform
 
     if settings.init_from is None:
         transform = graph.transform
-        plan = resolve(settings, Shape.of(graph, transform, ranks))
+        preset = resolve(settings, Shape.of(graph, transform, ranks))
     else:
         earlier = Run.open(settings.init_from, encoder)
         if earlier.path.resolve() == output.resolve():
             raise UserError("--init-from names the output; write the new run to another folder")
         check_compatible(earlier, graph)
-        _ = (
-            earlier.graph,
-            earlier.weights(),
-            earlier.plan.decoder == "pair" and earlier.ranker(),
-        )  # fail before the output is touched
+        # If these are damaged, it fails before the output is touched.
+        _ = earlier.graph, earlier.weights(), earlier.preset.decoder == "pair" and earlier.ranker()
         transform = earlier.transform
-        plan = continued(settings, Shape.of(graph, transform, ranks), earlier.plan)
-    if run and (plan != run.plan or "init_from" in changed):
-        differences = (f"{flag(name)} was {before.get(name) or 'not given'}" for name in changed)
+        preset = continued(settings, Shape.of(graph, transform, ranks), earlier.preset)
+    if run and (preset != run.preset or "init_from" in changed):
+        was = {name: value for name, value in before.items() if given_value(value) is not None}
+        differences = (f"{flag(name)} was {was.get(name, 'not given')}" for name in changed)
         raise UserError(f"{output} has other settings ({', '.join(differences)}); {mend}")
-    return plan, transform
+    return preset, transform
 
 
 def _trainer(
-    graph: Graph, plan: Plan, transform: Transform | None, ranks: Ranks, settings: TrainSettings
+    graph: Graph, preset: Preset, transform: Transform | None, ranks: Ranks, settings: TrainSettings
 ) -> Trainer:
-    needs = Needs.of(plan, graph, ranks.world)
+    needs = Needs.of(preset, graph, ranks.world)
     home = place(needs, ranks.device, settings.sampler)
-    say(plan.describe())
+    log.info(preset.describe())
     memory = gibibytes(needs.on_host(ranks.world))
-    say(f"{ranks.world} rank(s) on {ranks.device.type}; about {memory} of memory")
-    encoder = find_encoder(settings.encoder)
+    log.info(f"{ranks.world} rank(s) on {ranks.device.type}; about {memory} of memory")
+    encoder, sampler = find_encoder(settings.encoder), settings.sampler
     return Trainer(
-        graph,
-        plan,
-        ranks,
-        transform=transform,
-        sampler=settings.sampler,
-        home=home,
-        encoder=encoder,
+        graph, preset, ranks, transform=transform, sampler=sampler, home=home, encoder=encoder
     )
 
 
@@ -208,29 +192,27 @@ def _resumed_or_begun(
             "another output, or give --overwrite to train again"
         )
     progress.stopped &= settings.steps == progress.asked_steps
-    progress.finished &= is_done(progress, trainer.plan, settings.steps)
+    progress.finished &= is_done(progress, trainer.preset, settings.steps)
     loop = Loop(
         trainer, run, checkpoints, progress, settings.steps, settings.checkpoint_every, callback
     )
     if lost_best:
-        warn(
+        log.warning(
             f"the best step, {progress.kept_step:,}, is lost, so step {progress.step:,} takes its "
             "place; --overwrite would train it again"
         )
         loop.keep_this_step()
+    elif stored and not progress.finished:
+        revalidate(trainer, checkpoints, progress)
+    pair = trainer.preset.decoder == "pair"
     if not stored:
         loop.begin()
-    elif (
-        progress.finished
-        and run
-        and trainer.plan.decoder == "pair"
-        and not run.has_ranker(progress.kept_step)
-    ):
-        say("the encoder is finished; going on with the pair decoder")
+    elif progress.finished and pair and run and not run.has_ranker(progress.kept_step):
+        log.info("the encoder is finished; going on with the pair decoder")
     elif progress.finished:
-        say("this run is already finished; a larger --steps trains it further")
+        log.info("this run is already finished; a larger --steps trains it further")
     else:
-        say(f"resuming from step {progress.step:,}")
+        log.info(f"resuming from step {progress.step:,}")
     return loop
 
 
@@ -253,29 +235,26 @@ def _carry_over(earlier: Run, trainer: Trainer, run: Run) -> None:
     trainer.inherited = inherit(earlier.graph, earlier.inherited, graph)
     if untrained := earlier.controls().get("untrained"):
         checkpoints.write(UNTRAINED, transferred_weights(earlier, graph, "train", untrained))
-    if earlier.plan.decoder == "pair":
+    if earlier.preset.decoder == "pair":
         checkpoints.write(RANKER, earlier.ranker())
     checkpoints.write(START, transferred_weights(earlier, graph, "train"))
 
 
 def _summary(loop: Loop, output: Path) -> dict[str, Any]:
-    progress, plan = loop.progress, loop.plan
+    progress, preset = loop.progress, loop.preset
     kept = f"kept step {progress.kept_step:,}"
     if progress.step > progress.kept_step == 0:
         kept += ", which no later step clearly beat"
     if progress.kept:
-        figures = (
-            f"{name} {progress.kept[key]:.3f}"
-            for key, name in FIGURES.items()
-            if key in progress.kept
-        )
+        found = progress.kept
+        figures = (f"{name} {found[key]:.3f}" for key, name in FIGURES.items() if key in found)
         kept += f" (validation {', '.join(figures)})"
         kept += loop.trainer.model.decoder.describe(progress.kept["blend"])
-    say(f"{output}: {progress.step:,} steps in {progress.seconds:.1f} s, {kept}")
-    if progress.kept and not plan.validates_at(progress.step):
-        say(
+    log.info(f"{output}: {progress.step:,} steps in {progress.seconds:.1f} s, {kept}")
+    if progress.kept and not preset.validates_at(progress.step):
+        log.info(
             f"step {progress.step:,} was not validated, so it could not be kept; to have the last "
-            f"step judged, make --steps a multiple of {plan.validate_every:,}"
+            f"step judged, make --steps a multiple of {preset.validate_every:,}"
         )
     return {
         "run": str(output),
@@ -285,5 +264,5 @@ def _summary(loop: Loop, output: Path) -> dict[str, Any]:
         "seconds": progress.seconds,
         "checkpoint_seconds": loop.clock.spent,
         "nodes_without_training_edges": loop.trainer.graph.summary["nodes_without_training_edges"],
-        "settings": asdict(plan),
+        "settings": released_settings(preset),
     }

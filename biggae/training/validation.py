@@ -1,43 +1,47 @@
 """Validation during training: a fixed sample of the validation edges, on fixed blocks."""
 
-from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from biggae.graph.folder import Graph
-from biggae.graph.pairs import locate
-from biggae.metrics import estimates
-from biggae.metrics.heldout import HeldOut, KnownCandidates, sample_of
-from biggae.metrics.top import TOP, TopOfRanking
-from biggae.nn.autoencoder import AutoEncoder
-from biggae.nn.decoders.base import Decoder
-from biggae.ops.search import InnerProduct
-from biggae.ops.sparse import Groups, move, take
-from biggae.sampling.batches import BatchSource, Neighbourhood
+from biggae.graph import Etypes, Graph, Nodes, sorted_set
+from biggae.kernels import move
+from biggae.metrics.estimates import share_beaten, within_etypes
+from biggae.metrics.heldout import Comparison, HeldOut, sample_of
+from biggae.metrics.ranks import FilteredRanks
+from biggae.metrics.top import ALL_CANDIDATES_TO, TOP, TopOfRanking
+from biggae.models.decoders.base import Decoder
+from biggae.models.encoders.base import Inputs, as_parts
+from biggae.models.gae import GAE
+from biggae.sampling import BatchSampler
+from biggae.scoring import Scorer, degree_baselines
 
 MAX_EDGES = 5000
-MAX_RANKED = 2000
-EXACT_TO_SLOTS = 1 << 21  # in a larger graph the blocks are sampled, generously
+RANKED_SCORES, RANKED_EDGES = 60_000_000, 2000
+EXACT_TO_EDGES = 1 << 21  # in a larger graph the blocks are sampled, generously
 WIDE_FANOUT = 64
-SHORTLIST = 50  # blends are compared on each asker's best under the blend so far
-NDCG_WEIGHT = 0.5
-SHORTFALL_WEIGHT = 3
-NOISE_PER_EDGE = 0.1
+SHORTLIST = 50  # score weights are compared on each query's best under the present ones
+NOISE_PER_EDGE = 0.1  # in a difference of two qualities
 FIGURES = {"auc": "AUC", "auc_direction": "direction AUC", "mrr": "MRR", "ndcg": f"NDCG@{TOP}"}
+
+# In the quality, beside the AUC.
+NDCG_WEIGHT, SHORTFALL_WEIGHT = 0.5, 3
+# Where direction trades against both, NDCG would outweigh it. LEAD is over the degree baselines.
+DIRECTED_NDCG_WEIGHT, DIRECTION_WEIGHT, LEAD = 0.2, 0.05, 0.02
 
 
 @dataclass(frozen=True)
 class Validation:
     auc: float | None
-    ndcg: float | None
-    blend: list[float]
+    auc_direction: float | None
+    ndcg: float
+    blend: list[float]  # the decoder's score weights
     quality: float  # what training maximises
     mrr: float = 0.0
-    auc_direction: float | None = None
 
     @property
     def figures(self) -> dict[str, Any]:
@@ -45,95 +49,108 @@ class Validation:
         return {key: value for key, value in asdict(self).items() if value is not None}
 
 
-def quality(auc: float, ndcg: float, untrained_auc: float) -> float:
-    """The degree alone saturates AUC, so the top of the ranking steers, but AUC may hardly fall.
+@dataclass
+class _OfNodes(Scorer):
+    """A scorer over the rows that validation encodes, asked by their nodes."""
 
-    The root makes a gain count for more on a graph where hits are rare.
-    """
-    return auc + NDCG_WEIGHT * ndcg**0.5 - SHORTFALL_WEIGHT * max(0, untrained_auc - auc)
+    scorer: Scorer
+    rows: np.ndarray
 
+    def pairs(self, src: Nodes, dst: Nodes, etypes: Etypes = 0) -> np.ndarray:
+        return self.scorer.pairs(self.rows[src], self.rows[dst], etypes)
 
-def wide_neighbourhood(source: BatchSource, nodes: Tensor) -> Neighbourhood:
-    a_hat, (first, *inner) = source.sampler.a_hat, source.sampling.fanouts
-    fanouts = [-1 if first < 0 else max(first, WIDE_FANOUT), *inner]
-    if len(a_hat.indices) <= EXACT_TO_SLOTS:
-        fanouts = [-1] * len(fanouts)
-    return source.neighbourhood(nodes.to(a_hat.device), fanouts, np.random.default_rng(0))
-
-
-def current_blend(decoder: Decoder) -> list[float]:
-    return [
-        min(options, key=lambda option: abs(option - now))  # float32 has rounded it
-        for options, now in zip(decoder.blend_options, decoder.blend.tolist(), strict=True)
-    ]
+    def matrix(self, queries: Nodes, candidates: Nodes, etypes: Etypes = 0) -> Tensor:
+        return self.scorer.matrix(self.rows[queries], self.rows[candidates], etypes)
 
 
 class Validator:
     def __init__(
-        self, graph: Graph, held: HeldOut, source: BatchSource, device: torch.device
+        self, graph: Graph, held: HeldOut, sampler: BatchSampler, device: torch.device
     ) -> None:
-        edges = held.edges[:, sample_of(len(held), MAX_EDGES)]
-        negatives = held.negatives[:, sample_of(held.negatives.shape[1], MAX_EDGES)]
-        self.noise = NOISE_PER_EDGE / edges.shape[1] ** 0.5  # in a difference of two qualities
-        self._train, self._top = graph.adjacency("train"), TopOfRanking(graph, held.edges)
-        parts = [*edges, *negatives, held.candidates, self._top.askers, self._top.candidates]
-        nodes = Groups.of(torch.from_numpy(np.concatenate(parts)))
-        *self._pairs, self._uniform, self._askers, self._candidates = nodes.labels.split(
-            list(map(len, parts))
-        )
-        self._nodes = nodes.distinct.numpy()
-        self._known = KnownCandidates(graph.adjacency("all"), held.candidates)(
-            edges[0, :MAX_RANKED]
-        )
+        self._graph, self._device = graph, device
+        self._compared = held.warm.sample(MAX_EDGES), held.direction.sample(MAX_EDGES)
+        edges = held.warm.edges if held.warm.edges.size else held.all_edges
+        self.noise = NOISE_PER_EDGE / min(MAX_EDGES, edges.shape[1]) ** 0.5
+        self._top = top = TopOfRanking(graph, edges)
+        rivals = top.candidates
+        if graph.schema.bipartite:  # for the heads, if they are ranked too
+            heads = graph.adjacency("train").warm_nodes(graph.schema.src)
+            rivals = sorted_set(np.append(heads[sample_of(len(heads), ALL_CANDIDATES_TO)], rivals))
+        self._ranks = ranks = FilteredRanks.of(graph, held, RANKED_SCORES, RANKED_EDGES, rivals)
 
-        self.seen = wide_neighbourhood(source, nodes.distinct)
-        self._on_device, self._device = move(self.seen, device), device
+        ends = np.hstack([ranks.edges, *self._compared[0], *self._compared[1]])[:2].ravel()
+        self._nodes = sorted_set(np.hstack([ends, ranks.candidates, top.queries, top.candidates]))
+        self._rows = np.zeros(graph.num_nodes, np.int32)
+        self._rows[self._nodes] = np.arange(len(self._nodes))
+        a_hat, (first, *inner) = sampler.a_hat, sampler.sampling.fanouts
+        fanouts = [-1 if first < 0 else max(first, WIDE_FANOUT), *inner]
+        fanouts = [-1] * len(fanouts) if len(a_hat.indices) <= EXACT_TO_EDGES else fanouts
+        seeds = torch.from_numpy(self._nodes).to(a_hat.device)
+        self.subgraph = sampler.subgraph(seeds, fanouts, np.random.default_rng(0))
+        self._on_device = move([self.subgraph, seeds, a_hat.degrees(seeds)], device)
 
     @torch.no_grad()
-    def __call__(
-        self, model: AutoEncoder, read: Tensor | None, untrained_auc: float = 0
-    ) -> Validation:
-        """The model's quality under the best blend of its parts, found one number at a time."""
-        decoder = model.eval().decoder
-        parts = [p.float().cpu() for p in model.parts(self._on_device, move(read, self._device))]
-        start = current_blend(decoder)
-        listed = InnerProduct(decoder.joined(parts, start)).top(
-            self._askers.numpy(), self._candidates.numpy(), self._neighbours, SHORTLIST
-        )
-        ndcg_of = self._top.judge(self._nodes[listed.nodes], np.isfinite(listed.scores))
-        scores = [self._scores(part, torch.from_numpy(listed.nodes)) for part in parts]
-        edges, non_edges, lists = (torch.stack(kind) for kind in zip(*scores, strict=True))
+    def __call__(self, model: GAE, table: Tensor | None, untrained_auc: float = 0) -> Validation:
+        """The model's quality under the best score weights that a short search finds."""
+        graph, top, (subgraph, seeds, degrees) = self._graph, self._top, self._on_device
+        decoder: Decoder = model.eval().decoder
+        z = model.encode(subgraph.blocks, Inputs(subgraph.features, move(table, self._device)))
+        parts = [part.float().cpu() for part in decoder.parts(as_parts(z), seeds, degrees)]
 
-        def judge(blend: Sequence[float]) -> Validation:
-            weights = torch.tensor(decoder.part_weights(blend))
-            beaten = estimates.share_beaten(
-                (weights @ edges).numpy(), (weights @ non_edges).numpy()
-            )
-            auc, ndcg = float(beaten.mean()), ndcg_of(torch.tensordot(weights, lists, 1).numpy())
-            return Validation(auc, ndcg, list(blend), quality(auc, ndcg, untrained_auc))
+        def scorer() -> Scorer:
+            found = decoder.scorer(decoder.joined(parts), graph, "train", self._nodes)
+            return _OfNodes(found, self._rows)
 
-        best = judge(start)
-        for place, options in enumerate(decoder.blend_options):
-            tried = [[*best.blend[:place], option, *best.blend[place + 1 :]] for option in options]
-            best = max([best, *map(judge, tried)], key=lambda found: found.quality)
-        return replace(best, mrr=self._mrr(decoder.joined(parts, best.blend)))
+        known = graph.adjacency("train").neighbours
+        listed = scorer().top(top.queries, top.candidates, known, SHORTLIST, top.etypes)
+        ndcg_of = top.judge(listed.nodes, np.isfinite(listed.scores))
+        lists = np.broadcast_arrays(top.queries[:, None], listed.nodes, top.etypes[:, None])
+        groups = [*self._compared[0], *self._compared[1], np.reshape(lists, (3, -1))]
+        terms, floors = decoder.terms(parts, graph, self._nodes), self._floors(decoder)
 
-    def _neighbours(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """As `Adjacency.neighbours`, among the rows that validation encodes."""
-        places, nodes = self._train.neighbours(self._nodes[rows])
-        found = locate(self._nodes, nodes)
-        return places[found >= 0], found[found >= 0]
+        @cache
+        def scores_by(term: Scorer) -> np.ndarray:
+            return _OfNodes(term, self._rows).pairs(*np.hstack(groups))
 
-    def _scores(self, part: Tensor, listed: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        src, dst, first, second = (take(part, rows) for rows in self._pairs)
-        lists = [
-            (part[rows] @ take(part, askers)[:, :, None])[:, :, 0]
-            for rows, askers in zip(listed.split(64), self._askers.split(64), strict=True)
-        ]
-        return (src * dst).sum(1), (first * second).sum(1), torch.cat(lists)
+        def judge(weights: list[float]) -> Validation:
+            scores = np.sum([np.float32(w) * scores_by(term) for w, term in terms(weights)], axis=0)
+            *compared, in_lists = np.split(scores, np.cumsum([g.shape[1] for g in groups[:-1]]))
+            auc, direction = map(_auc, self._compared, (compared[:2], compared[2:]))
+            ndcg = ndcg_of(in_lists.reshape(listed.nodes.shape))
+            steering = quality(auc, direction, ndcg, untrained_auc, floors)
+            return Validation(auc, direction, ndcg, weights, steering)
 
-    def _mrr(self, z: Tensor) -> float:
-        askers, targets = (take(z, rows[:MAX_RANKED]) for rows in self._pairs[:2])
-        others = (askers @ take(z, self._uniform).T).numpy()
-        others[self._known] = -np.inf
-        return float((1 / estimates.ranks((askers * targets).sum(1).numpy(), others)).mean())
+        best = judge(decoder.best_weights(lambda weights: judge(weights).quality))
+        decoder.score_weights.copy_(torch.tensor(best.blend))
+        return replace(best, mrr=float((1 / self._ranks(scorer())).mean()))
+
+    def _floors(self, decoder: Decoder) -> np.ndarray | None:
+        if not decoder.judges_direction:
+            return None
+        baselines = degree_baselines(self._graph.etype_degrees("train")).values()
+        aucs = [[_auc(both, both.scores(one)) or 0 for both in self._compared] for one in baselines]
+        return np.max(aucs, axis=0) + LEAD
+
+
+def quality(
+    auc: float | None,
+    direction: float | None,
+    ndcg: float,
+    untrained_auc: float,
+    floors: np.ndarray | None,
+) -> float:
+    """The degree alone saturates AUC, so the top of the ranking steers, but AUC may hardly fall.
+
+    The root makes a gain count for more on a graph where hits are rare. Where direction trades
+    against existence, each should also reach its floor.
+    """
+    auc, direction = 0.5 if auc is None else auc, direction or 0
+    found = auc - SHORTFALL_WEIGHT * max(0, untrained_auc - auc)
+    if floors is None:
+        return found + NDCG_WEIGHT * ndcg**0.5
+    shortfall = float((floors - [auc, direction]).clip(min=0).sum())
+    return found + DIRECTED_NDCG_WEIGHT * ndcg**0.5 + DIRECTION_WEIGHT * direction - shortfall
+
+
+def _auc(pairs: Comparison, scores: list[np.ndarray]) -> float | None:
+    return float(share_beaten(*within_etypes(scores, pairs)).mean()) if pairs else None

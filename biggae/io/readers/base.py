@@ -27,7 +27,7 @@ class File:
     scratch: Path
     settings: TableSettings
     known: Recogniser
-    role: str = "edges"  # or "nodes"
+    holds: str = "edges"  # or "nodes"
     bipartite: bool = False
     directed: bool = False
 

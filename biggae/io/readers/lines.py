@@ -120,9 +120,9 @@ def sif(file: File) -> Source:
     lines = lines.at(slice(header, None))
     fields = lines.fields(separator)
     lines.refuse(pc.list_value_length(fields).to_numpy() == 2, "has no target; write A pp B")
-    kinds = pc.list_element(fields, 1) if getattr(file.settings, "relation", None) else None
+    relations = pc.list_element(fields, 1) if getattr(file.settings, "relation", None) else None
     ends = pc.list_element(fields, 0), pc.list_slice(fields, 2)
-    return _from_lists(file, "Cytoscape SIF", *ends, kinds)
+    return _from_lists(file, "Cytoscape SIF", *ends, relations)
 
 
 def _has_header(file: File, lines: Lines, separator: str) -> bool:
@@ -133,10 +133,10 @@ def _has_header(file: File, lines: Lines, separator: str) -> bool:
 
 
 def _from_lists(
-    file: File, layout: str, nodes: pa.Array, targets: pa.Array, kinds: pa.Array | None = None
+    file: File, layout: str, nodes: pa.Array, targets: pa.Array, relations: pa.Array | None = None
 ) -> Source:
     rows = pc.list_parent_indices(targets)
-    between = {} if kinds is None else {"interaction": kinds.take(rows)}
+    between = {} if relations is None else {"interaction": relations.take(rows)}
     table = pa.table({"src": nodes.take(rows), **between, "dst": targets.flatten()})
     lone = nodes.filter(pc.not_equal(nodes, ""))
     return replace(table_source(table, file.name, layout), untyped=True, lone_ids=(lone, lone[:0]))
@@ -208,10 +208,10 @@ def pajek(file: File) -> Source:
     vertices, *sections = (lines.at(slice(a, b)) for a, b in pairwise([*starts, len(lines.text)]))
     tables = [_pajek_edges(section, nodes) for section in sections or [lines.at(slice(0))]]
     arcs = [section.match(r"(?i)^\*arcs")[0] for section in sections]
-    undirected = not any(len(own) for own, directed in zip(tables, arcs, strict=False) if directed)
+    undirected = not any(len(table) for table, arc in zip(tables, arcs, strict=False) if arc)
     if file.directed:  # among arcs, an edge runs both ways
-        reverses = (own.rename_columns(["dst", "src", "weight"]) for own in tables)
-        tables += [own for own, directed in zip(reverses, arcs, strict=False) if not directed]
+        reverses = (table.rename_columns(["dst", "src", "weight"]) for table in tables)
+        tables += [table for table, directed in zip(reverses, arcs, strict=False) if not directed]
     table = pa.concat_tables(tables, promote_options="default")
     ids = numbered_nodes(nodes, 1, len(table), file.name)
     labelled = pc.extract_regex(
@@ -221,6 +221,7 @@ def pajek(file: File) -> Source:
     if labelled.field("n").cast(pa.int64()).equals(ids) and len(pc.unique(labels)) == nodes:
         ids = labels
     src, dst = table["src"].to_numpy(), table["dst"].to_numpy()
+    turned = len(np.unique(src > first_side)) > 1
     if first_side:
         src, dst = np.minimum(src, dst), np.maximum(src, dst)
         if ((src > first_side) | (dst <= first_side)).any():
@@ -228,9 +229,8 @@ def pajek(file: File) -> Source:
     table = table.set_column(0, "src", ids.take(src - 1)).set_column(1, "dst", ids.take(dst - 1))
     sides = (ids[:first_side], ids[first_side:]) if first_side else _lone(file, ids)
     source = table_source(table, file.name, "Pajek")
-    return replace(
-        source, untyped=True, lone_ids=sides, two_sided=bool(first_side), undirected=undirected
-    )
+    source.two_sided, source.undirected, source.turned = bool(first_side), undirected, turned
+    return replace(source, untyped=True, lone_ids=sides)
 
 
 def _pajek_edges(section: Lines, nodes: int) -> pa.Table:

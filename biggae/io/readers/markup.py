@@ -36,9 +36,8 @@ def _flatten(top: ElementTree.Element) -> None:
         directed = nested.get("edgedefault", top.get("edgedefault")) == "directed"
         for edge in nested.findall("{*}edge"):
             edge.attrib.setdefault("directed", str(directed).lower())
-        top.extend(
-            own for tag in ("node", "edge", "hyperedge") for own in nested.findall(f"{{*}}{tag}")
-        )
+        for tag in ("node", "edge", "hyperedge"):
+            top.extend(nested.findall(f"{{*}}{tag}"))
         nested.clear()
     for node in top.findall("{*}node"):
         node.attrib.pop("yfiles.foldertype", None)

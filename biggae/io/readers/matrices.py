@@ -47,11 +47,8 @@ def text_matrix(file: File) -> Source:
         header = one_more or not all(
             re.match(LOCAL_NUMBER, cell) for cell in [corner, *filter(None, top)]
         )
-    labelled = header and (
-        not corner
-        or (len(side) == len(top))
-        or not all(re.match(LOCAL_NUMBER, cell or "0") for cell in side)
-    )
+    numeric = all(re.match(LOCAL_NUMBER, cell or "0") for cell in side)
+    labelled = header and (not corner or len(side) == len(top) or not numeric)
     blocks, names = list[csr_array](), table.columns[labelled:]
     for batch in filter(len, table.read(table.columns)):
         rows = batch.after(1) if header and not blocks else batch
@@ -74,11 +71,8 @@ def text_matrix(file: File) -> Source:
             )
         columns = labels
     entries, ends = vstack(blocks).tocoo(), (pa.array(labels, pa.string()), pa.array(columns))
-    edges = {
-        "src": ends[0].take(entries.row),
-        "dst": ends[1].take(entries.col),
-        "weight": entries.data,
-    }
+    edges = {"src": ends[0].take(entries.row), "dst": ends[1].take(entries.col)}
+    edges["weight"] = entries.data
     return replace(table_source(pa.table(edges), file.name, layout), untyped=True, lone_ids=ends)
 
 
@@ -101,11 +95,8 @@ def matrix_source(
         )
     entries = matrix.tocoo()
     stored = entries.data != 0
-    table = {
-        "src": entries.row[stored].astype(np.int64) + first_id,
-        "dst": entries.col[stored].astype(np.int64) + first_id,
-        "weight": entries.data[stored].real.astype(np.float64),
-    }
+    src, dst = (end[stored].astype(np.int64) + first_id for end in (entries.row, entries.col))
+    table = {"src": src, "dst": dst, "weight": entries.data[stored].real.astype(np.float64)}
     source = table_source(pa.table(table), name, layout)
     rows, columns = (numbered_nodes(size, first_id, entries.nnz, name) for size in matrix.shape)
     source.lone_ids = rows, columns

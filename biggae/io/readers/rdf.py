@@ -2,7 +2,7 @@
 
 import pyarrow as pa
 
-from biggae.console import say
+from biggae.console import log
 from biggae.io.readers.base import File, from_extra, reading
 from biggae.io.source import Source, table_source
 from biggae.io.text import BLOCK, text_blocks
@@ -22,5 +22,5 @@ def n_triples(file: File) -> Source:
         tables.append(pa.table(terms, SCHEMA))
         literals += len(triples) - len(edges)
     if literals:
-        say(f"{literals:,} triples of {file.name} end in a literal, and are no edges")
+        log.info(f"{literals:,} triples of {file.name} end in a literal, and are no edges")
     return table_source(pa.concat_tables(tables), file.name, "N-Triples")

@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from biggae.console import listed, warn
+from biggae.console import listed, log
 from biggae.errors import UserError
 from biggae.io.readers.base import File, from_extra, reading
 from biggae.io.source import Batch, Source, table_source
@@ -62,9 +62,10 @@ def parquet(file: File) -> Source:
 
 
 def delimited(file: File) -> Source:
-    mend = "give --header or --no-header" if file.role == "edges" else "add a header with 'id'"
-    own = file.settings
-    return text_source(file.path, file.name, own.sep, own.header, own.encoding, file.known, mend)
+    mend = "give --header or --no-header" if file.holds == "edges" else "add a header with 'id'"
+    asked = file.settings
+    form = asked.sep, asked.header, asked.encoding
+    return text_source(file.path, file.name, *form, file.known, mend)
 
 
 def arrow(file: File) -> Source:
@@ -72,11 +73,10 @@ def arrow(file: File) -> Source:
 
     with reading(file.name, "Arrow"), pa.memory_map(str(file.path)) as mapped:
         streamed = mapped.read_at(4, 0) == b"\xff" * 4
-        table = (
-            pa.ipc.open_stream(mapped).read_all()
-            if streamed
-            else pyarrow.feather.read_table(mapped)
-        )
+        if streamed:
+            table = pa.ipc.open_stream(mapped).read_all()
+        else:
+            table = pyarrow.feather.read_table(mapped)
         table.validate(full=True)
     return table_source(table, file.name, "Arrow")
 
@@ -84,8 +84,8 @@ def arrow(file: File) -> Source:
 def json_lines(file: File) -> Source:
     import pyarrow.json
 
-    def read(kinds: dict[str, pa.DataType]) -> pa.Table:
-        parsing = pyarrow.json.ParseOptions(explicit_schema=pa.schema(kinds))
+    def read(types: dict[str, pa.DataType]) -> pa.Table:
+        parsing = pyarrow.json.ParseOptions(explicit_schema=pa.schema(types))
         options = pyarrow.json.ReadOptions(block_size=BUFFER_BYTES)
         return pyarrow.json.read_json(file.stream(), options, parsing)
 
@@ -106,7 +106,7 @@ def json_lines(file: File) -> Source:
 
 def _may_hold_ids(file: File, column: str) -> bool:
     time = getattr(file.settings, "time", None) or ""
-    return file.known([column]) if file.role == "nodes" else column.casefold() != time.casefold()
+    return file.known([column]) if file.holds == "nodes" else column.casefold() != time.casefold()
 
 
 def delta(file: File) -> Source:
@@ -146,8 +146,8 @@ def spreadsheet(file: File) -> Source:
     with reading(file.name, "spreadsheet"):
         book = calamine.CalamineWorkbook.from_path(file.path)
         shown = calamine.SheetVisibleEnum.Visible
-        names = [own.name for own in book.sheets_metadata if own.visible == shown]
-        filled = {name: own for name in names if (own := book.get_sheet_by_name(name)).height}
+        names = [sheet.name for sheet in book.sheets_metadata if sheet.visible == shown]
+        filled = {name: sheet for name in names if (sheet := book.get_sheet_by_name(name)).height}
         sheet = _chosen_sheet(file, filled)
         rows = [list(map(_cell_text, row)) for row in filled[sheet].to_python()]
     path = Path(mkdtemp(dir=file.scratch), "sheet.csv")
@@ -155,7 +155,9 @@ def spreadsheet(file: File) -> Source:
         csv.writer(output).writerows(rows)
     body = dropwhile(lambda row: sum(map(bool, row)) < min(2, len(row)), rows)  # past the titles
     if empty := sum(not any(row) for row in body):  # the library gives an error as an empty cell
-        warn(f"skipping {empty:,} rows of {file.name} that are empty, or all errors such as #N/A")
+        log.warning(
+            f"skipping {empty:,} rows of {file.name} that are empty, or all errors such as #N/A"
+        )
     source = delimited(
         replace(file, path=path, settings=replace(file.settings, sep=",", encoding="utf-8"))
     )
@@ -173,18 +175,18 @@ def _chosen_sheet(file: File, sheets: dict[str, Any]) -> str:
         top = sheets[name].to_python(nrows=10)
         return any(file.known([_cell_text(cell).strip() for cell in row]) for row in top)
 
-    own, other = ("edge", "node") if file.role == "edges" else ("node", "edge")
+    wanted, other = ("edge", "node") if file.holds == "edges" else ("node", "edge")
     word = r"\b{}(s|list)?\b".format
-    found = called(rf"^{own}s? ?(list|table)?$")
+    found = called(rf"^{wanted}s? ?(list|table)?$")
     if not found:
         free = [name for name in sheets if name not in called(word(other))]
         longest = sorted(free, key=lambda name: -sheets[name].height)[:1]
-        found = list({*called(word(own)), *filter(has_header, longest)})
+        found = list({*called(word(wanted)), *filter(has_header, longest)})
         if not found or set(found) & set(called(r"\b(old|backup|copy|draft)\b")):
             found = list(sheets)
     if len(found) != 1:
         raise UserError(
-            f"{file.name} has the sheets {listed(sheets)}; call the right one {file.role!r}"
+            f"{file.name} has the sheets {listed(sheets)}; call the right one {file.holds!r}"
             if sheets
             else f"{file.name} has no rows on any sheet that is not hidden"
         )

@@ -1,0 +1,74 @@
+"""Exact products with the whole Â, a chunk of rows at a time."""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from biggae.graph import Adjacency
+from biggae.kernels.a_hat import AHat, Messages, Rows
+from biggae.kernels.memory import large_matrix, spilling_matrix
+
+CHUNK_ROWS = 1 << 14
+CHUNK_EDGES = 1 << 20
+
+ByChunk = Callable[[slice], Tensor]  # a matrix over all nodes, computed chunk by chunk
+
+
+class WholeGraph:
+    def __init__(self, edges: Adjacency | AHat, scratch: Path | None = None) -> None:
+        self.a_hat = edges if isinstance(edges, AHat) else AHat(edges)
+        self.num_nodes, self.scratch = edges.num_nodes, scratch
+        self.chunks = self.chunks_of(slice(0, self.num_nodes))
+
+    def chunks_of(self, nodes: slice) -> list[slice]:
+        indptr = self.a_hat.adjacency.indptr
+        edges = CHUNK_EDGES if self.a_hat.etypes is None else CHUNK_EDGES // 8  # a row per segment
+        marks = np.arange(indptr[nodes.start] + 1, indptr[nodes.stop], edges)[1:]
+        by_edges = indptr.searchsorted(marks)
+        cuts = sorted({*range(nodes.start, nodes.stop, CHUNK_ROWS), *by_edges.tolist(), nodes.stop})
+        return list(itertools.starmap(slice, itertools.pairwise(cuts)))
+
+    def chunk(self, rows: slice) -> "Chunk":
+        nodes = torch.arange(rows.start, rows.stop, device=self.a_hat.device)
+        return Chunk(**vars(self.a_hat.rows(nodes)), a_hat=self.a_hat, rows=rows)
+
+    def propagated(self, h: Tensor) -> ByChunk:
+        return lambda rows: self.chunk(rows).aggregate(h)
+
+    @torch.no_grad()
+    def fill(self, matrix: ByChunk, into: Tensor | None = None) -> Tensor:
+        """On the host, wherever the chunks are computed."""
+        for rows in self.chunks:
+            part = matrix(rows)
+            if into is None:
+                into = spilling_matrix(self.num_nodes, part.shape[1], self.scratch)
+            into[rows].copy_(part)
+        assert into is not None
+        return into
+
+    def empty(self, width: int) -> Tensor:
+        if self.a_hat.device.type == "cpu":
+            return spilling_matrix(self.num_nodes, width, self.scratch)
+        return large_matrix(self.num_nodes, width, self.a_hat.device)
+
+
+@dataclass(frozen=True)
+class Chunk(Rows):
+    """Consecutive rows of Â, as a block whose inputs are all nodes."""
+
+    a_hat: AHat
+    rows: slice
+
+    def aggregate(self, h: Tensor, plus: Tensor | None = None) -> Tensor:
+        return self.entries @ h if plus is None else (self.entries @ h).add_(plus)
+
+    def dst_rows(self, h: Tensor) -> Tensor:
+        return h[self.rows]
+
+    def messages(self) -> Messages:
+        return self.as_messages(self.entries.columns, self.a_hat.degrees(self.entries.columns))

@@ -1,0 +1,160 @@
+"""The flags as keyword arguments, for editors and type checkers. `config.py` has their meanings.
+
+None always means "not given". A test holds these to the settings.
+"""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, TypedDict, TypeVar, get_args
+
+from biggae.files import PathLike
+
+F = TypeVar("F", bound=Callable[..., Any])
+Columns = str | Sequence[str] | None
+SideName = Literal["src", "dst"] | None
+
+
+def shows_keywords(function: F) -> F:
+    """List its `**settings: Unpack[…]` in its signature, where `help` and notebooks look."""
+    signature = inspect.signature(function)
+    *named, rest = signature.parameters.values()
+    (keywords,) = get_args(rest.annotation)
+    listed = (
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+        for name, annotation in keywords.__annotations__.items()
+        if name not in signature.parameters
+    )
+    vars(function)["__signature__"] = signature.replace(parameters=[*named, *listed, rest])
+    return function
+
+
+class Table(TypedDict, total=False):
+    format: str | None
+    src: str | int | None
+    dst: str | int | None
+    sep: str | None
+    header: bool | None
+    encoding: str | None
+
+
+class Prepare(Table, total=False):
+    weight: str | None
+    min_weight: float | None
+    nodes: Any
+    features: Columns
+    tags: Columns
+    text: Columns
+    label: str | None
+    names: str | None
+    missing: Literal["error", "zero"] | None
+    bipartite: bool | None
+    one_side: bool | None
+    directed: bool | None
+    relation: str | None
+    src_nodes: Any
+    dst_nodes: Any
+    val: float | None
+    test: float | None
+    split_seed: int | None
+    split_by: Literal["graph", "source"] | None
+    time: str | None
+    val_edges: Any
+    test_edges: Any
+    val_negatives: Any
+    test_negatives: Any
+
+
+class Device(TypedDict, total=False):
+    encoder: type | str | None
+    device: str | None
+
+
+class Train(Device, total=False):
+    preset: str | None
+    model: str | None
+    decoder: str | None
+    encoder_args: Mapping[str, Any] | None
+    no_features: bool | None
+    no_table: bool | None
+    dim: int | None
+    hidden: int | None
+    fanout: int | str | Sequence[int] | None
+    batch_size: int | None
+    negatives: int | None
+    temperature: float | None
+    lr: float | None
+    steps: int | None
+    patience: int | None
+    seed: int | None
+    sampler: Literal["auto", "dgl", "torch"] | None
+    bf16: bool | None
+    half_table: bool | None
+    checkpoint_every: int | None
+    init_from: PathLike | None
+
+
+class Fit(Prepare, Train, total=False):
+    edges: Literal["all", "train"] | None
+    side: SideName
+    sigma: bool | None
+    k: int | str | Sequence[int] | None
+
+
+class Model(Device, total=False):
+    edges: Literal["all", "train"] | None
+    graph: PathLike | None
+
+
+class Embed(Model, total=False):
+    side: SideName
+    relation: str | int | None
+    sigma: bool | None
+
+
+class Evaluate(Device, total=False):
+    k: int | str | Sequence[int] | None
+    embeddings: Any
+
+
+class Pair(Table, total=False):
+    relation: str | int | None
+    prior: float | None
+
+
+class Score(Pair, Model, total=False):
+    pass
+
+
+class Search(TypedDict, total=False):
+    top: int | None
+    id: Any
+    side: SideName
+    relation: str | int | None
+    candidates: Any
+    where: str | Sequence[str] | Mapping[str, Any] | None
+    exact: bool | None
+    encoding: str | None
+
+
+class Request(Search, Table, total=False):
+    overall: int | None
+    exclude: Any
+    history: Any
+    popularity: float | None
+    explain: bool | None
+
+
+class Similar(Search, Model, total=False):
+    ids: Any
+
+
+class Recommend(Request, Similar, total=False):
+    pass
+
+
+class Synthetic(TypedDict, total=False):
+    nodes: int | None
+    edges: int | None
+    features: int | None
+    communities: int | None
+    seed: int | None

@@ -1,0 +1,83 @@
+"""The rank of each held-out edge among candidates, of which known answers are filtered out."""
+
+from collections.abc import Iterator
+from typing import Self
+
+import numpy as np
+
+from biggae.console import progress
+from biggae.graph import Adjacency, Graph, Nodes, locate, pack, unpack
+from biggae.io.spill import chunks
+from biggae.metrics import estimates
+from biggae.metrics.heldout import HeldOut, sample_of
+from biggae.scoring import Scorer
+
+TIE = 1e-6  # a product computed twice, in two ways, agrees only this closely
+SCORES_AT_ONCE, CANDIDATES_AT_ONCE = 1 << 22, 16_384
+LEAST_RANKED = 200
+
+
+class FilteredRanks:
+    def __init__(self, graph: Graph, edges: np.ndarray, candidates: Nodes, both_ends: bool) -> None:
+        """It ranks each dst among the sorted candidates of its type, and perhaps each src."""
+        self.edges, self.candidates, self.both_ends = edges, candidates, both_ends
+        self._schema, self._known = schema, known = graph.schema, graph.adjacency("all")
+        self._queries = np.hstack([edges, *[schema.reversed(edges)] * both_ends])
+        if len(candidates) < graph.num_nodes // 2:  # a hub that asks then costs no more than others
+            rows, eids = known.eids(candidates)
+            etypes = None if known.etypes is None else schema.reverse(known.etypes[eids])
+            ends = known.indices[eids], candidates[rows]
+            self._known = Adjacency.of(graph.num_nodes, *ends, etypes)
+
+    @classmethod
+    def of(
+        cls,
+        graph: Graph,
+        held: HeldOut,
+        most_scores: int,
+        most_edges: int,
+        among: Nodes | None = None,
+    ) -> Self:
+        """As each literature ranks: knowledge graphs both ends of every edge against all nodes, or
+        those `among`, and plain graphs one end of a warm edge against a uniform sample.
+        """
+        edges, candidates, both_ends = held.warm.edges, held.candidates, graph.schema.has_etypes
+        if both_ends:
+            edges = held.all_edges
+            candidates = np.arange(graph.num_nodes) if among is None else among
+        affordable = most_scores // ((1 + both_ends) * max(1, len(candidates)))
+        most = np.clip(affordable, LEAST_RANKED, most_edges)
+        return cls(graph, edges[:, np.sort(sample_of(edges.shape[1], most))], candidates, both_ends)
+
+    def __call__(self, scorer: Scorer) -> np.ndarray:
+        """Ends × edges. A tie counts half."""
+        src, dst, etypes = self._queries
+        true, ranks = np.tile(scorer.pairs(*self.edges), 1 + self.both_ends), np.ones(len(src))
+        order = np.argsort(keys := pack(etypes, src))
+        tiles = list(self._tiles(order, dst))
+        with progress("rank", len(tiles), "tiles") as bar:
+            for edges, candidates in tiles:
+                distinct, rows = np.unique(keys[edges], return_inverse=True)
+                rivals = self._rivals(scorer, *unpack(distinct), candidates)
+                ranks[edges] += estimates.ranks(true[edges], rivals[rows], TIE) - 1
+                bar.update()
+        return ranks.reshape(1 + self.both_ends, -1)
+
+    def _tiles(self, order: np.ndarray, dst: Nodes) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        for ntype in self._schema.node_types:
+            edges = order[ntype.holds(dst[order])]
+            nodes = self.candidates[ntype.holds(self.candidates)]
+            for block in chunks(len(nodes), CANDIDATES_AT_ONCE):
+                at_once = SCORES_AT_ONCE // len(nodes[block])
+                yield from ((edges[part], nodes[block]) for part in chunks(len(edges), at_once))
+
+    def _rivals(
+        self, scorer: Scorer, etypes: np.ndarray, queries: Nodes, candidates: np.ndarray
+    ) -> np.ndarray:
+        scores = scorer.matrix(queries, candidates, etypes).cpu().numpy()
+        rows, nodes = self._known.neighbours(queries, etypes, candidates[[0, -1]])
+        if not self._schema.keeps_loops:
+            rows, nodes = np.append(rows, np.arange(len(queries))), np.append(nodes, queries)
+        columns = locate(candidates, nodes)
+        scores[rows[columns >= 0], columns[columns >= 0]] = -np.inf
+        return scores

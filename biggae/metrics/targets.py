@@ -1,0 +1,40 @@
+"""Held-out edges as a retrieval task."""
+
+import numpy as np
+
+from biggae.graph import Etypes, Nodes, Schema, locate, pack, sorted_set, unpack
+
+
+class Targets:
+    """A query is a node and an etype. With two node types the src nodes ask, and else both ends."""
+
+    def __init__(
+        self, schema: Schema, edges: np.ndarray, findable: np.ndarray | None = None
+    ) -> None:
+        """`findable` says of each node whether it may be a target."""
+        edges = edges if schema.bipartite else np.hstack([edges, schema.reversed(edges)])
+        src, dst, etypes = edges if findable is None else edges[:, findable[edges[1]]]
+        self._queries, numbers = np.unique(pack(etypes, src), return_inverse=True)
+        self._keys = sorted_set(pack(numbers, dst))
+        self.etypes, self.nodes = unpack(self._queries)
+        self.counts = np.bincount(self._keys >> 32)
+
+    def __len__(self) -> int:
+        return len(self.nodes)
+
+    def by_etype(self, queries: Nodes) -> np.ndarray:
+        """Numbers of queries, in the order that scorers are quickest in."""
+        return queries[np.argsort(self.etypes[queries], kind="stable")]
+
+    def wanted(self, queries: Nodes) -> np.ndarray:
+        numbers, nodes = unpack(self._keys)
+        return nodes[np.isin(numbers, queries)]
+
+    def hits(self, queries: Nodes, listed: np.ndarray) -> np.ndarray:
+        """Which nodes of each query's list are its targets."""
+        keys = pack(queries.repeat(listed.shape[1]), listed.ravel())
+        return (locate(self._keys, keys) >= 0).reshape(listed.shape)
+
+    def contains(self, src: Nodes, dst: Nodes, etypes: Etypes = 0) -> np.ndarray:
+        queries = locate(self._queries, pack(np.broadcast_to(etypes, len(src)), src))
+        return self.hits(queries, dst[:, None])[:, 0]

@@ -1,0 +1,45 @@
+"""How likely a node is to have an unseen edge, from its degree alone."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from biggae.kernels import take
+
+COUNTED_DEGREES = 256
+SMOOTHING_NODES = 20
+OFFSET = 4.0
+
+
+class Popularity(nn.Module):
+    """Robbins' estimate: a node of degree d expects (d + 1)·n_{d+1}/n_d more edges, where n_d nodes
+    have degree d. That favours hubs in a social network, and dead ends in a road network.
+    """
+
+    corrections: Tensor
+
+    def __init__(self, sizes: Sequence[int]) -> None:
+        super().__init__()
+        self._src_nodes = sizes[0]
+        self.register_buffer("corrections", torch.zeros(2, COUNTED_DEGREES + 1))
+
+    def fit(self, degrees: np.ndarray) -> None:
+        for number, of_type in enumerate(np.split(degrees, [self._src_nodes])):
+            if len(of_type):
+                counts = np.bincount(of_type, minlength=COUNTED_DEGREES + 1) + SMOOTHING_NODES
+                ratios = np.diff(np.log(counts[: COUNTED_DEGREES + 1])).clip(-3, 2)
+                ratios = np.append(ratios, 0)
+                mean = (np.log1p(of_type) + ratios[of_type.clip(max=COUNTED_DEGREES)]).mean()
+                self.corrections[number] = torch.from_numpy(ratios - mean)
+
+    def forward(self, nodes: Tensor, degrees: Tensor) -> Tensor:
+        """The logarithm of the estimate, centred over each node type."""
+        place = degrees.clamp(max=COUNTED_DEGREES)
+        place += (nodes >= self._src_nodes) * (COUNTED_DEGREES + 1)
+        return degrees.log1p() + take(self.corrections.flatten(), place)
+
+    def coordinate(self, nodes: Tensor, degrees: Tensor) -> Tensor:
+        """A column whose products give the sum: (c + a/c)(c + b/c) ≈ c² + a + b."""
+        return (OFFSET + self(nodes, degrees) / OFFSET)[:, None]

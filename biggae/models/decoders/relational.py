@@ -1,0 +1,164 @@
+"""The decoder for edges with types: an operator per relation, and a term for each end's degrees.
+
+The operator mixes each coordinate with one other, as a complex number's product does, so (a, b)
+and (b, a) differ. Without a direction it is a positive diagonal, which both ends can share.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cache, partial
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import softplus
+
+from biggae.config import EdgeSet
+from biggae.graph import Graph, Nodes, Schema
+from biggae.kernels import Csr, Groups, Segments, etype_sums, take
+from biggae.kernels.softmax import SoftmaxRows, merge_repeats, sampled_softmax
+from biggae.models.decoders.base import Decoder, Terms
+from biggae.models.decoders.cosine import TABLE_SHARES
+from biggae.models.encoders.base import Parts, as_parts
+from biggae.sampling import EdgeBatch, Pools
+from biggae.scoring import LearnedDegrees, Operators, RelationalScorer, degree_term
+
+DEGREE_WEIGHTS = (1.0, 0.25, 0.5, 0.75, 1.5, 2.5, 4.0)
+CONTRASTS = (1.0, 1.25, 1.5, 1.75, 2.0, 2.5, 3.0, 3.5, 4.0)
+PENALTY = 0.07  # on a query's squared length. Without it the table memorises the training edges
+
+
+class Queries(NamedTuple):
+    """A batch's edges from both ends, in the order of their etypes."""
+
+    segments: Segments  # one each
+    nodes: Tensor
+    targets: Tensor
+    reverses: Tensor  # where the same edge is, from its other end
+    terms: Tensor  # the target's degree term
+    opposite_terms: Tensor  # and what it would be at the query's end
+    rows: SoftmaxRows
+    pool_weights: Tensor  # etypes × pool, with the degree terms
+
+
+class RelationalDecoder(Decoder):
+    unit_length = True
+
+    def __init__(self, schema: Schema, widths: list[int], temperature: float) -> None:
+        """`widths` are those of the encoder's parts."""
+        # With relations, the types of the two ends give most directions away.
+        direction_alone = schema.directed and not schema.relations
+        super().__init__(
+            table_share=TABLE_SHARES if widths[1:] else (1.0,),
+            degree_weight=DEGREE_WEIGHTS,
+            contrast=CONTRASTS if direction_alone else (1.0,),
+        )
+        self.schema, self.temperature, self.judges_direction = schema, temperature, direction_alone
+        self.columns = [slice(*ends) for ends in pairwise(np.cumsum([0, *widths]).tolist())]
+        shape = len(schema.edge_types), sum(widths)
+        self.relation_diagonal = nn.Parameter(torch.ones(shape))
+        self.relation_cross = None if schema.symmetric else nn.Parameter(torch.zeros(shape))
+        slopes = torch.tensor([1.0, 2.0 * bool(schema.relations), 0, 0])
+        self.relation_slopes = nn.Parameter(slopes.repeat(shape[0], 2 - schema.symmetric, 1))
+
+    def operators(self, columns: slice) -> tuple[Tensor, Tensor]:
+        """Of one part, a row per etype. A reverse has the transpose of its edge type's."""
+        diagonal = self.relation_diagonal[:, columns]
+        if self.relation_cross is None:
+            return diagonal.square(), torch.zeros_like(diagonal)
+        cross = self.relation_cross[:, columns]
+        both_ends = torch.stack([cross, cross.flip(1)], dim=1)
+        return diagonal.repeat_interleave(2, dim=0), both_ends.flatten(0, 1)
+
+    def loss(self, z: Parts, edges: EdgeBatch, negatives: Pools, mu: Tensor | None) -> Tensor:
+        queries = self._queries(edges, negatives)
+        parts = zip(as_parts(z), self.columns, strict=True)
+        (pool,) = negatives.rows
+        losses = [loss for part in parts for loss in self._losses(*part, queries, pool)]
+        return torch.stack(losses).sum()
+
+    def _losses(self, z: Tensor, columns: slice, batch: Queries, pool: Tensor) -> Iterator[Tensor]:
+        """Each end of an edge must pick the other out of the pool."""
+        rows = batch.nodes, batch.targets, pool
+        sources, targets, pooled = take(z, torch.cat(rows)).split(list(map(len, rows)))
+        diagonal, cross = (operator / self.temperature for operator in self.operators(columns))
+        straight, flipped = etype_sums(sources, batch.segments, diagonal), sources.flip(1)
+        queries = straight + etype_sums(flipped, batch.segments, cross)
+        scores = (queries * targets).sum(dim=1) + batch.terms
+        yield sampled_softmax(queries, pooled, batch.pool_weights, scores, batch.rows)
+        yield PENALTY * self.temperature * queries.square().sum(dim=1).mean()
+        if self.schema.keeps_loops:  # the query itself is then a candidate, and a close one
+            itself = (queries * sources).sum(dim=1) + take(batch.opposite_terms, batch.reverses)
+            yield (softplus(itself - scores) * (batch.nodes != batch.targets)).mean()
+        if self.judges_direction:
+            transposed = straight + etype_sums(flipped, batch.segments, cross.flip(0))
+            opposite = (transposed * targets).sum(dim=1) + batch.opposite_terms
+            opposite = opposite + take(batch.opposite_terms, batch.reverses)
+            yield softplus(opposite - scores - take(batch.terms, batch.reverses)).mean()
+
+    def _queries(self, edges: EdgeBatch, negatives: Pools) -> Queries:
+        (pool,), of_pool, reverse = negatives.rows, negatives.degrees, self.schema.reverse
+        assert edges.etype_degrees is not None and of_pool is not None and negatives.weights
+        order = Groups.of(etypes := torch.cat([edges.etypes, reverse(edges.etypes)])).order
+        ends = torch.cat([edges.src, edges.dst]), torch.cat([edges.dst, edges.src])
+        columns = etypes, *ends, *edges.etype_degrees
+        etypes, nodes, targets, along, against = (take(column, order) for column in columns)
+        slopes, degrees = self.relation_slopes.flatten(0, 1), edges.degrees.float()
+
+        every = torch.arange(len(slopes), device=pool.device)
+        counts = of_pool, take(of_pool, reverse(every)), take(degrees, pool)
+        places, weights = merge_repeats(pool, negatives.weights[0], len(degrees))
+        weights = weights * degree_term(slopes[:, None], *counts).clamp(max=30).exp()
+        if self.schema.bipartite:
+            is_dst = pool >= edges.src_seeds
+            weights = weights * (is_dst == self.schema.is_reverse(every[:, None]))
+
+        each = Csr.selecting(torch.arange(len(etypes), device=pool.device))
+        shares = each.values if edges.weights is None else take(edges.weights.repeat(2), order)
+        excluded = torch.stack([take(places, nodes), take(places, targets)], dim=1)
+        return Queries(
+            Segments(each.offsets, etypes),
+            nodes,
+            targets,
+            take(order.argsort().roll(len(edges.src)), order),
+            degree_term(take(slopes, reverse(etypes)), along, against, take(degrees, targets)),
+            degree_term(take(slopes, etypes), against, along, take(degrees, targets)),
+            SoftmaxRows(replace(each, values=shares / len(etypes)), reverse(etypes), excluded),
+            weights,
+        )
+
+    def part_weights(self, weights: Sequence[float]) -> list[float]:
+        shares = (1 - weights[0], weights[0])[-len(self.columns) :]
+        return [share / self.temperature for share in shares]
+
+    def scorer(
+        self, z: Tensor, graph: Graph, edges: EdgeSet, nodes: np.ndarray | None = None
+    ) -> RelationalScorer:
+        degrees = self._degrees(graph, edges, nodes, *self.score_weights.tolist()[1:])
+        return RelationalScorer(z, self._on_host(self.columns), degrees)
+
+    def terms(self, parts: list[Tensor], graph: Graph, nodes: Nodes) -> Terms:
+        products = [
+            RelationalScorer(part, self._on_host([columns]), None)
+            for part, columns in zip(parts, self.columns, strict=True)
+        ]
+        degrees = cache(partial(self._degrees, graph, "train", nodes, 1))
+        return lambda weights: [
+            *zip(self.part_weights(weights), products, strict=True),
+            (weights[1], degrees(weights[2])),
+        ]
+
+    def _degrees(
+        self, graph: Graph, edges: EdgeSet, nodes: Nodes | None, weight: float, contrast: float
+    ) -> LearnedDegrees:
+        slopes = self.relation_slopes.detach().flatten(0, 1).cpu()
+        return LearnedDegrees(graph.etype_degrees(edges), slopes, weight, contrast, nodes)
+
+    @torch.no_grad()
+    def _on_host(self, parts: list[slice]) -> Operators:
+        by_part = zip(*map(self.operators, parts), strict=True)
+        diagonal, cross = (torch.cat(matrices, dim=1).cpu() for matrices in by_part)
+        swap = torch.cat([torch.arange(part.start, part.stop).flip(0) for part in parts])
+        return Operators(diagonal, cross, swap - parts[0].start)

@@ -1,0 +1,113 @@
+"""Optimisers whose state is a flat dictionary of tensors. A table's cost the rows touched."""
+
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.optim.adam import adam
+
+from biggae.kernels import ROWS_AT_ONCE, Csr, by_threads, fetch, take, updates
+from biggae.kernels.compiled import arrays, compiles
+from biggae.kernels.updates import BETA1, BETA2, EPSILON
+
+
+class Adam:
+    """torch's Adam without `torch.optim.Optimizer`, whose first use imports the whole compiler."""
+
+    def __init__(self, parameters: dict[str, nn.Parameter], lr_of: Callable[[str], float]) -> None:
+        """`lr_of` gives a parameter's rate from its name, at each step."""
+        self._parameters, self._lr_of = parameters, lr_of
+        self.state: dict[str, Tensor] = {}
+        for name, parameter in self._parameters.items():
+            self.state[f"{name}.mean"] = torch.zeros_like(parameter)
+            self.state[f"{name}.square"] = torch.zeros_like(parameter)
+            self.state[f"{name}.step"] = parameter.new_zeros(())
+
+    def step(self) -> None:
+        used = {name: p for name, p in self._parameters.items() if p.grad is not None}
+        for lr in set(map(self._lr_of, used)):
+            self._update({name: p for name, p in used.items() if self._lr_of(name) == lr}, lr)
+
+    def _update(self, used: dict[str, nn.Parameter], lr: float) -> None:
+        parameters: list[Tensor] = list(used.values())
+        means, squares, steps = (
+            [self.state[f"{name}.{part}"] for name in used] for part in ("mean", "square", "step")
+        )
+        grads = [parameter.grad for parameter in parameters if parameter.grad is not None]
+        with torch.no_grad():
+            adam(
+                parameters, grads, means, squares, [], steps, fused=True, amsgrad=False,
+                beta1=BETA1, beta2=BETA2, lr=lr, weight_decay=0, eps=EPSILON, maximize=False,
+            )  # fmt: skip
+        for parameter in parameters:
+            parameter.grad = None
+
+
+class RowGradient(NamedTuple):
+    """The gradient of some distinct rows of a table, as a product that is yet to be made."""
+
+    rows: Tensor
+    matrix: Csr
+    dense: Tensor
+
+    def apply(self, kernel: Callable[..., None], state: list[Tensor], *rates: float) -> None:
+        entries = self.matrix.in_parts()
+        (rows, dense, *states) = arrays(self.rows, self.dense, *state)
+
+        def update(at: slice) -> None:
+            (spare,) = arrays(torch.empty(dense.shape[1]))
+            kernel(entries(at), rows[at], dense, spare, *states, *rates)
+
+        by_threads(update, len(rows), 4 * ROWS_AT_ONCE)
+
+
+class TableOptimiser(Protocol):
+    state: dict[str, Tensor]
+
+    def step(self, gradient: RowGradient, step: int) -> None: ...
+
+
+class LazyAdam:
+    """Adam on the touched rows alone, as `torch.optim.SparseAdam`."""
+
+    def __init__(self, table: Tensor, lr: float) -> None:
+        self._table, self._lr = table, lr
+        mean = torch.zeros_like(table, dtype=torch.float32)
+        self.state = {"table.mean": mean, "table.square": torch.zeros_like(mean)}
+
+    def step(self, gradient: RowGradient, step: int) -> None:
+        (means, squares), table = self.state.values(), self._table
+        size = self._lr * (1 - BETA2**step) ** 0.5 / (1 - BETA1**step)
+        if compiles(table):
+            gradient.apply(updates.adam, [table, means, squares], size)
+            return
+        rows, grads = gradient.rows, gradient.matrix @ gradient.dense
+        mean = fetch(means, rows).lerp_(grads, 1 - BETA1)
+        square = fetch(squares, rows).lerp_(grads.square_(), 1 - BETA2)
+        means.index_copy_(0, rows, mean)
+        squares.index_copy_(0, rows, square)
+        updated = fetch(table, rows).addcdiv_(mean, square.sqrt_().add_(EPSILON), value=-size)
+        table.index_copy_(0, rows, updated.to(table.dtype))
+
+
+class RowAdagrad:
+    """Adagrad with one accumulator per row, so that its state is a sliver of the table."""
+
+    def __init__(self, table: Tensor, lr: float, batch_size: int) -> None:
+        self._table, self._lr = table, lr
+        # Keeps a row that a batch barely grazes from taking a whole first step.
+        self._floor = 1e-3 / (2 * batch_size) ** 2
+        self.state = {"table.square": table.new_zeros(len(table), dtype=torch.float32)}
+
+    def step(self, gradient: RowGradient, step: int) -> None:
+        squares, table = self.state["table.square"], self._table
+        if compiles(table):
+            gradient.apply(updates.adagrad, [table, squares], float(self._lr), self._floor)
+            return
+        rows, grads = gradient.rows, gradient.matrix @ gradient.dense
+        total = torch.linalg.vector_norm(grads, dim=1).square_().add_(take(squares, rows))
+        squares.scatter_(0, rows, total)
+        rates = total.add_(self._floor).rsqrt_()[:, None]
+        updated = fetch(table, rows).addcmul_(grads, rates, value=-self._lr)
+        table.index_copy_(0, rows, updated.to(table.dtype))

@@ -1,0 +1,142 @@
+"""Normalised linear propagation of features and of a table, and a term for the degree."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Self
+
+from torch import Tensor
+
+from biggae.config import TrainSettings
+from biggae.errors import UserError
+from biggae.graph import Graph, Schema
+from biggae.kernels import AHat
+from biggae.models.decoders.base import Decoder
+from biggae.models.decoders.cosine import CosineDecoder
+from biggae.models.encoders.linear import FeatureMap, LinearEncoder
+from biggae.models.optimisers import RowAdagrad
+from biggae.models.presets.base import Preset, Shape, as_asked, between, fanouts_of
+from biggae.models.spherical import SphericalVGAE
+from biggae.sampling import NegativeSampler, UniformNegatives
+
+SMALL_EDGES = 250_000
+USUAL_EDGES = 2000 * 4096  # trained on by all ranks together, unless a table needs more
+
+
+@dataclass(frozen=True, kw_only=True)
+class Default(Preset):
+    name = "default"
+    vgae = SphericalVGAE
+
+    popularity: bool
+    smoothing: int
+    temperature: float
+    table_temperature: float = 0.0  # in the table's loss, if not `temperature`
+    self_weight: float = 0.0  # outside training, the table is read by Â + self_weight·I
+    trained_self_weight: float = 0.0  # and in training
+    hub_negatives: int = 0  # further nodes per pool, drawn by degree
+
+    @classmethod
+    def check(cls, settings: TrainSettings) -> None:
+        if settings.hidden and not (settings.init_from or settings.encoder):
+            raise UserError(
+                "the default encoder has no hidden layer; drop --hidden, or give --preset paper"
+            )
+
+    @classmethod
+    def resolve(cls, settings: TrainSettings, shape: Shape) -> Self:
+        featured, dim = shape.feature_width > 0, settings.dim or _width(shape)
+        popularity = dim >= 4
+        free = dim - popularity
+        fits = shape.nodes * (free // 2) * (2 if settings.half_table else 4) <= shape.room
+        table = not featured or (not settings.no_table and fits and free >= 2)
+        large_table = table and shape.edges >= 50_000
+        most = 8192 if table and shape.edges >= 500_000 else 4096
+        batch_size = settings.batch_size or between(1, shape.edges // (4 * shape.ranks), most)
+        epoch = math.ceil(shape.edges / (batch_size * shape.ranks))
+        usual = max(200, USUAL_EDGES // (max(batch_size, 4096) * shape.ranks))
+        # Ten epochs for a table, cut to the usual amount but not below two; else about one.
+        budget = min(10 * epoch, max(usual, 2 * epoch)) if table else min(epoch, usual)
+        lr, negatives = 0.01 if settings.lr is None else settings.lr, settings.negatives or 256
+        return cls(
+            **as_asked(settings, shape),
+            dim=dim,
+            table_width=0 if not table else free // 2 if featured else free,
+            fanouts=fanouts_of(settings, _fanouts(shape, table)),
+            batch_size=batch_size,
+            negatives=negatives,
+            lr=lr,
+            table_lr=(70 if large_table else 40) * lr,
+            step_budget=max(200, budget),
+            validate_every=between(4, epoch if table else epoch // 4, 500),
+            patience=between(2, 30 // epoch + 2, 6),
+            hide_targets=True,
+            popularity=popularity,
+            smoothing=128 if table else 0,
+            temperature=settings.temperature or 0.1,
+            table_temperature=settings.temperature or _table_temperature(shape),
+            self_weight=0.2,
+            hub_negatives=negatives * large_table,
+        )
+
+    def build_encoder(self, schema: Schema) -> LinearEncoder:
+        features, width = None, self.dim - self.popularity - self.table_width
+        if self.feature_width:
+            features = FeatureMap(self.feature_width, self.sparse_features, width)
+        sizes = self.table_width, len(self.fanouts)
+        encoder = LinearEncoder(schema, features, *sizes, self.variational)
+        encoder.self_weight = self.self_weight
+        encoder.trained_self_weight = self.trained_self_weight
+        return encoder
+
+    def build_decoder(self, schema: Schema) -> Decoder:
+        present = self.feature_width > 0, self.table_width > 0, self.popularity
+        temperatures = self.temperature, self.table_temperature or self.temperature
+        return CosineDecoder(schema.sizes, *present, *temperatures)
+
+    def negative_sampler(self, graph: Graph, a_hat: AHat) -> NegativeSampler:
+        return UniformNegatives(a_hat, graph.node_types, self.negatives, self.hub_negatives)
+
+    def table_optimiser(self, table: Tensor) -> RowAdagrad:
+        return RowAdagrad(table, self.table_lr, self.batch_size)
+
+    def table_bound(self, nodes: int) -> float:
+        return math.sqrt(3 / self.table_width)  # rows of about unit length
+
+    def around_encoder(self) -> Self:
+        return replace(self, smoothing=0) if self.feature_width else self
+
+    def continuing(self, earlier: Self, settings: TrainSettings, rate: float) -> Self:
+        return replace(
+            super().continuing(earlier, settings, rate),
+            smoothing=0,
+            self_weight=earlier.self_weight,
+            temperature=settings.temperature or earlier.temperature,
+        )
+
+    @property
+    def pool_size(self) -> int:
+        return self.negatives + self.hub_negatives
+
+
+def _is_rich(shape: Shape) -> bool:
+    """Whether many nodes have enough edges each to place them finely, in a table that is cheap."""
+    return shape.mean_degree >= 16 and 20_000 <= shape.nodes <= 200_000
+
+
+def _width(shape: Shape) -> int:
+    if _is_rich(shape) or (shape.feature_width and shape.edges <= SMALL_EDGES):
+        return 256
+    return 128 if shape.nodes <= 500_000 else 64
+
+
+def _fanouts(shape: Shape, table: bool) -> tuple[int, ...]:
+    if not shape.feature_width:
+        return (20,) if shape.edges >= 50_000 and shape.nodes <= 500_000 else (10,)
+    return (20, 10) if shape.edges <= SMALL_EDGES else (10,) if table else (10, 5)
+
+
+def _table_temperature(shape: Shape) -> float:
+    """With few edges, a sharp softmax memorises them and spoils the smoothed start."""
+    if _is_rich(shape):
+        return 0.085
+    return round(min(0.2, max(0.1, 0.2 * math.sqrt(20_000 / shape.edges))), 2)

@@ -1,1 +1,0 @@
-"""The sparse matrix type, and the tuned kernels that work on it."""

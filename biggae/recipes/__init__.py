@@ -1,1 +1,0 @@
-"""Presets. Each resolves its settings and builds its modules."""

@@ -1,0 +1,106 @@
+"""The pair decoder's network, trained on edges that none of its inputs has seen."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import softplus
+
+from biggae.errors import UserError
+from biggae.graph import Adjacency
+from biggae.metrics.targets import Targets
+from biggae.models.optimisers import Adam
+from biggae.rerank.folds import Fold
+from biggae.rerank.network import Ranker
+from biggae.rerank.paths import WIDTH
+from biggae.rerank.scorer import BY_EMBEDDING, PairScorer
+from biggae.rerank.walks import END
+
+MOST_QUERIES = 12_000  # of one fold
+NON_EDGES_PER_EDGE, LEAST_NON_EDGES = 4, 10_000
+LISTS, EDGES, NON_EDGES = 64, 256, 1024  # of one step
+STEPS, WARM_UP, LR = (100, 1500), 20, 0.01
+
+
+class Examples(NamedTuple):
+    lists: Tensor  # queries × candidates × features, as a search would meet them
+    real: Tensor  # which places of the lists hold a candidate
+    hits: Tensor  # and which a set-aside edge; each list has one
+    edges: Tensor  # the features of all set-aside edges
+    non_edges: Tensor  # and of uniform pairs
+
+
+def collect(fold: Fold, scorer: PairScorer, training: Adjacency, seed: list[int]) -> Examples:
+    """`training` has all training edges. Validation and test edges are unknown here."""
+    rng = np.random.default_rng(seed)
+    edges = fold.set_aside
+    known = fold.adjacency("train").neighbours
+    targets, candidates = Targets(fold.schema, edges), fold.schema.dst.nodes
+    chosen = targets.by_etype(rng.permutation(len(targets))[:MOST_QUERIES])
+    queries, etypes = targets.nodes[chosen], targets.etypes[chosen]
+    found = scorer.first_stage.top(queries, candidates, known, BY_EMBEDDING, etypes)
+    nodes = scorer.with_proposals(found, queries, candidates, known(queries, etypes))
+    hits = targets.hits(chosen, nodes)
+    queries, etypes, nodes, hits = (a[hits.any(axis=1)] for a in (queries, etypes, nodes, hits))
+    rows = (real := nodes != END).nonzero()[0]
+    lists = torch.zeros(*nodes.shape, len(scorer.ranker.scale))
+    lists[torch.from_numpy(real)] = scorer.features(queries[rows], nodes[real], etypes[rows])
+
+    count = max(LEAST_NON_EDGES, NON_EDGES_PER_EDGE * edges.shape[1])
+    ends = [rng.integers(ntype.start, ntype.stop, count) for ntype in fold.schema.ends(0)]
+    drawn = np.stack([*ends, np.resize(edges[2], count)])
+    if fold.schema.relations:  # most uniform pairs are of nodes that the relation never joins
+        plausible = fold.etype_degrees("train").non_edges(np.tile(edges, 2), training, rng)
+        drawn = np.hstack([drawn, plausible])
+    if fold.schema.directed:  # so that an edge beats its opposite
+        drawn = np.hstack([drawn, edges[[1, 0, 2]]])
+    non_edges = drawn[:, (drawn[0] != drawn[1]) & ~training.contains(*drawn)]
+    features = scorer.features(*edges), scorer.features(*non_edges)
+    return Examples(lists, torch.from_numpy(real), torch.from_numpy(hits), *features)
+
+
+def fit(ranker: Ranker, folds: list[Examples], mean_degree: float) -> None:
+    """Two losses that the true logit minimises alike: a query must pick its edges out of its
+    list, which orders the top, and edges must beat uniform pairs, which orders the rest.
+    """
+    examples = Examples(*map(torch.cat, zip(*folds, strict=True)))
+    if not len(examples.non_edges):
+        raise UserError("--decoder pair needs non-edges to learn from, and this graph has none")
+    _fit_scales(ranker, examples)
+    hits_per_list = examples.hits.sum() / max(1, len(examples.hits))
+    # In a dense graph the best "negatives" are mostly edges yet to come, so it must lean on less.
+    decay = float(np.clip(mean_degree / 100, 0.1, 3))
+    lr = LR
+    optimiser = Adam(dict(ranker.named_parameters()), lambda _: lr)
+    steps = int(np.clip(len(examples.edges) // 20, *STEPS))
+    for step in range(steps):
+        lists = _drawn(examples.lists, LISTS)
+        edges = examples.edges[_drawn(examples.edges, EDGES)]
+        non_edges = examples.non_edges[_drawn(examples.non_edges, NON_EDGES)]
+        groups = examples.lists[lists], edges, non_edges
+        listed, positive, negative = (ranker(ranker.standardised(group)) for group in groups)
+        choices = listed.masked_fill(~examples.real[lists], -torch.inf).log_softmax(dim=1)
+        loss = softplus(-positive).mean() + softplus(negative).mean()
+        loss = loss - choices[examples.hits[lists]].sum() / (LISTS * hits_per_list).clamp(min=1)
+        loss.backward()
+        lr = LR * min((step + 1) / WARM_UP, 1 - step / steps)
+        optimiser.step()
+        for name, parameter in ranker.named_parameters():
+            parameter.data.mul_(1 - lr * decay * name.endswith("weight"))
+
+
+def _drawn(rows: Tensor, count: int) -> Tensor:
+    return torch.randint(max(1, len(rows)), (count if len(rows) else 0,))
+
+
+def _fit_scales(ranker: Ranker, examples: Examples) -> None:
+    groups = examples.lists[:200][examples.real[:200]], examples.edges, examples.non_edges
+    sample = torch.cat([group[_drawn(group, 15_000)] for group in groups])
+    sizes = sample.abs().masked_fill_(sample == 0, torch.nan)
+    ranker.scale.copy_(sizes.nanquantile(0.25, dim=0).nan_to_num(1).clamp(min=1e-12))
+    ranker.scale[WIDTH:] = 2  # inner products are near enough to linear as they are
+    ranker.centre.zero_()
+    squeezed = ranker.standardised(sample)
+    ranker.centre.copy_(squeezed.mean(dim=0))
+    ranker.spread.copy_(squeezed.std(dim=0).clamp(min=0.05))
