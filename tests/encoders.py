@@ -18,9 +18,9 @@ class Attention(nn.Module):
 
 
 class Convolution(nn.Module):
-    def __init__(self, in_dim, out_dim):
+    def __init__(self, in_dim, out_dim, width=5, norm="both"):
         super().__init__()
-        self.layers = nn.ModuleList([GraphConv(in_dim, 5), GraphConv(5, out_dim)])
+        self.layers = nn.ModuleList([GraphConv(in_dim, width, norm), GraphConv(width, out_dim)])
 
 
 class Spy(Convolution):

@@ -226,7 +226,7 @@ def refusal(*arguments):
 def start(*arguments, **options):
     command = [sys.executable, *map(str, arguments)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    return subprocess.Popen(command, cwd=ROOT, **pipes, **options)
+    return subprocess.Popen(command, **{"cwd": ROOT} | pipes | options)
 
 
 def finish(process, status=0):

@@ -48,6 +48,10 @@ def main(graph, folder, device):
         for step in {0, best} if ranks.leads else ():
             next(folder.glob(f"mended/checkpoints/weights-{step:08}.rows-0-*")).unlink()
     biggae.train(graph, folder / "mended", **shards)
+    # A thread of a group that is left over can abort the process as it ends.
+    assert not [
+        name for name in Path("/proc/self/task").glob("*/comm") if "gloo" in name.read_text()
+    ]
 
 
 if __name__ == "__main__":

@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 
 import numpy as np
@@ -9,11 +10,13 @@ import pytest
 import biggae
 from biggae.training import sizing
 from tests.helpers import (
+    ROOT,
     cli,
     communities,
     embedded_bytes,
     files_in,
     finish,
+    needs_dgl,
     read_embeddings,
     refusal,
     start,
@@ -123,3 +126,10 @@ def test_control_characters_in_ids_do_not_reach_the_terminal(here):
     (here / "e.csv").write_text("src,dst\n\x1b[2Ja,b\nb,c\n")
     found = cli("prepare", "e.csv", "-o", "g")
     assert "[2Ja" in found.stderr and "\x1b" not in found.stderr
+
+
+@needs_dgl
+def test_the_library_changes_nothing_in_its_process_and_prints_nothing(tmp_path):
+    env = {name: value for name, value in os.environ.items() if name != "DGLBACKEND"}
+    guest = start(ROOT / "tests/guest.py", cwd=tmp_path, env=env | {"OMP_NUM_THREADS": "2"})
+    assert finish(guest) == (0, "", "")

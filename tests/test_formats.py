@@ -104,6 +104,55 @@ def test_stored_relations_and_a_sharded_table_give_their_stored_answers(tmp_path
     assert biggae.train(stored / "graph", stored / "run", **flags)["steps"] == 22
 
 
+@pytest.fixture(
+    params=sorted(
+        str(p.relative_to(FIXTURES)) for p in FIXTURES.glob("*/*") if (p / "model").is_dir()
+    )
+)
+def answered(request, tmp_path):
+    """A graph, a run and a model, and in expected.json what they answered when written."""
+    folder = shutil.copytree(FIXTURES / request.param, tmp_path / "stored")
+    return folder, json.loads((folder / "expected.json").read_text())
+
+
+@pytest.mark.parametrize("stored_as", ["run", "model"])
+def test_each_kind_of_run_answers_as_it_did(answered, stored_as):
+    folder, expected = answered
+    model, ask = biggae.load(folder / stored_as), expected["ask"]
+    answers = {
+        "embeddings": model.embeddings(**ask),
+        "links": model.recommend(top=2, explain=True, **ask),
+        "scores": model.score([(2, 5), (5, 2), (4, 9)], **ask),
+        "similar": model.similar([2, 4], top=2, **ask),
+    }
+    for name, table in answers.items():
+        assert table.column_names == list(expected[name])
+        for column, found in table.to_pydict().items():
+            if column in ("embedding", "score", "probability"):
+                np.testing.assert_allclose(found, expected[name][column], atol=1e-3)
+            else:
+                assert found == expected[name][column], (name, column)
+
+
+def test_each_kind_of_run_is_evaluated_as_it_was_and_trained_further(answered, monkeypatch):
+    monkeypatch.setattr("biggae.rerank.folds.WANTED_EDGES", 1)
+    folder, expected = answered
+    found = biggae.evaluate(folder / "run")["test"]
+    assert {name: found[name] for name in expected["test"]} == approx(expected["test"], abs=1e-3)
+    flags = expected["train"] | {"steps": 25}
+    assert biggae.train(folder / "graph", folder / "run", **flags)["steps"] == 25
+    assert biggae.train(folder / "graph", folder / "next", init_from=folder / "run", steps=1)
+
+
+def test_an_older_directed_run_compares_later_steps_by_todays_quality(tmp_path):
+    folder = shutil.copytree(FIXTURES / "release-2e8ff5a/directed", tmp_path / "stored")
+    before = Run.open(folder / "run").progress
+    biggae.train(folder / "graph", folder / "run", dim=6, steps=21)  # which is not validated
+    after = Run.open(folder / "run").progress
+    assert after.kept_step == before.kept_step and after.kept["auc"] == before.kept["auc"]
+    assert after.bar == after.kept["quality"] != before.kept["quality"]
+
+
 def test_a_model_from_a_newer_version_stays(runs, tmp_path):
     folder = shutil.copytree(FIXTURES / "model-2/model", tmp_path / "model")
     path = folder / "model.json"

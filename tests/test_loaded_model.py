@@ -125,14 +125,14 @@ def test_the_example_serves_it_on_loopback(runs):
 
 
 def test_no_command_computes_the_same_embeddings_twice(tmp_path, monkeypatch):
-    computed, inner = [], embedding.Layerwise
+    computed, inner = [], embedding.Layerwise.__init__
 
-    def counting(model, graph, x, table):
+    def counting(self, model, graph, x, table):
         first = table(Csr.selecting(torch.arange(9)))
         computed.append((len(graph.a_hat.indices), first.numpy().tobytes()))
-        return inner(model, graph, x, table)
+        inner(self, model, graph, x, table)
 
-    monkeypatch.setattr(embedding, "Layerwise", counting)
+    monkeypatch.setattr(embedding.Layerwise, "__init__", counting)
     for command in (
         lambda: biggae.fit(communities()[0], tmp_path / "z", dim=8, steps=4),
         lambda: biggae.report(tmp_path / "z.run", tmp_path / "report.html"),

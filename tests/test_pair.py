@@ -137,23 +137,25 @@ def test_the_test_edges_have_no_say_in_the_ranker(graphs, tmp_path):
     torch.testing.assert_close(*rankers, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("bipartite", [False, True])
-def test_a_random_graph_scores_a_half(tmp_path, bipartite):
+@pytest.mark.parametrize("kind", ["one_side", "bipartite", "directed"])
+def test_a_random_graph_scores_a_half(tmp_path, kind):
     edges = np.random.default_rng(0).integers(3000, size=(2, 10_000))
-    found = biggae.fit(edges, tmp_path / "z", bipartite=bipartite, test=0.3, **FLAGS)["test"]
+    found = biggae.fit(edges, tmp_path / "z", test=0.3, **FLAGS, **{kind: True})["test"]
+    assert found.get("auc_direction", 0.5) == approx(0.5, abs=0.03)
     assert found["auc"] == approx(0.5, abs=0.03) and found["recall@10_all"] < 0.01
 
 
-def test_it_finds_what_an_inner_product_misses(tmp_path):
+@pytest.mark.parametrize(("directed", "least"), [(False, 0.8), (True, 0.7)])
+def test_it_finds_what_an_inner_product_misses(tmp_path, directed, least):
     """Overlapping cliques do not fit into three dimensions, and common neighbours reveal them."""
     groups = np.random.default_rng(0).permutation(1800).reshape(-1, 6) % 600
     cliques = [pair for group in groups.tolist() for pair in combinations(group, 2)]
-    flags = {"dim": 4, "steps": 20}
+    flags = {"dim": 4, "steps": 20, "directed": directed}
     dot = biggae.fit(cliques, tmp_path / "z", **flags)
-    assert "--decoder pair" in cli("evaluate", tmp_path / "z.run").stdout
+    assert directed or "--decoder pair" in cli("evaluate", tmp_path / "z.run").stdout
     pair = biggae.fit(cliques, tmp_path / "z", decoder="pair", **flags)
     assert pair["baselines"]["inner_product"]["auc"] == dot["test"]["auc"]
-    assert pair["test"]["mrr"] > 0.8 > dot["test"]["mrr"] + 0.4
+    assert pair["test"]["mrr"] > least > dot["test"]["mrr"] + 0.4
     assert "--decoder was pair" in refusal(
         "train", tmp_path / "z.run/graph", "-o", tmp_path / "z.run", "--dim=4"
     )
@@ -241,3 +243,23 @@ def test_a_run_taken_further_never_answers_with_its_old_ranker(learnable, tmp_pa
     assert "going on with the pair decoder" in said and "already finished" not in said
     assert "already finished" in cli(*command, "-o", run, "--steps=16").stderr
     assert cli("export", run, "-o", tmp_path / "out").status == 0
+
+
+@pytest.mark.parametrize("kind", ["directed", "triples", "symmetric", "two-sided"])
+def test_it_serves_direction_and_relations(typed_graphs, tmp_path, kind):
+    run, graph = tmp_path / "run", typed_graphs[kind]
+    ask = {"relation": "treats"} if graph.relations else {}
+    biggae.train(graph.path, run, **FLAGS)
+    biggae.export(run, tmp_path / "model")
+    model, exported = biggae.load(run), biggae.load(tmp_path / "model")
+    for end, side in enumerate([None] if kind == "symmetric" else ["src", "dst"]):
+        links = model.recommend([2, 12], side=side, **ask)
+        assert links.equals(exported.recommend([2, 12], side=side, **ask))
+        pairs = np.array([links["src"], links["dst"]])[:: 1 - 2 * end]
+        scores = model.score(pairs, **ask)["score"].to_numpy()
+        assert scores == approx(links["score"].to_numpy(), abs=1e-3)
+    if kind != "two-sided":
+        there, back = model.score([(2, 4), (4, 2)], **ask)["score"].to_pylist()
+        assert (there == approx(back, abs=1e-4)) == (kind == "symmetric")
+    assert len(model.recommend(history=[(-1, 4), (-1, 12)], **ask)) == 10
+    assert len(model.match(**ask)) > 10

@@ -232,7 +232,7 @@ def test_missing_zero_does_not_hide_ids_that_match_nothing():
     edges, rows = write("e.txt", "0 1\n2 3\n"), "310 1\n250 0\n120 1\n2 1\n"
     assert "numpy.save" in refused(edges, "--nodes", write("x.txt", rows), "--missing=zero")
     read(edges, "--nodes", write("x.txt", "id x\n" + rows), "--missing=zero")
-    assert "only 1 of the 4 ids" in read.said
+    assert "only 1 of 4 ids" in read.said
 
 
 @pytest.mark.parametrize(

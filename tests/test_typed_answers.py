@@ -10,10 +10,12 @@ import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet as pq
 import pytest
+import rustworkx
 from pytest import approx
 
 import biggae
 from biggae.runs.folder import Run
+from biggae.serving import matching
 from tests.helpers import cli, finish, read_embeddings, refusal, torchrun, triples
 from tests.test_formats import FIXTURES
 from tests.test_typed import KINDS, stored
@@ -218,3 +220,34 @@ def test_with_edges_train_a_held_out_triple_is_an_answer(typed_runs, kind):
         edge for edge in stored(graph, "val", "test") if edge[2] == relation and edge[0] != edge[1]
     }
     assert found & set(stored(graph)) == held != set()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_matching_is_optimal_or_says_that_it_is_greedy(typed_runs, tmp_path, kind, monkeypatch):
+    run, relation = typed_runs[kind], relation_of(kind)
+    (src, dst), apart = vectors(run, tmp_path, relation), 1000 * (kind == "two-sided")
+    known = {frozenset((u, v + apart)) for u, v, r in stored(Run.open(run).graph) if r == relation}
+    scores = {(u, v + apart): src[u] @ dst[v] for u in src for v in dst if u != v + apart}
+    allowed = {pair: score for pair, score in scores.items() if frozenset(pair) not in known}
+    options = rustworkx.PyGraph(multigraph=False)  # the later of two ways stays
+    options.extend_from_weighted_edge_list(
+        sorted(((*pair, score) for pair, score in allowed.items()), key=lambda edge: edge[2])
+    )
+    best = rustworkx.max_weight_matching(options, weight_fn=lambda score: round(1e6 * score))
+    optimum = sum(options.get_edge_data(*pair) for pair in best)
+    for method, least in (("optimal", 0.9999), ("greedy", 0.9)):
+        assert biggae.match(run, tmp_path / "m", relation=relation)["method"] == method
+        rows = pq.read_table(tmp_path / "m").to_pylist()
+        pairs = [(row["src"], row["dst"] + apart) for row in rows]
+        assert len({node for pair in pairs for node in pair}) == 2 * len(pairs)
+        assert [row["score"] for row in rows] == approx([allowed[p] for p in pairs], abs=1e-3)
+        assert least * optimum < sum(allowed[pair] for pair in pairs) < 1.0001 * optimum
+        monkeypatch.setattr(matching, "OPTIMAL_TO_NODES", 0)
+        monkeypatch.setattr(matching, "OPTIMAL_TO_SCORES", 0)
+
+
+def test_two_sides_already_have_a_direction(tmp_path):
+    edges, flags = triples()[0], {"bipartite": True, "dim": 8, "steps": 4}
+    for name, directed in {"plain": False, "directed": True}.items():
+        biggae.fit(edges, tmp_path / name, directed=directed, **flags)
+    assert pq.read_table(tmp_path / "directed").equals(pq.read_table(tmp_path / "plain"))

@@ -22,7 +22,7 @@ class Ranker(nn.Module):
         self.layers = nn.Sequential(*hidden, nn.Linear(HIDDEN, 1))
 
     def standardised(self, features: Tensor) -> Tensor:
-        """Counts chunk many orders of magnitude, so a size past `scale` counts by its logarithm."""
+        """Counts span many orders of magnitude, so a size past `scale` counts by its logarithm."""
         squeezed = features.abs().div_(self.scale).log1p_().copysign_(features)
         return squeezed.sub_(self.centre).div_(self.spread)
 

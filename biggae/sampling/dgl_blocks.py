@@ -10,15 +10,18 @@ from biggae.sampling.blocks import Block
 from biggae.sampling.neighbours import import_dgl
 
 
-def from_dgl(block: Any, degrees: Tensor) -> Block:
-    """An unbiased estimate of its rows of Â. `degrees` are those of all nodes of its graph."""
-    sampled, nodes = block.in_degrees(), block.srcdata[import_dgl().NID]
-    degrees, (src, dst) = degrees[nodes], (end.long() for end in block.edges())
-    scale, loops = (degrees + 1.0).rsqrt(), torch.arange(len(sampled), device=src.device)
-    weights = scale[src] * scale[dst] * degrees[dst] / sampled[dst]
-    order = torch.cat([loops, dst]).argsort(stable=True)  # each row's self loop comes first
-    columns, values = torch.cat([loops, src]), torch.cat([scale[loops].square(), weights])
-    matrix = Csr(offsets_of(sampled + 1), columns[order], values[order].float())
+def from_dgl(block: Any, degrees: Tensor | None) -> Block:
+    """Its rows of Â: an unbiased estimate, given the `degrees` of all nodes of its graph."""
+    sampled, (src, dst) = block.in_degrees(), (end.long() for end in block.edges())
+    nodes = block.srcdata.get(import_dgl().NID, block.srcnodes())
+    of_src = block.out_degrees() if degrees is None else degrees[nodes]
+    of_dst = sampled if degrees is None else of_src[: len(sampled)]
+    loops = torch.arange(len(sampled), device=src.device)
+    stands_for = torch.cat([torch.ones_like(loops), (of_dst / sampled)[dst]])
+    src, dst = torch.cat([loops, src]), torch.cat([loops, dst])
+    weights = stands_for * ((of_src[src] + 1.0) * (of_dst[dst] + 1.0)).rsqrt()
+    order = dst.argsort(stable=True)  # each row's self loop comes first
+    matrix = Csr(offsets_of(sampled + 1), src[order], weights[order].float())
     return Block(matrix, None, Compacted(nodes, matrix, matrix.transposed(len(nodes))))
 
 

@@ -10,6 +10,7 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache, reduce
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -129,6 +130,8 @@ def _rendezvous() -> tuple[dist.Store, int, int]:
 def _in_process_group(device: torch.device) -> Iterator[Ranks]:
     """The script's group, or else one that lasts for this call."""
     if ours := not dist.is_initialized():
+        # DDP would import it later, and its default arguments would then keep the group for ever.
+        import_module("torch.distributed.nn.functional")
         (store, rank, world), hook = _rendezvous(), sys.excepthook
         store = dist.PrefixStore(f"call-{next(_CALLS)}", store)
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"

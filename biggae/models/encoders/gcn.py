@@ -11,9 +11,10 @@ from biggae.sampling import Block, from_dgl
 
 
 class GCN(Encoder):
-    """With Â = D^-½ (A + I) D^-½. It adds the self loops, and scales up a sample of neighbours.
+    """With Â = D^-½ (A + I) D^-½. It adds the self loops, so the graph should have none.
 
-    DGL's blocks do not know the whole graph's `degrees`, so for them give `graph.in_degrees()`.
+    With `degrees=graph.in_degrees()`, a sample of neighbours gives an unbiased estimate of Â.
+    Without, it goes by each block's own degrees, as DGL's GraphConv does.
     If `variational`, it returns μ and log σ, which share all layers but the last.
     """
 
@@ -43,8 +44,8 @@ class GCN(Encoder):
 
     def forward(self, blocks: list, x: Inputs | Tensor) -> Any:
         if not isinstance(blocks[0], Block):
-            if self.degrees is None or len(blocks) != self.depth:
-                raise ValueError(f"GCN needs degrees=graph.in_degrees(), and {self.depth} blocks")
+            if len(blocks) != self.depth:
+                raise ValueError(f"this GCN takes {self.depth} blocks, and got {len(blocks)}")
             blocks = [from_dgl(block, self.degrees) for block in blocks]
         return super().forward(blocks, x)
 
