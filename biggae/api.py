@@ -21,6 +21,7 @@ from biggae.config import (
     RecommendSettings,
     ScoreSettings,
     SearchSettings,
+    SyntheticSettings,
     TrainSettings,
     fit_fields,
     read_config,
@@ -38,7 +39,7 @@ if TYPE_CHECKING:
 Summary = dict[str, Any]
 
 
-@shows_keywords
+@shows_keywords(PrepareSettings)
 def prepare(
     edges: Any, output: PathLike, *, overwrite: bool = False, **settings: Unpack[kw.Prepare]
 ) -> Summary:
@@ -54,7 +55,7 @@ def _described(graph: "Graph") -> Summary:
     return graph.summary | {"graph": str(graph.path), "hash": graph.hash}
 
 
-@shows_keywords
+@shows_keywords(TrainSettings)
 def train(
     graph: PathLike,
     output: PathLike,
@@ -74,7 +75,7 @@ def train(
     return train_run(opened, local_path(output), chosen, overwrite, callback=callback)
 
 
-@shows_keywords
+@shows_keywords(EmbedSettings)
 def embed(
     run: PathLike, output: PathLike, *, overwrite: bool = False, **settings: Unpack[kw.Embed]
 ) -> Summary:
@@ -90,7 +91,7 @@ def embed(
     )
 
 
-@shows_keywords
+@shows_keywords(EvaluateSettings)
 def evaluate(run: PathLike, **settings: Unpack[kw.Evaluate]) -> Summary:
     """Measure a RUN on its test edges, beside baselines."""
     from biggae.evaluation.evaluate import evaluate_run
@@ -102,7 +103,7 @@ def evaluate(run: PathLike, **settings: Unpack[kw.Evaluate]) -> Summary:
     return evaluate_run(cache, chosen.ks, chosen.embeddings)
 
 
-@shows_keywords
+@shows_keywords(ScoreSettings)
 def score(
     run: PathLike,
     pairs: Any,
@@ -119,7 +120,7 @@ def score(
     return write_output(output, PAIRS, overwrite, [pairs], write, "{pairs:,} scores")
 
 
-@shows_keywords
+@shows_keywords(RecommendSettings)
 def recommend(
     run: PathLike, output: PathLike, *, overwrite: bool = False, **settings: Unpack[kw.Recommend]
 ) -> Summary:
@@ -132,7 +133,7 @@ def recommend(
     return write_output(output, PAIRS, overwrite, chosen.files(), write, "{links:,} links")
 
 
-@shows_keywords
+@shows_keywords(SearchSettings)
 def similar(
     run: PathLike, output: PathLike, *, overwrite: bool = False, **settings: Unpack[kw.Similar]
 ) -> Summary:
@@ -183,7 +184,7 @@ def export(
     return export_run(Run.open(run, encoder), local_path(output), overwrite)
 
 
-@shows_keywords
+@shows_keywords(ModelSettings)
 def load(run: PathLike, **settings: Unpack[kw.Model]) -> "TrainedModel":
     """A RUN or a MODEL in memory, to call `recommend`, `similar`, `score` and the rest on."""
     from biggae.serving.export import open_model
@@ -194,7 +195,7 @@ def load(run: PathLike, **settings: Unpack[kw.Model]) -> "TrainedModel":
     return model
 
 
-@shows_keywords
+@shows_keywords(SyntheticSettings)
 def dataset(name: str, output: PathLike, **settings: Unpack[kw.Synthetic]) -> Summary:
     """Write cora, citeseer, pubmed or a synthetic graph as parquet."""
     from biggae.io.datasets import write_dataset
@@ -202,7 +203,7 @@ def dataset(name: str, output: PathLike, **settings: Unpack[kw.Synthetic]) -> Su
     return write_dataset(name, local_path(output), dict(settings))
 
 
-@shows_keywords
+@shows_keywords(PrepareSettings, TrainSettings, EmbedSettings, EvaluateSettings)
 def fit(
     edges: Any,
     /,

@@ -84,7 +84,8 @@ def _command(
     parameters: list = [click.Argument([name], metavar=metavar) for name, metavar in names.items()]
     as_json = click.Option(["--json", "as_json"], is_flag=True, help="Print the result as JSON.")
     parameters += [*options, as_json]
-    return click.Command(function.__name__, callback=call, params=parameters, help=function.__doc__)
+    purpose = str(function.__doc__).splitlines()[0]
+    return click.Command(function.__name__, callback=call, params=parameters, help=purpose)
 
 
 _CONFIG = click.Option(

@@ -89,6 +89,7 @@ class GraphAutoEncoder(BaseEstimator):
             return _all_vectors(open_model(self.run_, settings))
 
     def fit_transform(self, graph: Any, y: None = None, **inputs: Any) -> np.ndarray:
+        """`fit`, and then the embeddings of that graph."""
         return self.fit(graph, **inputs).transform()
 
     def vectors(self, ids: Any, side: str | None = None, relation: Any = None) -> np.ndarray:
@@ -110,6 +111,7 @@ class GraphAutoEncoder(BaseEstimator):
         return found["auc"]
 
     def evaluate(self) -> dict[str, Any]:
+        """What `biggae.evaluate` gives for the fitted run."""
         check_is_fitted(self)
         return api.evaluate(self.run_, encoder=self.encoder)
 

@@ -5,6 +5,8 @@ None always means "not given". A test holds these to the settings.
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import fields
+from inspect import Parameter
 from typing import Any, Literal, TypedDict, TypeVar, get_args
 
 from biggae.files import PathLike
@@ -14,18 +16,25 @@ Columns = str | Sequence[str] | None
 SideName = Literal["src", "dst"] | None
 
 
-def shows_keywords(function: F) -> F:
-    """List its `**settings: Unpack[…]` in its signature, where `help` and notebooks look."""
-    signature = inspect.signature(function)
-    *named, rest = signature.parameters.values()
-    (keywords,) = get_args(rest.annotation)
-    listed = (
-        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
-        for name, annotation in keywords.__annotations__.items()
-        if name not in signature.parameters
-    )
-    vars(function)["__signature__"] = signature.replace(parameters=[*named, *listed, rest])
-    return function
+def shows_keywords(*stages: type) -> Callable[[F], F]:
+    """Put its `**settings: Unpack[…]` where `help` looks, with their meanings in these stages."""
+    meanings = {f.name: f.metadata["help"] for stage in stages[::-1] for f in fields(stage)}
+
+    def show(function: F) -> F:
+        signature = inspect.signature(function)
+        *named, rest = signature.parameters.values()
+        types = get_args(rest.annotation)[0].__annotations__
+        listed = (
+            Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=types[name])
+            for name in types
+            if name not in signature.parameters  # `edges` of fit is also its first argument
+        )
+        vars(function)["__signature__"] = signature.replace(parameters=[*named, *listed, rest])
+        function.__doc__ = f"{function.__doc__}\n"
+        function.__doc__ += "".join(f"\n- `{name}`: {meanings[name]}" for name in types)
+        return function
+
+    return show
 
 
 class Table(TypedDict, total=False):

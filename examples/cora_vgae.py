@@ -27,10 +27,10 @@ graph = dgl.to_bidirected(dgl.graph(tuple(train), num_nodes=len(x)))
 encoder = GCN(x.shape[1], 32, 16, degrees=graph.in_degrees(), variational=True)
 model = VGAE(encoder, InnerProduct(), num_nodes=len(x))
 optimiser = torch.optim.Adam(model.parameters(), lr=0.01)
-uniform = dgl.dataloading.negative_sampler.GlobalUniform(1)
+uniform = dgl.dataloading.negative_sampler.GlobalUniform(4)
 sampler = as_edge_prediction_sampler(NeighborSampler([10, 10]), negative_sampler=uniform)
 loader = DataLoader(graph, torch.arange(graph.num_edges()), sampler, batch_size=2048, shuffle=True)
-for _ in range(40):
+for _ in range(20):
     for input_nodes, positive, negative, blocks in loader:
         optimiser.zero_grad()
         model.loss(blocks, x[input_nodes], positive.edges(), negative.edges()).backward()

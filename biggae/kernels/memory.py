@@ -27,7 +27,7 @@ def large_matrix(
         return torch.empty(rows, width, device=device, dtype=dtype)
     size = rows * width * dtype.itemsize
     flat = torch.from_numpy(np.empty(size + 64, np.uint8))
-    start = -flat.data_ptr() % 64  # so that a row chunks as few cache lines as it can
+    start = -flat.data_ptr() % 64  # so that a row spans as few cache lines as it can
     return flat[start : start + size].view(dtype).view(rows, width)
 
 

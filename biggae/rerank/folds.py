@@ -8,8 +8,8 @@ import numpy as np
 from biggae.config import EdgeSet
 from biggae.graph import Adjacency, DerivedArrays, Features, Graph, Transform, digest, mix
 
-SHARE, MOST_EDGES = 0.1, 50_000  # set aside by one fold
-WANTED_EDGES = 15_000  # by all folds together
+SHARE, MOST_EDGES = 0.1, 50_000  # set aside by one fold, which must still resemble the graph
+WANTED_EDGES = 15_000  # by all folds together, so that past 100,000 edges one is enough
 
 
 def count_folds(graph: Graph) -> int:

@@ -15,7 +15,7 @@ from biggae.serving.directory import Labels
 if TYPE_CHECKING:
     from biggae.serving.model import TrainedModel
 
-FULL_POPULARITY_FROM = 20  # edges
+FULL_POPULARITY_FROM = 20  # edges; the degree term would drown a shorter history
 SHORT_HISTORY_WEIGHT = 0.05  # of log degree beside the cosine, as in the decoder's score weights
 
 

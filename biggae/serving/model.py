@@ -77,21 +77,21 @@ class TrainedModel:
             for one, nodes in chosen.items()
         )
 
-    @shows_keywords
+    @shows_keywords(PairSettings)
     def score(self, pairs: Any, **settings: Unpack[kw.Pair]) -> pa.Table:
-        """Scores of pairs in any form of edge list. `settings` are as the flags."""
+        """Scores of pairs in any form of edge list."""
         chosen = PairSettings.build(settings)
         return self.score_table(self.directory.edges(pairs, chosen), chosen.prior)
 
-    @shows_keywords
+    @shows_keywords(RecommendSettings)
     def recommend(self, ids: Any = None, **settings: Unpack[kw.Request]) -> pa.Table:
-        """New links for these ids or names, or for all nodes. `settings` are as the flags."""
+        """New links for these ids or names, or for all nodes."""
         chosen = RecommendSettings.build(_asking(ids, settings))
         return pa.concat_tables(Recommendation(self, chosen).tables())
 
-    @shows_keywords
+    @shows_keywords(SearchSettings)
     def similar(self, ids: Any = None, **settings: Unpack[kw.Search]) -> pa.Table:
-        """The nodes most like these, on their own side. `settings` are as the flags."""
+        """The nodes most like these, on their own side."""
         chosen = SearchSettings.build(_asking(ids, settings))
         return pa.concat_tables(Similarity(self, chosen).tables())
 

@@ -1,4 +1,4 @@
-"""How much memory a preset needs, and where its large arrays should lie."""
+"""How much memory a run needs, and where its large arrays should lie."""
 
 import os
 from dataclasses import dataclass
@@ -70,7 +70,7 @@ class Needs:
 
 
 def place(needs: Needs, device: torch.device, sampler: str) -> torch.device:
-    """The home of the adjacency, features and table. Refuses a preset that cannot fit."""
+    """The home of the adjacency, features and table. Refuses a run that cannot fit."""
     ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     home, required = torch.device("cpu"), needs.on_host(ranks)
     if device.type != "cpu":

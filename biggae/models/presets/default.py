@@ -18,8 +18,12 @@ from biggae.models.presets.base import Preset, Shape, as_asked, between, fanouts
 from biggae.models.spherical import SphericalVGAE
 from biggae.sampling import NegativeSampler, UniformNegatives
 
-SMALL_EDGES = 250_000
+# A threshold goes by the graph's shape alone, and is tuned on validation edges.
+SMALL_EDGES = 250_000  # up to here a wider model and a second hop are affordable
+LARGE_EDGES = 50_000  # from here a uniform pool seldom holds a hub, and a row gets few updates
+HUGE_NODES = 500_000  # past this the table's memory and its random reads set the cost
 USUAL_EDGES = 2000 * 4096  # trained on by all ranks together, unless a table needs more
+LEAST_STEPS = 200  # the paper's
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,7 +33,7 @@ class Default(Preset):
 
     popularity: bool
     smoothing: int
-    temperature: float
+    temperature: float  # of the softmax
     table_temperature: float = 0.0  # in the table's loss, if not `temperature`
     self_weight: float = 0.0  # outside training, the table is read by Â + self_weight·I
     trained_self_weight: float = 0.0  # and in training
@@ -49,11 +53,12 @@ class Default(Preset):
         free = dim - popularity
         fits = shape.nodes * (free // 2) * (2 if settings.half_table else 4) <= shape.room
         table = not featured or (not settings.no_table and fits and free >= 2)
-        large_table = table and shape.edges >= 50_000
+        large_table = table and shape.edges >= LARGE_EDGES
+        # A quarter of the edges a step, since they are hidden from the encoder meanwhile.
         most = 8192 if table and shape.edges >= 500_000 else 4096
         batch_size = settings.batch_size or between(1, shape.edges // (4 * shape.ranks), most)
         epoch = math.ceil(shape.edges / (batch_size * shape.ranks))
-        usual = max(200, USUAL_EDGES // (max(batch_size, 4096) * shape.ranks))
+        usual = max(LEAST_STEPS, USUAL_EDGES // (max(batch_size, 4096) * shape.ranks))
         # Ten epochs for a table, cut to the usual amount but not below two; else about one.
         budget = min(10 * epoch, max(usual, 2 * epoch)) if table else min(epoch, usual)
         lr, negatives = 0.01 if settings.lr is None else settings.lr, settings.negatives or 256
@@ -66,7 +71,7 @@ class Default(Preset):
             negatives=negatives,
             lr=lr,
             table_lr=(70 if large_table else 40) * lr,
-            step_budget=max(200, budget),
+            step_budget=max(LEAST_STEPS, budget),
             validate_every=between(4, epoch if table else epoch // 4, 500),
             patience=between(2, 30 // epoch + 2, 6),
             hide_targets=True,
@@ -126,12 +131,12 @@ def _is_rich(shape: Shape) -> bool:
 def _width(shape: Shape) -> int:
     if _is_rich(shape) or (shape.feature_width and shape.edges <= SMALL_EDGES):
         return 256
-    return 128 if shape.nodes <= 500_000 else 64
+    return 128 if shape.nodes <= HUGE_NODES else 64
 
 
 def _fanouts(shape: Shape, table: bool) -> tuple[int, ...]:
     if not shape.feature_width:
-        return (20,) if shape.edges >= 50_000 and shape.nodes <= 500_000 else (10,)
+        return (20,) if shape.edges >= LARGE_EDGES and shape.nodes <= HUGE_NODES else (10,)
     return (20, 10) if shape.edges <= SMALL_EDGES else (10,) if table else (10, 5)
 
 
