@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export BIGGAE_DATA
 
-.PHONY: demo test lint gpu-check
+.PHONY: demo test lint reference gpu-check
 
 demo: .venv/.installed
 	$(BIN)/biggae dataset synthetic -o demo --nodes 5000 --edges 6000 --communities 250 --features 1024
@@ -17,6 +17,9 @@ lint: .venv/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+reference: .venv/.installed-dev
+	$(BIN)/python docs/reference.py build/reference
 
 # Fails where torch sees no GPU, so that skipped tests cannot pass for a check.
 gpu-check: .venv/.installed-dev
