@@ -2,10 +2,10 @@
 
 from biggae.graph.adjacency import Adjacency
 from biggae.graph.degrees import EtypeDegrees
-from biggae.graph.derived import Arrays, DerivedArrays, file_checksum, list_arrays, map_checked
+from biggae.graph.derived import Arrays, DerivedArrays
 from biggae.graph.features import Features
 from biggae.graph.folder import Graph, Reading, Transform, checked_parquet, digest
-from biggae.graph.ids import as_integers, find_ids, find_sorted, mix, respelt
+from biggae.graph.ids import find_ids, mix
 from biggae.graph.lineage import inherit, were_trained_on
 from biggae.graph.pairs import locate, pack, pack_unordered, sorted_set, unpack
 from biggae.graph.schema import Etypes, Nodes, NodeType, Schema

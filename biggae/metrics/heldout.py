@@ -10,8 +10,17 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from biggae.graph import CANDIDATES, Graph, NodeType, mix, were_trained_on
-from biggae.graph.pairs import locate, pack_unordered, sorted_set, unpack
+from biggae.graph import (
+    CANDIDATES,
+    Graph,
+    NodeType,
+    locate,
+    mix,
+    pack_unordered,
+    sorted_set,
+    unpack,
+    were_trained_on,
+)
 from biggae.metrics.estimates import within_etypes
 from biggae.scoring import Scorer
 

@@ -9,8 +9,16 @@ import torch
 from torch import Tensor
 
 from biggae.graph import Adjacency
-from biggae.kernels import Compacted, distinct_rows, sparse_product, take
-from biggae.kernels.a_hat import AHat, ExcludedEdges, Messages, Rows
+from biggae.kernels import (
+    AHat,
+    Compacted,
+    ExcludedEdges,
+    Messages,
+    Rows,
+    distinct_rows,
+    sparse_product,
+    take,
+)
 from biggae.sampling.neighbours import choose_picker
 
 

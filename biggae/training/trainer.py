@@ -16,8 +16,15 @@ from torch import Tensor, nn
 
 from biggae.graph import Graph, Transform, digest
 from biggae.io.spill import allocate
-from biggae.kernels import CPU, FeatureStore, WholeGraph, large_matrix, move
-from biggae.kernels.threads import kernel_threads, thread_count
+from biggae.kernels import (
+    CPU,
+    FeatureStore,
+    WholeGraph,
+    kernel_threads,
+    large_matrix,
+    move,
+    thread_count,
+)
 from biggae.metrics.heldout import HeldOut
 from biggae.models.encoders.base import Inputs
 from biggae.models.encoders.custom import EncoderClass

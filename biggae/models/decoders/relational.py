@@ -17,8 +17,16 @@ from torch.nn.functional import softplus
 
 from biggae.config import EdgeSet
 from biggae.graph import Graph, Nodes, Schema
-from biggae.kernels import Csr, Groups, Segments, etype_sums, take
-from biggae.kernels.softmax import SoftmaxRows, merge_repeats, sampled_softmax
+from biggae.kernels import (
+    Csr,
+    Groups,
+    Segments,
+    SoftmaxRows,
+    etype_sums,
+    merge_repeats,
+    sampled_softmax,
+    take,
+)
 from biggae.models.decoders.base import Decoder, Terms
 from biggae.models.decoders.cosine import TABLE_SHARES
 from biggae.models.encoders.base import Parts, as_parts

@@ -6,8 +6,15 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 
-from biggae.kernels import Compacted, Csr, Messages, Segments, dense_product
-from biggae.kernels.features import FeatureRows, FeatureStore
+from biggae.kernels import (
+    Compacted,
+    Csr,
+    FeatureRows,
+    FeatureStore,
+    Messages,
+    Segments,
+    dense_product,
+)
 from biggae.sampling import Block
 
 INITIAL_LOGSTD = -2.0
