@@ -23,7 +23,7 @@ OPERATIONS = {
     "_DenseProduct": functional.dense_product,
     "_DistinctRows": lambda a, b: functional.distinct_rows(a, ROWS[::2]).repeat(2, 1),
     "_PairScores": lambda a, b: sum(functional.pair_scores(a, PAIRS, POOL[[0, 1, 2, 0]])),
-    "_Draw": lambda a, b: sum(draws.draw(a, b, FIXED, POOL[[0, 1, 2, 0]])),
+    "_Draw": lambda a, b: sum(draws.reparametrise(a, b, FIXED, POOL[[0, 1, 2, 0]])),
     "_EtypeSums": lambda a, b: etype_sums(a, Segments(torch.tensor([0, 1, 1, 3, 4]), ROWS % 2), b),
     "_RectifiedSums": lambda a, b: first_layer.rectified_sums(MATRIX, FIXED, a),
     "_Softmax": lambda a, b: softmax.sampled_softmax(a, b, b[:1].exp(), a[0], CHOICES),

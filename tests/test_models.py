@@ -64,6 +64,14 @@ def test_a_whole_graph_serves_as_its_own_blocks(graph):
     assert_close(gcn(*sampled(graph, [-1, -1], graph.nodes())), expected)
 
 
+def test_a_subgraph_goes_by_its_own_numbers(graph):
+    order = torch.randperm(NODES)
+    shuffled = graph.subgraph(order)
+    gcn = GCN(6, 5, 3, degrees=shuffled.in_degrees())
+    found, gcn.degrees = gcn([shuffled] * 2, shuffled.ndata["x"]), None
+    assert_close(found, gcn([graph] * 2, graph.ndata["x"])[order])
+
+
 def test_a_sample_of_neighbours_is_unbiased(graph):
     gcn = GCN(6, 5, 3, degrees=graph.in_degrees())
     with torch.no_grad():  # on positive numbers ReLU is linear
@@ -89,7 +97,7 @@ def test_the_vgaes_loss_is_that_of_a_draw_and_the_kl(graph):
     model, given = VGAE(gcn, num_nodes=NODES), sampled(graph, [3, 3])
     mu, logstd = gcn(*given)
     posterior = Normal(mu, logstd.exp())
-    kl = kl_divergence(posterior, Normal(0, 1)).sum(1)[torch.cat(NEGATIVES)].mean() / NODES
+    kl = kl_divergence(posterior, Normal(0, 1)).sum(1)[NEGATIVES[1]].mean() / NODES
     torch.manual_seed(1)
     expected = reconstruction(posterior.rsample()) + kl
     torch.manual_seed(1)
@@ -113,10 +121,26 @@ def test_any_modules_may_encode_and_decode(graph):
     assert all(parameter.grad.any() for parameter in model.parameters())
 
 
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
+def test_an_encoder_may_have_any_precision(dtype):
+    class Constant(nn.Embedding):
+        def forward(self, blocks, x):
+            return self.weight.chunk(2, dim=1)
+
+    model = VGAE(Constant(4, 6, dtype=dtype), num_nodes=4)
+    model.loss([], None, EDGES, NEGATIVES).backward()
+    assert model.encoder.weight.grad.all()
+
+
 def test_mistakes_name_their_mend(graph):
     given, degrees = sampled(graph, [3, 3]), graph.in_degrees()
     with pytest.raises(ValueError, match="3 blocks"):
         GCN(6, 5, 3, degrees=degrees, num_layers=3)(*given)
+    for wrong in (given[1][:3], graph.ndata["x"], given[1].double(), given[1].to_sparse()):
+        with pytest.raises(ValueError, match=f"just the {len(given[1])} input nodes"):
+            GCN(6, 5, 3)(given[0], wrong)
+    with pytest.raises(TypeError, match="needs a VGAE"):
+        GAE(GCN(6, 5, 3, variational=True)).encode(*given)
     with pytest.raises(TypeError, match="variational=True"):
         VGAE(GCN(6, 5, 3, degrees=degrees), num_nodes=NODES).loss(*given, EDGES, NEGATIVES)
 

@@ -61,6 +61,12 @@ def test_a_high_temperature_flattens_the_softmax(graphs, typed_graphs, typed):
     assert steepness(0.1) > 30 * steepness(10)
 
 
+def test_an_update_keeps_the_temperature(graphs, tmp_path):
+    biggae.train(graphs["bare"].path, tmp_path / "a", temperature=0.5, dim=4, steps=0)
+    found = biggae.train(graphs["bare"].path, tmp_path / "b", init_from=tmp_path / "a", steps=0)
+    assert found["settings"]["temperature"] == found["settings"]["table_temperature"] == 0.5
+
+
 def test_the_papers_loss_has_no_temperature(graphs, tmp_path):
     command = "train", graphs["bare"].path, "-o", tmp_path / "run", "--preset=paper"
     assert "drop --temperature" in refusal(*command, "--temperature=1")
@@ -84,6 +90,7 @@ def test_an_encoder_takes_arguments_which_its_run_keeps(graphs, tmp_path):
     run, named = tmp_path / "run", "--encoder=tests.encoders:Convolution"
     command = "train", graphs["dense"].path, "-o", run, named, "--steps=2"
     assert "unexpected keyword argument 'wide'" in refusal(*command, "--encoder-args=wide=1")
+    assert "one to a flag" in refusal(*command, "--encoder-args=width=8,norm=right")
     assert "KEY=VALUE" in refusal(*command, "--encoder-args=width")
     assert cli(*command, "--encoder-args=width=11", "--encoder-args=norm=right").status == 0
     opened = Run.open(run, Convolution)

@@ -124,7 +124,8 @@ def test_unit_length_dense_products_and_draws(seed, width):
     weight = torch.randn(width, 5)
     both_ways(lambda: with_gradients(functional.unit, h + 3))
     both_ways(
-        lambda: with_gradients(lambda *given: draws.draw(*given, noise, pool), h, logstd), 1e-3
+        lambda: with_gradients(lambda *given: draws.reparametrise(*given, noise, pool), h, logstd),
+        1e-3,
     )
     with patch.object(functional, "TILE_ROWS", 32):
         both_ways(lambda: with_gradients(functional.dense_product, h, weight), 1e-3)

@@ -143,7 +143,7 @@ def test_a_batch_hides_its_own_edges_and_no_others(typed_graphs, kind):
     src, dst = nodes[batch.edges.src], nodes[batch.edges.dst]
     left = typed_adjacency(graph, zip(etypes, src, dst, strict=True))
     found, columns = torch.zeros(len(left) + 1, *left.shape[1:]), messages.entries.columns
-    edges = messages.as_messages(columns, columns)
+    edges = messages.as_edges(columns, columns)
     found[edges.etypes, nodes[edges.outputs], edges.nodes] = 1
     assert found[:-1, nodes].equal(left[:, nodes])
     counts = left.sum(dim=2)

@@ -1,10 +1,10 @@
 """The sparse matrix type and the tuned kernels, each with a twin in plain torch for any device."""
 
-from biggae.kernels.a_hat import AHat, ExcludedEdges, Messages, Rows, Segments
+from biggae.kernels.a_hat import AHat, ExcludedEdges, HopEdges, Rows, Segments
 from biggae.kernels.best import keep_best
 from biggae.kernels.common_neighbours import sum_over_common
 from biggae.kernels.devices import CPU, choose_device, fitting_device
-from biggae.kernels.draws import MAX_LOGSTD, draw
+from biggae.kernels.draws import MAX_LOGSTD, reparametrise
 from biggae.kernels.features import AllRows, FeatureRows, FeatureStore
 from biggae.kernels.first_layer import rectified_sums
 from biggae.kernels.functional import (

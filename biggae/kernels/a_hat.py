@@ -17,7 +17,7 @@ from biggae.kernels.memory import as_tensor, held
 from biggae.kernels.sparse import Csr, expand, offsets_of, take
 
 
-class Messages(NamedTuple):
+class HopEdges(NamedTuple):
     """A block as a list of edges, self loops included."""
 
     inputs: Tensor  # per edge, the row of the layer's input that it starts from
@@ -57,7 +57,7 @@ class Rows:
         loops, values = self.loops, self.entries.values
         return replace(self.entries, values=values.scatter(0, loops, take(values, loops) + weight))
 
-    def as_messages(self, inputs: Tensor, degrees: Tensor) -> Messages:
+    def as_edges(self, inputs: Tensor, degrees: Tensor) -> HopEdges:
         """Both have a value per entry. Excluded edges, whose weight is 0, are left out."""
         outputs, etypes, kept = self.entries.entry_rows, None, self.entries.values.nonzero()[:, 0]
         if self.segments:
@@ -65,7 +65,7 @@ class Rows:
             outputs = take(torch.repeat_interleave(self.segments.offsets.diff()), outputs)
         edges = inputs, outputs, self.entries.values, self.entries.columns, degrees
         starts, outputs, weights, nodes, degrees = (take(column, kept) for column in edges)
-        return Messages(starts, outputs, weights, etypes, nodes, degrees, take(inputs, self.loops))
+        return HopEdges(starts, outputs, weights, etypes, nodes, degrees, take(inputs, self.loops))
 
 
 @dataclass(frozen=True)

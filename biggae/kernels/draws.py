@@ -14,9 +14,11 @@ from biggae.kernels.sparse import take
 MAX_LOGSTD = 10
 
 
-def draw(mu: Tensor, logstd: Tensor, noise: Tensor, pool: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def reparametrise(
+    mu: Tensor, logstd: Tensor, noise: Tensor, pool: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
     """z, and the pool's rows of μ and log σ, whose gradients then need no matrix of their own."""
-    if compiles(mu):
+    if compiles(mu) and mu.dtype == logstd.dtype == torch.float32:
         return _Draw.apply(mu, logstd, noise, pool)
     return mu + logstd.clamp(max=MAX_LOGSTD).exp() * noise, take(mu, pool), take(logstd, pool)
 

@@ -30,10 +30,10 @@ class Pairs:
     src: Tensor
     dst: Tensor
     weights: Tensor | None
-    # Row r is the `ends[offsets[r]:offsets[r + 1]]` of src and then dst, opposite the `others`.
+    # The edges' ends, grouped by their row of z, in CSR form.
     offsets: Tensor
-    ends: Tensor
-    others: Tensor
+    ends: Tensor  # each one's place in cat([src, dst])
+    others: Tensor  # the row at the other end of its edge
 
     @classmethod
     def of(cls, src: Tensor, dst: Tensor, weights: Tensor | None, rows: int) -> "Pairs":

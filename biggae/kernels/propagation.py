@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from biggae.graph import Adjacency
-from biggae.kernels.a_hat import AHat, Messages, Rows
+from biggae.kernels.a_hat import AHat, HopEdges, Rows
 from biggae.kernels.memory import large_matrix, spilling_matrix
 
 CHUNK_ROWS = 1 << 14
@@ -70,5 +70,5 @@ class Chunk(Rows):
     def dst_rows(self, h: Tensor) -> Tensor:
         return h[self.rows]
 
-    def messages(self) -> Messages:
-        return self.as_messages(self.entries.columns, self.a_hat.degrees(self.entries.columns))
+    def edges(self) -> HopEdges:
+        return self.as_edges(self.entries.columns, self.a_hat.degrees(self.entries.columns))

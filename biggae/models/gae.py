@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import softplus
 
-from biggae.kernels import MAX_LOGSTD, draw
+from biggae.kernels import MAX_LOGSTD, reparametrise
 from biggae.models.decoders.inner_product import InnerProduct
 from biggae.sampling import Pools
 
@@ -25,7 +25,9 @@ class GAE(nn.Module):
 
     def encode(self, blocks: list, x: Any) -> Tensor:
         """The embeddings of the last block's destination nodes."""
-        return self.encoder(blocks, x)
+        if isinstance(z := self.encoder(blocks, x), tuple):
+            raise TypeError("an encoder that returns (mu, logstd) needs a VGAE")
+        return z
 
     def decode(self, z: Tensor, pairs: Any) -> Tensor:
         """The logit of each pair."""
@@ -37,7 +39,7 @@ class GAE(nn.Module):
 
     def reconstruction_loss(self, z: Any, edges: Any, negatives: Any, mu: Any = None) -> Tensor:
         """Cross-entropy, with edges and non-edges weighted alike."""
-        if isinstance(negatives, Pools):  # shared by all edges, so the decoder scores them at once
+        if isinstance(negatives, Pools):  # `biggae train`: see `InnerProduct.loss` for the paper's
             return self.decoder.loss(z, edges, negatives, mu)
         positive, negative = self.decode(z, edges), self.decode(z, negatives)
         return (softplus(-positive).mean() + softplus(negative).mean()) / 2
@@ -72,10 +74,16 @@ class VGAE(GAE):
         return self.reconstruction_loss(z, edges, negatives, mu) + kl
 
     def sample(self, mu: Tensor, logstd: Tensor, negatives: Any) -> tuple[Tensor, Tensor, Tensor]:
-        """z = μ + σ·ε, the KL term, and the negatives' rows of μ."""
-        # The negatives stand for all nodes in the KL term, since the ends of edges favour hubs.
-        z, mu, logstd = draw(mu, logstd, torch.randn_like(mu), torch.cat([*negatives]).long())
-        logstd = logstd.clamp(max=MAX_LOGSTD)
-        each = 0.5 * (mu.square() + (2 * logstd).exp() - 1 - 2 * logstd).sum(dim=1)
-        mean = negatives.mean(each) if isinstance(negatives, Pools) else each.mean()
-        return z, mean / self.num_nodes, mu  # the loss is per pair, and a node has N of them
+        """z = μ + σ·ε, the KL term, and μ of the nodes that the term is estimated on."""
+        # Those are the negatives' uniform ends, since the ends of edges favour hubs.
+        pooled = isinstance(negatives, Pools)
+        rows = torch.cat(negatives.rows) if pooled else negatives[1].long()
+        z, mu_rows, logstd_rows = reparametrise(mu, logstd, torch.randn_like(mu), rows)
+        kl = kl_divergence(mu_rows, logstd_rows.clamp(max=MAX_LOGSTD))
+        per_node = negatives.mean(kl) if pooled else kl.mean()
+        return z, per_node / self.num_nodes, mu_rows  # the loss is per pair, and a node has N
+
+
+def kl_divergence(mu: Tensor, logstd: Tensor) -> Tensor:
+    """KL(N(μ, diag σ²) ‖ N(0, I)) of each row."""
+    return 0.5 * (mu.square() + (2 * logstd).exp() - 1 - 2 * logstd).sum(dim=1)

@@ -45,7 +45,7 @@ class Layerwise:
         """A variational model's standard deviation of each coordinate."""
         logstds = self.encoder.logstds(h := self._last(rows), self.encoder.means(h))
         sigmas = [logstd.clamp(max=MAX_LOGSTD).exp() for logstd in logstds]
-        return self.decoder.joined(self.decoder.spreads(sigmas)).cpu()
+        return self.decoder.joined(self.decoder.stddevs(sigmas)).cpu()
 
     def matrix(self) -> Tensor:
         return self.graph.fill(self.embeddings)

@@ -1,4 +1,4 @@
-"""Optimisers whose state is a flat dictionary of tensors. A table's cost the rows touched."""
+"""Optimisers whose state is a flat dictionary of tensors. The table's update only touched rows."""
 
 from collections.abc import Callable
 from typing import NamedTuple, Protocol

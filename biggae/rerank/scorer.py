@@ -16,7 +16,15 @@ from biggae.rerank.network import Ranker
 from biggae.rerank.paths import PER_END, WIDTH, Ends, Paths
 from biggae.rerank.walks import END, read_only
 from biggae.rerank.words import COSINES, Words
-from biggae.scoring import DotScorer, Excluded, Histories, ModelScorer, Top, prefixed, unprefixed
+from biggae.scoring import (
+    EmbeddingScorer,
+    Excluded,
+    Histories,
+    ModelScorer,
+    Top,
+    prefixed,
+    unprefixed,
+)
 
 BY_EMBEDDING, BY_PATHS = 64, 24  # candidates per query; the second for each kind of path
 ALL_RANKED_TO = 1024  # so few candidates need no shortlist
@@ -31,7 +39,7 @@ class Evidence(NamedTuple):
     ends: Ends
     words: Words | None  # if the features are sparse
     degrees: EtypeDegrees | None  # if edges have etypes
-    scorer: DotScorer  # the first stage, as trained
+    scorer: EmbeddingScorer  # the first stage, as trained
 
 
 class PairScorer(ModelScorer):
@@ -58,7 +66,12 @@ class PairScorer(ModelScorer):
 
     @classmethod
     def from_arrays(
-        cls, arrays: Arrays, first: DotScorer, schema: Schema, known: Adjacency, widths: list[int]
+        cls,
+        arrays: Arrays,
+        first: EmbeddingScorer,
+        schema: Schema,
+        known: Adjacency,
+        widths: list[int],
     ) -> Self:
         weights = {name: as_tensor(array) for name, array in unprefixed("ranker", arrays).items()}
         paths = Paths(known.untyped(), unprefixed("paths", arrays))

@@ -198,7 +198,10 @@ class Checkpoints:
 
 def model_weights(model: GAE) -> Tensors:
     """Its live tensors, under their stored names."""
-    weights = model.encoder.state_dict() | model.decoder.state_dict()
+    encoder, decoder = model.encoder.state_dict(), model.decoder.state_dict()
+    if shared := decoder.keys() & {*encoder, "table"}:
+        raise ValueError(f"the decoder's {sorted(shared)} need names that the encoder lacks")
+    weights = encoder | decoder
     return {"blend" if name == "score_weights" else name: value for name, value in weights.items()}
 
 

@@ -16,7 +16,7 @@ from biggae.rerank.words import Words
 from biggae.runs.checkpoints import Tensors
 from biggae.runs.folder import Run
 from biggae.runs.transfer import check_compatible, transferred_weights
-from biggae.scoring import DotScorer, ModelScorer
+from biggae.scoring import EmbeddingScorer, ModelScorer
 
 
 def device_for(name: str, run: Run, graph: Graph) -> torch.device:
@@ -56,7 +56,7 @@ class Embeddings(Layerwise):
         whole = WholeGraph(AHat(graph.adjacency(edges), device), run.checkpoints.scratch)
         super().__init__(run.model(graph, tensors).to(device), whole, x, reader)
 
-    def scorer(self, z: Tensor, nodes: np.ndarray | None = None) -> DotScorer:
+    def scorer(self, z: Tensor, nodes: np.ndarray | None = None) -> EmbeddingScorer:
         """`z` has the embeddings of these nodes, or of all."""
         return self.decoder.scorer(z, self._graph, self._edges, nodes)
 
@@ -67,11 +67,11 @@ class EmbeddingCache:
     def __init__(self, run: Run, other: Graph | None = None, device: str = "cpu") -> None:
         self.run, self.graph, self._other = run, other or run.graph, other
         self.device = device_for(device, run, self.graph)
-        self._first_stages: dict[tuple[EdgeSet, str], DotScorer] = {}
+        self._first_stages: dict[tuple[EdgeSet, str], EmbeddingScorer] = {}
         self._scorers: dict[EdgeSet, ModelScorer] = {}
         self._latest: dict[tuple[EdgeSet, str], Embeddings] = {}  # one, since it holds a table
 
-    def first_stage(self, edges: EdgeSet, weights: str | None = None) -> DotScorer:
+    def first_stage(self, edges: EdgeSet, weights: str | None = None) -> EmbeddingScorer:
         """By the embeddings alone. `weights` names another stored model than the kept one."""
         if (key := self._key(edges, weights)) not in self._first_stages:
             layers = self.layers(edges, weights)

@@ -13,7 +13,7 @@ from biggae.kernels import (
     AHat,
     Compacted,
     ExcludedEdges,
-    Messages,
+    HopEdges,
     Rows,
     distinct_rows,
     sparse_product,
@@ -40,10 +40,10 @@ class Block(Rows):
     def dst_rows(self, h: Tensor) -> Tensor:
         return distinct_rows(h, take(self.inputs.matrix.columns, self.loops))
 
-    def messages(self) -> Messages:
+    def edges(self) -> HopEdges:
         assert self.input_degrees is not None
         columns = self.inputs.matrix.columns
-        return self.as_messages(columns, take(self.input_degrees, columns))
+        return self.as_edges(columns, take(self.input_degrees, columns))
 
 
 class BlockSampler:

@@ -4,4 +4,5 @@ from biggae.scoring.approximate import ApproximateSearch
 from biggae.scoring.base import Excluded, Histories, ModelScorer, Scorer, Top, prefixed, unprefixed
 from biggae.scoring.degrees import LearnedDegrees, degree_baselines, degree_term
 from biggae.scoring.dot import DotScorer
+from biggae.scoring.embeddings import EmbeddingScorer
 from biggae.scoring.relational import Latest, Operators, RelationalScorer

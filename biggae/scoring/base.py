@@ -13,7 +13,7 @@ from biggae.io.spill import chunks
 from biggae.kernels import CPU, keep_best
 
 if TYPE_CHECKING:
-    from biggae.scoring.dot import DotScorer
+    from biggae.scoring.embeddings import EmbeddingScorer
 
 QUERIES_AT_ONCE = 1024
 CANDIDATES_AT_ONCE = 8192
@@ -79,7 +79,7 @@ class Histories(NamedTuple):
 class ModelScorer(Scorer):
     """A trained model's. The first stage retrieves candidates, and a second may rerank them."""
 
-    first_stage: "DotScorer"
+    first_stage: "EmbeddingScorer"
 
     @abstractmethod
     def adjusted(self, etype: int, popularity: Any, histories: Histories | None) -> "ModelScorer":

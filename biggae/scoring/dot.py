@@ -1,76 +1,24 @@
-"""The inner product of two embeddings. If there is a degree term, it is the last coordinate."""
-
-from copy import copy
-from typing import Any, Self
+"""The inner product of two embeddings."""
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from biggae.graph import EtypeDegrees, Etypes, Nodes
+from biggae.graph import Etypes, Nodes
 from biggae.io.spill import chunks
 from biggae.kernels import take
-from biggae.scoring.base import Excluded, Histories, ModelScorer, Top
+from biggae.scoring.base import Excluded, Top
+from biggae.scoring.embeddings import EmbeddingScorer
 from biggae.scoring.quantised import Quantised
 
 
-class DotScorer(ModelScorer):
-    offset = 0.0  # a large constant that all its scores hold
-    etype_degrees: EtypeDegrees | None = None  # if its scores depend on them
+class DotScorer(EmbeddingScorer):
+    """Search may index, quantise and bound it, so a subclass must stay an inner product."""
 
-    def __init__(self, z: Tensor) -> None:
-        self.z = self._on_device = self._of_queries = z
-        self._first_query, self._popularity = 0, 1.0
-        self._quantised: Quantised | None = None
-
-    @property
-    def first_stage(self) -> "DotScorer":  # type: ignore[override]
-        return self
-
-    def vectors(self, nodes: Nodes, etype: int | None) -> Tensor:
-        """Their products with those of the etype's reverse are the scores. None gives rows of z."""
-        return take(self.z, torch.from_numpy(nodes))
-
-    def retriever(self, etype: int) -> "DotScorer":
-        """The same scores for one etype, with `z` as the candidates' vectors, to index."""
-        return self
-
-    def queried_by(self, vectors: Tensor, first: int = 0) -> Self:
-        """With these as the vectors of the queries from number `first` on."""
-        changed = copy(self)
-        changed._of_queries, changed._first_query = vectors, first
-        return changed
-
-    def adjusted(self, etype: int, popularity: Any, histories: Histories | None) -> "DotScorer":
-        if histories is None:
-            changed = copy(self)
-            changed._popularity = float(popularity)
-            return changed
-        z, ids = histories.z.numpy().copy(), histories.ids
-        if z.shape[1] < self.z.shape[1]:  # a new node gets the degree term of a usual one
-            last = self.z.numpy()[:, -1]
-            usual = np.median(last[:: 1 + len(last) // 256])
-            z = np.column_stack([z, np.where(ids < 0, usual, last[ids])])
-        z[:, -1] *= popularity
-        return self.queried_by(torch.from_numpy(z), len(self.z))
-
-    def on(self, device: torch.device) -> Self:
-        moved = copy(self)
-        moved.device, moved._on_device = device, self.z.to(device)
-        return moved
-
-    def arrays(self) -> dict[str, Any]:
-        return {"embeddings": self.z}
+    _quantised: Quantised | None = None
 
     def serve(self) -> None:
-        """Get ready for many requests of one query each."""
         self._quantised = Quantised(self.z.numpy())
-
-    def query_vectors(self, queries: Nodes, etypes: Etypes = 0) -> np.ndarray:
-        """What the candidates' rows of `z` are multiplied with."""
-        vectors = self._of_queries.numpy()[queries - self._first_query]
-        vectors[:, -1] *= self._popularity
-        return vectors
 
     def bounds(self, z: Tensor | None = None) -> np.ndarray:
         """A number per query, or per row of z. No score exceeds the product of its two ends'."""

@@ -12,6 +12,7 @@ from biggae.kernels import as_tensor
 from biggae.scoring.base import Histories, prefixed, unprefixed
 from biggae.scoring.degrees import OFFSET, LearnedDegrees
 from biggae.scoring.dot import DotScorer
+from biggae.scoring.embeddings import EmbeddingScorer
 
 T = TypeVar("T")
 
@@ -85,7 +86,7 @@ class RelationalScorer(DotScorer):
         candidates = self._at(self._learned.degrees.schema.reverse(etype))
         return candidates.queried_by(self._at(etype).z)
 
-    def adjusted(self, etype: int, popularity: Any, histories: Histories | None) -> DotScorer:
+    def adjusted(self, etype: int, popularity: Any, histories: Histories | None) -> EmbeddingScorer:
         if histories:
             ntype, last = self._learned.degrees.schema.ends(etype)[0], self._at(etype).z[:, -1]
             usual, ids = last[ntype.start : ntype.stop].median(), torch.from_numpy(histories.ids)

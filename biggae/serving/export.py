@@ -23,11 +23,11 @@ from biggae.files import (
 from biggae.graph import Adjacency, Graph, Reading, Schema, checked_parquet
 from biggae.graph.derived import file_checksum, list_arrays, map_checked
 from biggae.graph.store import write_table
-from biggae.kernels import as_tensor, fitting_device
+from biggae.kernels import fitting_device
 from biggae.rerank.scorer import PairScorer
 from biggae.runs.embedding import EmbeddingCache
 from biggae.runs.folder import Run
-from biggae.scoring import DotScorer, ModelScorer, RelationalScorer, prefixed, unprefixed
+from biggae.scoring import EmbeddingScorer, ModelScorer, prefixed, unprefixed
 from biggae.serving.calibration import Calibration
 from biggae.serving.directory import Directory
 from biggae.serving.model import TrainedModel
@@ -41,7 +41,7 @@ _FILES_OF_SUMS["etype_scales"] = "relations-messages"
 _OWN_FILES = re.compile(
     r"(model|arrays)\.json|(nodes|columns)-(node|src|dst)\.parquet"
     r"|(embeddings|messages|lengths|parts)\.npy"
-    r"|(edges|paths|words|ranker|roles|relations)-[a-z0-9._]+\.npy"
+    r"|(edges|paths|words|ranker|scorer|roles|relations)-[a-z0-9._]+\.npy"
 )
 
 
@@ -84,6 +84,7 @@ def export_run(run: Run, output: Path, overwrite: bool) -> dict[str, Any]:
         "format": "biggae.model",
         "version": FORMAT_VERSION,
         **run.schema.as_json(),
+        "scorer": type(model.scorer.first_stage).__name__,
         "has_degree_term": model.has_degree_term,
         "dropped_rows": model.dropped_rows,
         "calibration": model.calibration and model.calibration._asdict(),
@@ -135,9 +136,10 @@ def _read(path: Path) -> TrainedModel:
         of_sums["self_weight"] = of_sums.pop("own_weight")
     of_sums |= {name: arrays.get(file) for name, file in _FILES_OF_SUMS.items()}
     sums = NeighbourSums(**of_sums)
-    first = DotScorer(as_tensor(arrays["embeddings"]))
-    if schema.has_etypes:
-        first = RelationalScorer.from_arrays(arrays, schema, known)
+    name = manifest.get("scorer", "RelationalScorer" if schema.has_etypes else "DotScorer")
+    if name not in EmbeddingScorer.by_name:
+        raise UserError(f"{path} needs the scorer {name!r:.80}, which this biggae lacks")
+    first = EmbeddingScorer.by_name[name].from_arrays(arrays, schema, known)
     scorer: ModelScorer = first
     if "parts" in arrays:
         scorer = PairScorer.from_arrays(arrays, first, schema, known, sums.widths)

@@ -10,7 +10,7 @@ import numpy as np
 from biggae.console import log, progress
 from biggae.graph import Nodes, pack
 from biggae.io.spill import chunks
-from biggae.scoring import ApproximateSearch, Excluded, ModelScorer, Top
+from biggae.scoring import ApproximateSearch, DotScorer, Excluded, ModelScorer, Top
 
 EXACT_TO_SCORES = 50_000**2
 FEW_QUERIES = 8
@@ -78,15 +78,13 @@ class LinkSearch:
     def _approximate(
         self, queries: Nodes, candidates: Nodes, k: int, most_lists: int | None, judged: int
     ) -> ApproximateSearch | None:
-        on_gpu = self.retriever.device.type != "cpu"
-        if self._exact or on_gpu or len(queries) * len(candidates) <= EXACT_TO_SCORES:
+        dot, few = self.retriever, len(queries) * len(candidates) <= EXACT_TO_SCORES
+        if self._exact or few or dot.device.type != "cpu" or not isinstance(dot, DotScorer):
             return None
         if find_spec("faiss") is None:
             log.warning("searching exactly, which is slow at this size; install faiss-cpu")
             return None
-        search = ApproximateSearch(
-            self.retriever, queries, candidates, self.excluded, k, most_lists, judged
-        )
+        search = ApproximateSearch(dot, queries, candidates, self.excluded, k, most_lists, judged)
         log.info(
             f"FAISS searches {search.share_searched:.1%} of its index: recall {search.recall:.3f} "
             f"against exact search on {search.sampled:,} nodes"
@@ -97,10 +95,10 @@ class LinkSearch:
     def overall(self, queries: Nodes, candidates: Nodes, count: int, symmetric: bool) -> Links:
         """The `count` best distinct pairs, best first."""
         keep = partial(best_distinct, count=count, symmetric=symmetric)
-        if self.scorer is not self.scorer.first_stage:
+        dot = self.retriever
+        if self.scorer is not self.scorer.first_stage or not isinstance(dot, DotScorer):
             return self._overall(queries, candidates, count, keep)
         # No score exceeds the product of two norms, so the longest vectors rule most nodes out.
-        dot = self.retriever
         norms = dot.bounds()[queries], dot.bounds(dot.z)[candidates]
         longest = queries[np.argsort(-norms[0])[:2000]], candidates[np.argsort(-norms[1])[:2000]]
         best = self._overall(np.sort(longest[0]), np.sort(longest[1]), count, keep)

@@ -20,7 +20,7 @@ from biggae.training.stopping import CheckpointClock, stop_signals
 from biggae.training.trainer import Trainer
 from biggae.training.validation import FIGURES, Validation
 
-CONFER_EVERY = 10  # steps between looks at the loss, the clock and signals
+SYNC_EVERY = 10  # steps between looks at the loss, the clock and signals
 REAL_GAIN = 0.0005
 
 Callback = Callable[[dict[str, float]], bool | None]  # gets a row of metrics; True stops training
@@ -71,20 +71,20 @@ class Loop:
             kernel_threads(preset.encoder is None),  # a user's layers are torch's to run
             closing(batches),
             stop_signals() as signals,
-            progress_bar("train", total, "steps", progress.step) as bar,
+            progress_bar("train", total, "steps", progress.step) as meter,
         ):
             while not is_done(progress, preset, self._steps):
                 progress.step += 1
                 self._losses.append(self.trainer.step(*next(batches), progress.step))
-                bar.update()
+                meter.update()
                 validate = preset.validates_at(progress.step)
                 save = progress.step % (self._checkpoint_every or math.inf) == 0
-                confer = progress.step % CONFER_EVERY == 0 or progress.step == total
-                if not (validate or save or confer):
+                sync = progress.step % SYNC_EVERY == 0 or progress.step == total
+                if not (validate or save or sync):
                     continue
-                stop, overdue = self._confer(signals)
+                stop, overdue = self._sync(signals)
                 if validate:
-                    bar.set_postfix(self._validate(), refresh=False)
+                    meter.set_postfix(self._validate(), refresh=False)
                 if is_done(progress, preset, self._steps):
                     break
                 if save or stop or overdue:
@@ -97,7 +97,7 @@ class Loop:
                     )
             self._checkpoint()
 
-    def _confer(self, signals: list[int]) -> tuple[int, bool]:
+    def _sync(self, signals: list[int]) -> tuple[int, bool]:
         """Read the losses, and agree on whether to stop and whether a checkpoint is overdue."""
         loss = float(torch.stack(self._losses).double().sum())
         report = [loss, max(signals, default=0), self.clock.overdue]

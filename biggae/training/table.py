@@ -17,7 +17,7 @@ from biggae.models.optimisers import RowGradient
 from biggae.training.ranks import Ranks
 
 
-class Order(NamedTuple):
+class Exchange(NamedTuple):
     """One product's traffic, as this rank sees it."""
 
     rows: Tensor  # of the product, for each sum that it asked for
@@ -32,28 +32,32 @@ class Table:
     rows: Tensor  # this rank's
     num_nodes: int
     ranks: Ranks
-    wire: torch.dtype = torch.float32  # what sums and gradients travel as
+    sent_as: torch.dtype = torch.float32  # of sums and gradients between ranks
 
     @property
     def shard(self) -> slice:
         return self.ranks.share(self.num_nodes)
 
-    def read(self, entries: Csr) -> tuple[Tensor, Order | None]:
+    def read(self, entries: Csr) -> tuple[Tensor, Exchange | None]:
         """`entries @ table`. All ranks read together, or wait at the end of `shared`."""
         if self.ranks.world == 1:
             return entries @ self.rows, None
-        order = self._order(entries)
-        return Csr.selecting(order.rows).transposed(entries.height) @ self._serve(order), order
+        exchange = self._exchange(entries)
+        return Csr.selecting(exchange.rows).transposed(entries.height) @ self._serve(
+            exchange
+        ), exchange
 
     def product(self, entries: Csr) -> Tensor:
         return self.read(entries)[0]
 
-    def gradient(self, read: Compacted | Order, grad: Tensor) -> RowGradient:
+    def gradient(self, route: Compacted | Exchange, grad: Tensor) -> RowGradient:
         """Of this rank's rows, as the mean over the ranks. `grad` is that of the product."""
-        if isinstance(read, Compacted):
-            return RowGradient(read.used, read.transposed, grad)
-        grads = self.ranks.all_to_all(fetch(grad, read.rows, self.wire), read.asked, read.made)
-        compact = replace(read.served, values=read.served.values / self.ranks.world).compacted()
+        if isinstance(route, Compacted):
+            return RowGradient(route.used, route.transposed, grad)
+        grads = self.ranks.all_to_all(
+            fetch(grad, route.rows, self.sent_as), route.asked, route.made
+        )
+        compact = replace(route.served, values=route.served.values / self.ranks.world).compacted()
         return RowGradient(compact.used, compact.transposed, grads)
 
     @contextmanager
@@ -61,14 +65,16 @@ class Table:
         """Within this, each rank reads as often as it likes."""
         yield
         none = Csr.selecting(torch.arange(0, device=self.rows.device))
-        while self.ranks.world > 1 and not (order := self._order(none, True)).finished:
-            self._serve(order)
+        while self.ranks.world > 1 and not (exchange := self._exchange(none, True)).finished:
+            self._serve(exchange)
 
-    def _serve(self, order: Order) -> Tensor:
-        sums = self.rows.new_empty(order.served.height, self.rows.shape[1], dtype=self.wire)
-        return self.ranks.all_to_all(order.served.times(self.rows, sums), order.made, order.asked)
+    def _serve(self, exchange: Exchange) -> Tensor:
+        sums = self.rows.new_empty(exchange.served.height, self.rows.shape[1], dtype=self.sent_as)
+        return self.ranks.all_to_all(
+            exchange.served.times(self.rows, sums), exchange.made, exchange.asked
+        )
 
-    def _order(self, entries: Csr, finished: bool = False) -> Order:
+    def _exchange(self, entries: Csr, finished: bool = False) -> Exchange:
         ranks, each, device = self.ranks, [1] * self.ranks.world, self.rows.device
         owners = ((entries.columns + 1) * ranks.world - 1) // self.num_nodes
         by_owner = Groups.of(owners).order
@@ -95,4 +101,4 @@ class Table:
         lengths, columns, values = (torch.cat(parts[field::3]) for field in range(3))
         columns = columns.long() - self.shard.start
         served = Csr(offsets_of(lengths), columns, values.view(torch.float32))
-        return Order(sums % max(1, entries.height), asked, served, made, all(done))
+        return Exchange(sums % max(1, entries.height), asked, served, made, all(done))

@@ -56,11 +56,12 @@ class Trainer:
         home: torch.device = CPU,
         encoder: EncoderClass | None = None,
     ) -> None:
-        self.graph, self.preset, self.home = graph, preset, home
+        self.graph, self.preset = graph, preset
+        self.home = home  # where the adjacency, the features and the table lie
         self.inherited: np.ndarray | None = None  # pairs that validation must leave out
         self.ranks = ranks = ranks or Ranks()
         self.model = preset.build_model(graph.schema, encoder).to(ranks.device)
-        self._loss = ranks.data_parallel(self.model, some_unused=encoder is not None)
+        self._ddp_model = ranks.data_parallel(self.model, some_unused=encoder is not None)
         self._optimiser = Adam(self.trainable(), preset.lr_of)
 
         features = _input_features(graph, preset, transform or graph.transform, home)
@@ -82,17 +83,19 @@ class Trainer:
             self.table = Table(rows, graph.num_nodes, ranks)
             self._table_optimiser = preset.table_optimiser(rows)
             narrow = all(ranks.exchange(self.bf16))
-            self._stepped = replace(self.table, wire=torch.bfloat16) if narrow else self.table
+            sent_as = torch.bfloat16 if narrow else torch.float32
+            self._table_in_steps = replace(self.table, sent_as=sent_as)
 
     def _reads_in_place(self) -> bool:
-        """Whether the first block can do without a list of its distinct inputs."""
+        """Whether the first block reads the whole matrix, and skips gathering its distinct rows."""
         preset, ranks = self.preset, self.ranks
         if preset.precompute:  # in a small graph they repeat too often for that to pay
             entries = preset.batch_size * math.prod(map(abs, preset.sampled_fanouts))
             large = entries < self.graph.num_nodes
             return large and ranks.device == CPU and min(preset.fanouts) > 0
-        listed_later = ranks.world > 1 or self.model.encoder.trained_self_weight > 0
-        return listed_later and not (preset.feature_width or preset.encoder)
+        # The table's owners, or the added self weight, would find the distinct rows again.
+        gathered_later = ranks.world > 1 or self.model.encoder.trained_self_weight > 0
+        return gathered_later and not (preset.feature_width or preset.encoder)
 
     @cached_property
     def _validator(self) -> Validator | None:
@@ -155,23 +158,23 @@ class Trainer:
         """This rank's loss, and the gradient of its rows of the table. Dense gradients are left in
         the parameters. All gradients are means over the ranks.
         """
-        device, model, read = self.ranks.device, self.model.train(), None
-        if table := self.table and self._stepped:
+        device, model, table_sums = self.ranks.device, self.model.train(), None
+        if self.table:  # the model is handed ÂT, so that T itself needs no dense gradient
             entries, compacted = model.encoder.table_entries(batch.subgraph.blocks)
-            sums, order = table.read(entries)
-            read = move(sums, device).requires_grad_()
-        blocks, x = on_device.subgraph.blocks, Inputs(on_device.subgraph.features, read)
+            table_sums, exchange = self._table_in_steps.read(entries)
+            table_sums = move(table_sums, device).requires_grad_()
+        blocks, x = on_device.subgraph.blocks, Inputs(on_device.subgraph.features, table_sums)
         with (
             seeded(batch.noise_seed, device),  # for a VGAE's ε and a user's dropout
             torch.autocast(device.type, torch.bfloat16, enabled=self.bf16),
         ):
-            loss = self._loss(blocks, x, on_device.edges, on_device.negatives)
+            loss = self._ddp_model(blocks, x, on_device.edges, on_device.negatives)  # GAE.loss
         loss.backward()
-        if not table or read is None:
+        if table_sums is None or table_sums.grad is None:
             return loss.detach(), None
-        return loss.detach(), table.gradient(
-            order or compacted or entries.compacted(), read.grad.to(self.home)
-        )
+        # The gradient of ÂT goes back to the ranks that own T's rows, or straight to those rows.
+        route = exchange or compacted or entries.compacted()
+        return loss.detach(), self._table_in_steps.gradient(route, table_sums.grad.to(self.home))
 
     def step(self, batch: Batch, on_device: Batch, step: int) -> Tensor:
         """Take step number `step`, counted from 1. Returns the loss, unread."""

@@ -39,7 +39,7 @@ class Validation:
     auc: float | None
     auc_direction: float | None
     ndcg: float
-    blend: list[float]  # the decoder's score weights
+    blend: list[float]  # the decoder's `score_weights`, under their released JSON key
     quality: float  # what training maximises
     mrr: float = 0.0
 

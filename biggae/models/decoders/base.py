@@ -11,13 +11,13 @@ from torch import Tensor, nn
 from biggae.config import EdgeSet
 from biggae.graph import Graph, Nodes
 from biggae.sampling import EdgeBatch, Pools
-from biggae.scoring import DotScorer, Scorer
+from biggae.scoring import DotScorer, EmbeddingScorer, Scorer
 
 Terms = Callable[[Sequence[float]], list[tuple[float, Scorer]]]  # a score as a weighted sum
 
 
 class Decoder(nn.Module, ABC):
-    """A new one needs only `loss`, if the inner product of two embeddings is its score.
+    """A new one needs `loss`, and `scorer` unless the inner product of embeddings is its score.
 
     An embedding may join several parts. Validation chooses their `score_weights`.
     """
@@ -37,8 +37,8 @@ class Decoder(nn.Module, ABC):
         """z has a row per seed. Where it is a VGAE's draw, `mu` has the negatives' means."""
 
     def scorer(
-        self, z: Tensor, graph: Graph, edges: EdgeSet, nodes: np.ndarray | None = None
-    ) -> DotScorer:
+        self, z: Tensor, graph: Graph, split: EdgeSet, nodes: np.ndarray | None = None
+    ) -> EmbeddingScorer:
         """Over the rows of z, which are the embeddings of these nodes, or of all."""
         return DotScorer(z)
 
@@ -49,7 +49,7 @@ class Decoder(nn.Module, ABC):
         """The parts of the embeddings, before they are weighted."""
         return means
 
-    def spreads(self, sigmas: list[Tensor]) -> list[Tensor]:
+    def stddevs(self, sigmas: list[Tensor]) -> list[Tensor]:
         """The standard deviation of each of `parts`, from the encoder's σ."""
         return sigmas
 

@@ -51,7 +51,7 @@ class CosineDecoder(Decoder):
     def parts(self, means: list[Tensor], nodes: Tensor, degrees: Tensor) -> list[Tensor]:
         return [*means, self.popularity.coordinate(nodes, degrees)] if self.popularity else means
 
-    def spreads(self, sigmas: list[Tensor]) -> list[Tensor]:
+    def stddevs(self, sigmas: list[Tensor]) -> list[Tensor]:
         scaled = [sigma / math.sqrt(sigma.shape[1]) for sigma in sigmas]
         return [*scaled, torch.zeros_like(sigmas[0][:, :1])] if self.popularity else scaled
 

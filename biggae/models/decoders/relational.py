@@ -142,9 +142,9 @@ class RelationalDecoder(Decoder):
         return [share / self.temperature for share in shares]
 
     def scorer(
-        self, z: Tensor, graph: Graph, edges: EdgeSet, nodes: np.ndarray | None = None
+        self, z: Tensor, graph: Graph, split: EdgeSet, nodes: np.ndarray | None = None
     ) -> RelationalScorer:
-        degrees = self._degrees(graph, edges, nodes, *self.score_weights.tolist()[1:])
+        degrees = self._degrees(graph, split, nodes, *self.score_weights.tolist()[1:])
         return RelationalScorer(z, self._on_host(self.columns), degrees)
 
     def terms(self, parts: list[Tensor], graph: Graph, nodes: Nodes) -> Terms:
@@ -159,10 +159,10 @@ class RelationalDecoder(Decoder):
         ]
 
     def _degrees(
-        self, graph: Graph, edges: EdgeSet, nodes: Nodes | None, weight: float, contrast: float
+        self, graph: Graph, split: EdgeSet, nodes: Nodes | None, weight: float, contrast: float
     ) -> LearnedDegrees:
         slopes = self.relation_slopes.detach().flatten(0, 1).cpu()
-        return LearnedDegrees(graph.etype_degrees(edges), slopes, weight, contrast, nodes)
+        return LearnedDegrees(graph.etype_degrees(split), slopes, weight, contrast, nodes)
 
     @torch.no_grad()
     def _on_host(self, parts: list[slice]) -> Operators:

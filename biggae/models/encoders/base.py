@@ -11,7 +11,7 @@ from biggae.kernels import (
     Csr,
     FeatureRows,
     FeatureStore,
-    Messages,
+    HopEdges,
     Segments,
     dense_product,
 )
@@ -27,6 +27,10 @@ Parts = Tensor | list[Tensor]  # an encoder's output, in one or more parts that 
 
 def as_parts(z: Parts) -> list[Tensor]:
     return [z] if isinstance(z, Tensor) else z
+
+
+def _unlisted(parts: list[Tensor]) -> Parts:
+    return parts if len(parts) > 1 else parts[0]
 
 
 class Inputs(NamedTuple):
@@ -51,7 +55,7 @@ class Hop(Protocol):
     def dst_rows(self, h: Tensor) -> Tensor:
         """The outputs' rows of h."""
 
-    def messages(self) -> Messages: ...
+    def edges(self) -> HopEdges: ...
 
 
 class Encoder(nn.Module, ABC):
@@ -74,8 +78,8 @@ class Encoder(nn.Module, ABC):
         for index, block in enumerate(blocks[-self.depth :]):
             h = self.layer(index, block, h, table if index == self.table_layer else None)
         means = self.means(h)
-        mu, *logstd = (p if p[1:] else p[0] for p in (means, self.logstds(h, means)) if p)
-        return (mu, logstd[0]) if logstd else mu
+        logstds = self.logstds(h, means)
+        return (_unlisted(means), _unlisted(logstds)) if logstds else _unlisted(means)
 
     def table_entries(self, blocks: list[Block]) -> tuple[Csr, Compacted | None]:
         """The matrix whose product with the table it takes, and that compacted, if it is known."""

@@ -4,7 +4,6 @@ It is built as `cls(in_dim, out_dim, **args)` and has a list `layers`. Each is c
 `layer(block, h)`, or through the module's own `layer(index, block, h)` if it has one.
 """
 
-import inspect
 import pkgutil
 import sys
 from copy import deepcopy
@@ -88,7 +87,7 @@ class CustomEncoder(Encoder):
         return {"h": h}
 
     def layer(self, index: int, hop: Hop, h: State, table: Tensor | None) -> State:
-        block, rows = to_dgl(hop.messages())
+        block, rows = to_dgl(hop.edges())
         given = block, take(h["h"], rows)
         module = self.module
         has_method = hasattr(module, "layer")
@@ -115,12 +114,15 @@ class CustomEncoder(Encoder):
 def tried_depth(spec: EncoderSpec) -> int:
     """Its number of layers, after a trial, so that a mistake shows before any work."""
     try:
-        inspect.signature(spec.cls).bind(spec.in_dim, spec.out_dim, **spec.args)
-    except TypeError as error:
+        encoder = CustomEncoder(spec)
+    except UserError:
+        raise
+    except (TypeError, ValueError, LookupError) as error:
         raise UserError(
-            f"{spec.cls.__name__} must take (in_dim, out_dim), and then --encoder-args: {error}"
-        ) from None
-    trial_pass(encoder := CustomEncoder(spec), spec)
+            f"{spec.cls.__name__} must take (in_dim, out_dim), and then --encoder-args, one to a "
+            f"flag; given {spec.args}: {error}"
+        ) from error
+    trial_pass(encoder, spec)
     return encoder.depth
 
 

@@ -33,6 +33,8 @@ class GCN(Encoder):
         precomputed: bool = False,
     ) -> None:
         super().__init__()
+        if num_layers < 2:
+            raise ValueError("a GCN has a hidden layer, so num_layers must be at least 2")
         self.depth, self.precomputed = num_layers - precomputed, precomputed
         self.first = _glorot(in_dim, hidden_dim) if in_dim else None
         self.middle = nn.ParameterList(
@@ -46,6 +48,10 @@ class GCN(Encoder):
         if not isinstance(blocks[0], Block):
             if len(blocks) != self.depth:
                 raise ValueError(f"this GCN takes {self.depth} blocks, and got {len(blocks)}")
+            rows = blocks[0].num_src_nodes()  # the kernels check no bounds
+            dense = isinstance(x, Tensor) and (x.layout, x.dtype) == (torch.strided, torch.float32)
+            if not dense or len(x) != rows:
+                raise ValueError(f"x must be dense float32, and hold just the {rows} input nodes")
             blocks = [from_dgl(block, self.degrees) for block in blocks]
         return super().forward(blocks, x)
 

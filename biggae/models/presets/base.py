@@ -133,7 +133,7 @@ class Preset(Schedule, ABC):
     def lr_of(self, parameter: str) -> float:
         return self.lr
 
-    def around_encoder(self) -> Self:
+    def for_custom_encoder(self) -> Self:
         """Without what only the preset's own encoder can use."""
         return self
 

@@ -107,7 +107,7 @@ class Default(Preset):
     def table_bound(self, nodes: int) -> float:
         return math.sqrt(3 / self.table_width)  # rows of about unit length
 
-    def around_encoder(self) -> Self:
+    def for_custom_encoder(self) -> Self:
         return replace(self, smoothing=0) if self.feature_width else self
 
     def continuing(self, earlier: Self, settings: TrainSettings, rate: float) -> Self:
@@ -116,6 +116,7 @@ class Default(Preset):
             smoothing=0,
             self_weight=earlier.self_weight,
             temperature=settings.temperature or earlier.temperature,
+            table_temperature=settings.temperature or earlier.table_temperature,
         )
 
     @property

@@ -32,7 +32,7 @@ class Paper(Preset):
     @classmethod
     def resolve(cls, settings: TrainSettings, shape: Shape) -> Self:
         if shape.schema.has_etypes:
-            raise UserError("--preset paper knows no --directed and no --relation; drop it")
+            raise UserError(f"--preset {cls.name} knows no --directed and no --relation; drop it")
         hidden, lr = settings.hidden or 32, 0.01 if settings.lr is None else settings.lr
         return cls(
             **as_asked(settings, shape),
@@ -72,5 +72,5 @@ class Paper(Preset):
     def sampling(self) -> Sampling:
         return replace(super().sampling(), run_length=self.run_length)
 
-    def around_encoder(self) -> Self:
+    def for_custom_encoder(self) -> Self:
         return replace(self, precompute=False)

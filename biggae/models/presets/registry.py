@@ -55,7 +55,7 @@ def _with_encoder(
     learned_inputs = preset.sparse_features or not preset.feature_width
     hidden = (settings.hidden or preset.hidden or preset.dim) if learned_inputs else 0
     preset = replace(
-        preset.around_encoder(),
+        preset.for_custom_encoder(),
         encoder=cls.__name__,
         encoder_args=settings.encoder_args or {},
         hidden=hidden,
@@ -90,5 +90,5 @@ def continued(settings: TrainSettings, shape: Shape, earlier: Preset) -> Preset:
         table_width=earlier.table_width,
         fanouts=fanouts,
         step_budget=fresh.step_budget // 4,
-        patience=settings.patience or min(fresh.patience, 2),
+        patience=min(fresh.patience, 2) if settings.patience is None else settings.patience,
     )

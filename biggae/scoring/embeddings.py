@@ -1,0 +1,81 @@
+"""Scores from an embedding per node. If there is a degree term, it is the last coordinate."""
+
+from copy import copy
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from biggae.graph import Adjacency, EtypeDegrees, Etypes, Nodes, Schema
+from biggae.kernels import as_tensor, take
+from biggae.scoring.base import Histories, ModelScorer, prefixed, unprefixed
+
+
+class EmbeddingScorer(ModelScorer):
+    """A decoder's. Only `pairs` must be written, from `query_vectors`, `z` and `weights`."""
+
+    by_name: ClassVar[dict[str, type["EmbeddingScorer"]]] = {}  # as a MODEL names its own
+    offset = 0.0  # a large constant that all its scores hold
+    etype_degrees: EtypeDegrees | None = None  # if its scores depend on them
+
+    def __init_subclass__(cls) -> None:
+        cls.by_name[cls.__name__] = cls
+
+    def __init__(self, z: Tensor, **weights: np.ndarray) -> None:
+        self.z = self._on_device = self._of_queries = z
+        self.weights, self._first_query, self._popularity = weights, 0, 1.0
+
+    @classmethod
+    def from_arrays(cls, arrays: dict[str, Any], schema: Schema, known: Adjacency) -> Self:
+        return cls(as_tensor(arrays["embeddings"]), **unprefixed("scorer", arrays))
+
+    def arrays(self) -> dict[str, Any]:
+        return {"embeddings": self.z} | prefixed("scorer", self.weights)
+
+    @property
+    def first_stage(self) -> "EmbeddingScorer":  # type: ignore[override]
+        return self
+
+    def vectors(self, nodes: Nodes, etype: int | None) -> Tensor:
+        """Their products with those of the etype's reverse are the scores. None gives rows of z."""
+        return take(self.z, torch.from_numpy(nodes))
+
+    def retriever(self, etype: int) -> "EmbeddingScorer":
+        """The same scores for one etype, with `z` as the candidates' vectors, to index."""
+        return self
+
+    def queried_by(self, vectors: Tensor, first: int = 0) -> Self:
+        """With these as the vectors of the queries from number `first` on."""
+        changed = copy(self)
+        changed._of_queries, changed._first_query = vectors, first
+        return changed
+
+    def adjusted(
+        self, etype: int, popularity: Any, histories: Histories | None
+    ) -> "EmbeddingScorer":
+        if histories is None:
+            changed = copy(self)
+            changed._popularity = float(popularity)
+            return changed
+        z, ids = histories.z.numpy().copy(), histories.ids
+        if z.shape[1] < self.z.shape[1]:  # a new node gets the degree term of a usual one
+            last = self.z.numpy()[:, -1]
+            usual = np.median(last[:: 1 + len(last) // 256])
+            z = np.column_stack([z, np.where(ids < 0, usual, last[ids])])
+        z[:, -1] *= popularity
+        return self.queried_by(torch.from_numpy(z), len(self.z))
+
+    def on(self, device: torch.device) -> Self:
+        moved = copy(self)
+        moved.device, moved._on_device = device, self.z.to(device)
+        return moved
+
+    def query_vectors(self, queries: Nodes, etypes: Etypes = 0) -> np.ndarray:
+        """What the candidates' rows of `z` are multiplied with."""
+        vectors = self._of_queries.numpy()[queries - self._first_query]
+        vectors[:, -1] *= self._popularity
+        return vectors
+
+    def serve(self) -> None:
+        """Get ready for many requests of one query each."""
