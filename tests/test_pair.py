@@ -138,7 +138,8 @@ def test_the_test_edges_have_no_say_in_the_ranker(graphs, tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["one_side", "bipartite", "directed"])
-def test_a_random_graph_scores_a_half(tmp_path, kind):
+def test_a_random_graph_scores_a_half(tmp_path, kind, monkeypatch):
+    monkeypatch.setattr("biggae.metrics.protocols.COSTLY_RANKED_SCORES", 0)  # the MRR is not read
     edges = np.random.default_rng(0).integers(3000, size=(2, 10_000))
     found = biggae.fit(edges, tmp_path / "z", test=0.3, **FLAGS, **{kind: True})["test"]
     assert found.get("auc_direction", 0.5) == approx(0.5, abs=0.03)
