@@ -83,7 +83,8 @@ def _directed_beside_plain(edges: Any, seed: int, **flags: Any) -> Row:
     """The undirected model trains on the same edges, and is judged on the same pairs."""
     with TemporaryDirectory(dir=WORK) as name:
         folder = Path(name)
-        found = biggae.fit(edges, folder / "z", directed=True, split_seed=seed, seed=seed, **flags)
+        flags |= {"directed": True, "split_seed": seed, "seed": seed}
+        found = biggae.fit(edges, folder / "z", **flags)
         graph = Graph.open(found["graph"])
         ids = graph.ids(graph.sides[0])
         train, val = (
@@ -93,7 +94,9 @@ def _directed_beside_plain(edges: Any, seed: int, **flags: Any) -> Row:
         plain = {"val_edges": val, "test": 0, "nodes": pa.table({"id": ids}), "edges": "train"}
         biggae.fit(train, folder / "plain", seed=seed, **plain)
         plain = biggae.evaluate(found["run"], embeddings=folder / "plain")["test"]
-    results = {"--directed": found["test"], "undirected": plain} | found["baselines"]
+        pair = biggae.fit(edges, folder / "z", decoder="pair", **flags)["test"]
+    results = {"--directed": found["test"], "with --decoder pair": pair, "undirected": plain}
+    results |= found["baselines"]
     return {
         "results": {
             name: [own["auc"], own["auc_direction"], own["mrr"]] for name, own in results.items()
