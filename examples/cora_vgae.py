@@ -27,7 +27,7 @@ graph = dgl.to_bidirected(dgl.graph(tuple(train), num_nodes=len(x)))
 encoder = GCN(x.shape[1], 32, 16, degrees=graph.in_degrees(), variational=True)
 model = VGAE(encoder, InnerProduct(), num_nodes=len(x))
 optimiser = torch.optim.Adam(model.parameters(), lr=0.01)
-uniform = dgl.dataloading.negative_sampler.GlobalUniform(4)
+uniform = dgl.dataloading.negative_sampler.GlobalUniform(16)
 sampler = as_edge_prediction_sampler(NeighborSampler([10, 10]), negative_sampler=uniform)
 loader = DataLoader(graph, torch.arange(graph.num_edges()), sampler, batch_size=2048, shuffle=True)
 for _ in range(20):

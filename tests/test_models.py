@@ -4,7 +4,6 @@ import re
 
 import pytest
 import torch
-from pytest import approx
 from torch import nn
 from torch.distributions import Normal, kl_divergence
 from torch.nn.functional import binary_cross_entropy_with_logits as cross_entropy
@@ -154,5 +153,5 @@ def test_the_paper_preset_is_these_classes(graphs, cls):
 def test_the_example_reaches_the_papers_auc(tmp_path):
     real("cora")
     said = finish(start(ROOT / "examples/cora_vgae.py", cwd=tmp_path)).stdout
-    # One split varies by about a point. Untrained, it scores 71.
-    assert float(re.fullmatch(r"test AUC (\S+)\n", said)[1]) == approx(91.4, abs=1.5)
+    # Runs vary by half a point. Untrained, it scores 71.
+    assert 90 < float(re.fullmatch(r"test AUC (\S+)\n", said)[1]) < 94
