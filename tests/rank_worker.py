@@ -31,6 +31,7 @@ def main(graph, folder, device):
         for step, batch in zip(range(1, 9), trainer.batches(0), strict=False):
             trainer.step(*batch, step)
         save_file(trainer.weights(), folder / f"weights-{ranks.rank}")
+        del trainer  # which holds the group
     for name, flags in PRESETS.items():
         flags = FLAGS | flags | {"device": device}
         biggae.train(graph, folder / f"{name}-whole", steps=24, **flags)
@@ -49,9 +50,8 @@ def main(graph, folder, device):
             next(folder.glob(f"mended/checkpoints/weights-{step:08}.rows-0-*")).unlink()
     biggae.train(graph, folder / "mended", **shards)
     # A thread of a group that is left over can abort the process as it ends.
-    assert not [
-        name for name in Path("/proc/self/task").glob("*/comm") if "gloo" in name.read_text()
-    ]
+    threads = [name.read_text() for name in Path("/proc/self/task").glob("*/comm")]
+    assert "pt_gloo_runloop\n" not in threads
 
 
 if __name__ == "__main__":

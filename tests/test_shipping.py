@@ -165,17 +165,17 @@ def test_popularity_scales_the_last_coordinates_product(models, popularity):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("history", ["new", 9999])
-def test_a_visitor_gets_what_is_like_its_history(models, kind, history):
+@pytest.mark.parametrize("query", ["new", 9999])
+def test_a_new_node_gets_what_is_like_its_history(models, kind, query):
     history = [3, 11, 19, 27, 35]
-    found = models[kind].recommend(history=[(history, node) for node in history], explain=True)
-    assert found["src"].to_pylist() == [history] * 10 and not set(history) & set(
+    found = models[kind].recommend(history=[(query, node) for node in history], explain=True)
+    assert found["src"].to_pylist() == [query] * 10 and not set(history) & set(
         found["dst"].to_pylist()
     )
     assert np.mean(found["dst"].to_numpy() % 8 == 3) >= 0.7
     assert {node for nodes in found["because"].to_pylist() for node in nodes} <= set(history)
     again = models[kind].recommend(
-        history=[(history, n) for n in history], exclude=pairs_of(found)[:4]
+        history=[(query, n) for n in history], exclude=pairs_of(found)[:4]
     )
     assert pairs_of(again)[:6] == pairs_of(found)[4:]
 
