@@ -228,9 +228,9 @@ def stages(name: str, graph: str, batch_size: int) -> Row:
     def timed(owner: Any, method: str, stage: str) -> None:
         inner = getattr(owner, method)
 
-        def call(*arguments: Any) -> Any:
+        def call(*arguments: Any, **keywords: Any) -> Any:
             started = _now()
-            result = inner(*arguments)
+            result = inner(*arguments, **keywords)
             totals[stage] += _now() - started
             return result
 
