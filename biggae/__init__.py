@@ -52,7 +52,7 @@ _ON_DEMAND = {"GraphAutoEncoder": "biggae.estimator", "TrainedModel": "biggae.se
 
 
 def __getattr__(name: str) -> Any:
-    if name in _ON_DEMAND:  # since they import torch
+    if name in _ON_DEMAND:
         return getattr(import_module(_ON_DEMAND[name]), name)
     if name == "models":
         return import_module("biggae.models")

@@ -134,7 +134,6 @@ def render(result: Result) -> str:
         )
     if rows := relation_rows(result):
         lines += ["by relation", *map(line, rows[: 1 + SHOWN_RELATIONS])]
-        lines += [f"  and {len(rows) - 1 - SHOWN_RELATIONS:,} more, which --json lists"] * bool(
-            rows[1 + SHOWN_RELATIONS :]
-        )
+        if more := len(rows[1 + SHOWN_RELATIONS :]):
+            lines.append(f"  and {more:,} more, which --json lists")
     return "\n".join(lines + verdicts(result))

@@ -43,9 +43,8 @@ class Table:
         if self.ranks.world == 1:
             return entries @ self.rows, None
         exchange = self._exchange(entries)
-        return Csr.selecting(exchange.rows).transposed(entries.height) @ self._serve(
-            exchange
-        ), exchange
+        sums = self._serve(exchange)
+        return Csr.selecting(exchange.rows).transposed(entries.height) @ sums, exchange
 
     def product(self, entries: Csr) -> Tensor:
         return self.read(entries)[0]

@@ -56,8 +56,7 @@ class Trainer:
         home: torch.device = CPU,
         encoder: EncoderClass | None = None,
     ) -> None:
-        self.graph, self.preset = graph, preset
-        self.home = home  # where the adjacency, the features and the table lie
+        self.graph, self.preset, self.home = graph, preset, home
         self.inherited: np.ndarray | None = None  # pairs that validation must leave out
         self.ranks = ranks = ranks or Ranks()
         self.model = preset.build_model(graph.schema, encoder).to(ranks.device)
