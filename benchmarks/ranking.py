@@ -244,7 +244,8 @@ def search() -> str:
         with TemporaryDirectory(dir=WORK) as folder:
             shutil.rmtree(graph_of("gowalla", 0) / "derived/paths-all", ignore_errors=True)
             dot = shutil.copytree(run, run.with_name("dot"), dirs_exist_ok=True)
-            (dot / "run.json").write_text((run / "run.json").read_text().replace('"pair"', '"dot"'))
+            (copied := Run.open(dot)).set_decoder("dot", "dot")
+            copied.point_at(copied.graph)
             for name, own in {"dot": dot, "pair": run}.items():
                 found[name] = watched(alone("recommend", own, "-o", f"{folder}/links.parquet"))
         return found
