@@ -1,7 +1,7 @@
 """Validation during training: a fixed sample of the validation edges, on fixed blocks."""
 
 from dataclasses import asdict, dataclass, replace
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -106,7 +106,8 @@ class Validator:
         ndcg_of = top.judge(listed.nodes, np.isfinite(listed.scores))
         lists = np.broadcast_arrays(top.queries[:, None], listed.nodes, top.etypes[:, None])
         groups = [*self._compared[0], *self._compared[1], np.reshape(lists, (3, -1))]
-        terms, floors = decoder.terms(parts, graph, self._nodes), self._floors(decoder)
+        terms = decoder.terms(parts, graph, self._nodes)
+        floors = self._floors if decoder.judges_direction else None
 
         @cache
         def scores_by(term: Scorer) -> np.ndarray:
@@ -124,9 +125,8 @@ class Validator:
         decoder.score_weights.copy_(torch.tensor(best.blend))
         return replace(best, mrr=float((1 / self._ranks(scorer())).mean()))
 
-    def _floors(self, decoder: Decoder) -> np.ndarray | None:
-        if not decoder.judges_direction:
-            return None
+    @cached_property
+    def _floors(self) -> np.ndarray:
         baselines = degree_baselines(self._graph.etype_degrees("train")).values()
         aucs = [[_auc(both, both.scores(one)) or 0 for both in self._compared] for one in baselines]
         return np.max(aucs, axis=0) + LEAD
