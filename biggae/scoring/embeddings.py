@@ -60,11 +60,14 @@ class EmbeddingScorer(ModelScorer):
             return changed
         z, ids = histories.z.numpy().copy(), histories.ids
         if z.shape[1] < self.z.shape[1]:  # a new node gets the degree term of a usual one
-            last = self.z.numpy()[:, -1]
-            usual = np.median(last[:: 1 + len(last) // 256])
-            z = np.column_stack([z, np.where(ids < 0, usual, last[ids])])
+            last = np.where(ids < 0, self.usual_degree_coordinate(), self.z.numpy()[ids, -1])
+            z = np.column_stack([z, last])
         z[:, -1] *= popularity
         return self.queried_by(torch.from_numpy(z), len(self.z))
+
+    def usual_degree_coordinate(self) -> np.floating:
+        """The median of a sample, which is cheap enough for each request."""
+        return np.median(self.z.numpy()[:: 1 + len(self.z) // 256, -1])
 
     def on(self, device: torch.device) -> Self:
         moved = copy(self)

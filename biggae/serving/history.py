@@ -67,7 +67,7 @@ class History:
     def usual_popularity(self, model: "TrainedModel") -> np.ndarray:
         """So that the degree term does not drown a short history. A node with edges keeps 1."""
         assert model.sums
-        typical = np.median(model.z.numpy()[:: 1 + len(model.z) // 256, -1]) / OFFSET
+        typical = model.scorer.first_stage.usual_degree_coordinate() / OFFSET
         trained = max(typical**2 / sum(model.sums.weights), 1e-9)
         by_length = self.folded.edges.degrees / FULL_POPULARITY_FROM
         placed = (self.ids >= 0) & (model.known.degrees_of(self.ids.clip(min=0)) > 0)
