@@ -62,9 +62,7 @@ class Biggae:
         self.negatives = f"pools of {preset.negatives}"
         self.batches, self.steps = self.trainer.batches(0), 0
         self._threads = ExitStack()
-        self._threads.enter_context(
-            kernel_threads()
-        )  # as the loop does, here until the process ends
+        self._threads.enter_context(kernel_threads())  # as the loop does, until the process ends
 
     def step(self) -> None:
         self.steps += 1

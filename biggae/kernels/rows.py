@@ -1,4 +1,4 @@
-"""Kernels that gather, sum and normalise rows. `sparse.py` and `kernels.py` hold their twins."""
+"""Kernels that gather, sum and normalise rows. `sparse.py` and `functional.py` hold their twins."""
 
 from typing import NamedTuple
 

@@ -1,4 +1,4 @@
-"""Kernels that sum a row's gradient and apply it at once. `nn/optimisers.py` has the twins."""
+"""Kernels that sum a row's gradient and apply it at once. `models/optimisers.py` has the twins."""
 
 import numpy as np
 
