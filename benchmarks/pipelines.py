@@ -81,5 +81,5 @@ def quality(graph: Graph, scorer: Any, split: str = "test") -> Row:
     from biggae.metrics.heldout import HeldOut
     from biggae.metrics.protocols import Protocols
 
-    found = Protocols(graph, HeldOut.of(graph, split)).judge(scorer, [10])
+    found = Protocols(graph, HeldOut.of(graph, split)).judge(scorer, [10]).figures
     return {"auc": found["auc"], "mrr": found["mrr"]}

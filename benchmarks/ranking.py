@@ -20,8 +20,8 @@ from benchmarks.commands import alone, watched
 from benchmarks.harness import WORK, Results, Row, data_folder, markdown_table, run_parts
 from benchmarks.peers.paths import PathCounts
 from benchmarks.runs import default_run, graph_of
+from biggae.baselines import AdamicAdar
 from biggae.config import PairSettings
-from biggae.evaluation.baselines import AdamicAdar
 from biggae.evaluation.evaluate import baselines
 from biggae.graph.folder import Graph
 from biggae.metrics.heldout import HeldOut

@@ -45,7 +45,7 @@ def _measure(dataset: str) -> Row:
         trained = [Embeddings(Run.open(run), "train").matrix() for run in (updated, fresh)]
     old, found = np.unique(old_edges), {}
     for way, z, took in zip(WAYS, [carried, *trained], seconds, strict=True):
-        judged = protocols.judge(DotScorer(z), [10])
+        judged = protocols.judge(DotScorer(z), [10]).figures
         # Without the degree coordinate, which any two runs share.
         cosine = cosine_similarity(z[old, :-1], carried[old, :-1]).mean().item()
         found[way] = [judged["auc"], judged["mrr"], took, cosine]

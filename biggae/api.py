@@ -30,6 +30,7 @@ from biggae.config import (
 from biggae.console import log
 from biggae.files import PathLike, local_path, without_credentials
 from biggae.keywords import shows_keywords
+from biggae.training.deadline import Deadline
 
 if TYPE_CHECKING:
     from biggae.graph import Graph
@@ -67,12 +68,13 @@ def train(
 ) -> Summary:
     """Train on a GRAPH. The same command resumes an unfinished RUN."""
     chosen = TrainSettings.build(_over_config(config, settings))
+    deadline = Deadline(chosen.seconds)
     from biggae.graph import Graph
 
     opened = Graph.open(graph)
     from biggae.training.train import train_run
 
-    return train_run(opened, local_path(output), chosen, overwrite, callback=callback)
+    return train_run(opened, local_path(output), chosen, overwrite, None, callback, deadline)
 
 
 @shows_keywords(EmbedSettings)
@@ -223,12 +225,14 @@ def fit(
     training = TrainSettings.build(TrainSettings.of_fit(given))
     embedding = EmbedSettings.build(EmbedSettings.of_fit(given))
     EvaluateSettings.build(evaluating := EvaluateSettings.of_fit(given))
+    deadline = Deadline(training.seconds)
+    from biggae.evaluation.evaluate import passes_to_evaluate
     from biggae.graph.prepare import prepare_graph
     from biggae.io.outputs import EMBEDDINGS, protect_inputs, write_output
     from biggae.io.remote import is_remote
     from biggae.runs.folder import FITTED_GRAPH, locked
     from biggae.serving.directory import Directory
-    from biggae.serving.writing import WROTE, check_embedding, write_embeddings
+    from biggae.serving.writing import PASSES_TO_EMBED, WROTE, check_embedding, write_embeddings
     from biggae.training.train import check_settings, check_trainable, train_run
 
     check_settings(training)
@@ -245,7 +249,8 @@ def fit(
         protect_inputs(folder, inputs)
         with locked(folder, overwrite):
             graph = prepare_graph(edges, folder / FITTED_GRAPH, preparing, overwrite, check)
-        trained = train_run(graph, folder, training, overwrite, callback=callback)
+        deadline.passes_after = PASSES_TO_EMBED + passes_to_evaluate(graph)
+        trained = train_run(graph, folder, training, overwrite, None, callback, deadline)
         return write_embeddings(folder, embedding, path) | trained | {"prepared": _described(graph)}
 
     written = write_output(output, EMBEDDINGS, overwrite, [*inputs, config], write, WROTE)

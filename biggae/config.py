@@ -293,6 +293,10 @@ class TrainSettings(DeviceSettings):
     steps: int | None = setting(
         "Run exactly this many steps, with no early stop.", int, bounds=(0, math.inf)
     )
+    time_limit: str | None = setting(
+        "The best model that this much time buys: 90m, 1h30m, 45s, or a number of seconds.",
+        metavar="TIME",
+    )
     patience: int | None = setting(
         "Validations without a gain until it stops. 0 keeps the last step.", int, bounds=(0, 2**31)
     )
@@ -320,12 +324,29 @@ class TrainSettings(DeviceSettings):
                     f"--fanout takes up to 16 positive numbers or -1, such as 10,10; "
                     f"got {self.fanout!r}"
                 )
+        _ = self.seconds
         if self.sampler == "dgl" and find_spec("dgl") is None:
             raise UserError("--sampler dgl needs DGL installed; give --sampler torch")
         if self.encoder_args and self.encoder is None:
             raise UserError("--encoder-args are for your own encoder; give --encoder")
         if self.no_features and self.no_table:
             raise UserError("--no-features and --no-table leave nothing to learn from; drop one")
+
+    @property
+    def seconds(self) -> float:
+        """Of --time-limit."""
+        if self.time_limit is None:
+            return math.inf
+        units = {"d": 86_400, "h": 3600, "m(?:in)?": 60, "s": 1}
+        pattern = "".join(rf"(?:([0-9]+(?:\.[0-9]+)?){unit})?" for unit in units)
+        text = self.time_limit.replace(" ", "").lower()
+        found = re.fullmatch(pattern, text + "s" * text.replace(".", "").isdigit())
+        amounts = zip(found.groups("0") if found else (), units.values(), strict=False)
+        if not (seconds := sum(float(amount) * unit for amount, unit in amounts)):
+            raise UserError(
+                f"--time-limit takes a time such as 90m, 1h30m or 45s; got {self.time_limit!r:.40}"
+            )
+        return seconds
 
 
 @dataclass(kw_only=True)

@@ -61,6 +61,7 @@ class GraphAutoEncoder(BaseEstimator):
     temperature: float | None = None
     patience: int | None = None
     encoder_args: dict[str, Any] | None = None
+    time_limit: str | float | None = None
 
     def fit(self, graph: Any, y: None = None, *, callback: Any = None, **inputs: Any) -> Self:
         """`inputs` are further settings of `biggae.prepare`, such as `nodes` or `src`."""

@@ -93,6 +93,7 @@ class Train(Device, total=False):
     temperature: float | None
     lr: float | None
     steps: int | None
+    time_limit: str | float | None
     patience: int | None
     seed: int | None
     sampler: Literal["auto", "dgl", "torch"] | None

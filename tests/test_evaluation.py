@@ -12,7 +12,7 @@ from pytest import approx
 from sklearn.metrics import average_precision_score, ndcg_score, roc_auc_score
 
 import biggae
-from biggae.evaluation.baselines import AdamicAdar, ItemNeighbours
+from biggae.baselines import AdamicAdar, ItemNeighbours
 from biggae.evaluation.text import render
 from biggae.metrics import estimates, protocols
 from biggae.metrics.heldout import HeldOut

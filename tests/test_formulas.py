@@ -10,8 +10,8 @@ from torch.distributions import Normal, kl_divergence
 from torch.nn.functional import normalize, softplus
 from torch.testing import assert_close
 
-from biggae.models.decoders.cosine import softmax_loss
 from biggae.models.decoders.popularity import Popularity
+from biggae.models.decoders.softmax import Softmax
 from biggae.models.spherical import SphericalVGAE
 from biggae.runs.embedding import Embeddings
 from biggae.runs.folder import Run
@@ -19,7 +19,7 @@ from biggae.scoring.degrees import OFFSET
 from tests.helpers import feature_matrix, trainer_for
 from tests.test_typed import typed_adjacency
 
-WEIGHTED_POOL = {"negatives": 20, "hub_negatives": 20, "smoothing": 0}
+WEIGHTED_POOL = {"negatives": 20, "hub_negatives": 20, "smoothing": 0, "near_negatives": False}
 
 
 @pytest.fixture(autouse=True)
@@ -40,9 +40,7 @@ def test_the_softmax_weighs_a_pool_that_favours_hubs(graphs):
         for ends in zip(pairs.src, pairs.dst, strict=True)
         for u, v in (ends, ends[::-1])
     ]
-    assert_close(
-        softmax_loss(z, prior, batch.edges, batch.negatives, 0.2), torch.stack(each).mean()
-    )
+    assert_close(Softmax(0.2)(z, prior, batch.edges, batch.negatives), torch.stack(each).mean())
 
 
 @pytest.mark.parametrize("typed", [False, True])

@@ -7,7 +7,7 @@ from torch.testing import assert_close
 
 from biggae.kernels import functional
 from biggae.kernels.sparse import Csr, fetch
-from biggae.models.decoders.cosine import softmax_loss
+from biggae.models.decoders.softmax import Softmax
 from biggae.models.optimisers import Adam, LazyAdam, RowAdagrad, RowGradient
 from tests.helpers import dense, feature_matrix, trainer_for
 
@@ -79,7 +79,8 @@ def test_pair_scores(trainer):
 
 @pytest.mark.parametrize("kind", ["bare", "weighted", "two-sided"])
 def test_softmax_loss(graphs, kind):
-    batch = trainer_for(graphs[kind], {"negatives": 20}, dim=9, batch_size=30).sampler.batch(0)
+    changes = {"negatives": 20, "near_negatives": False}
+    batch = trainer_for(graphs[kind], changes, dim=9, batch_size=30).sampler.batch(0)
     pairs, count = batch.edges, len(batch.edges.seeds)
     prior, weights = torch.randn(count), torch.ones(30) if pairs.weights is None else pairs.weights
 
@@ -92,7 +93,7 @@ def test_softmax_loss(graphs, kind):
         return total / 60
 
     z = normalize(torch.randn(count, 4))
-    assert_twins(lambda z: softmax_loss(z, prior, batch.edges, batch.negatives, 0.2), twin, z)
+    assert_twins(lambda z: Softmax(0.2)(z, prior, batch.edges, batch.negatives), twin, z)
 
 
 def test_extreme_values_give_a_finite_loss_that_still_has_a_gradient(graphs):

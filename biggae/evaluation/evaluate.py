@@ -5,24 +5,27 @@ from typing import Any
 
 import numpy as np
 
+from biggae.baselines import heuristics
 from biggae.console import progress
 from biggae.errors import UserError
-from biggae.evaluation.baselines import heuristics
 from biggae.evaluation.foreign import foreign_scorer
-from biggae.graph import EtypeDegrees
+from biggae.graph import EtypeDegrees, Graph
 from biggae.metrics.estimates import auc
 from biggae.metrics.heldout import SPLITS, Comparison, HeldOut
 from biggae.metrics.labels import labelled_nodes, probe_labels
-from biggae.metrics.protocols import Protocols
+from biggae.metrics.protocols import Protocols, retrieval_queries
 from biggae.runs.embedding import EmbeddingCache
 from biggae.scoring import Scorer
 from biggae.serving.model import TrainedModel
+
+QUERIES_PER_PASS = 500
 
 
 def evaluate_run(cache: EmbeddingCache, ks: list[int], embeddings: Any = None) -> dict[str, Any]:
     run, graph = cache.run, cache.run.graph
     foreign = None if embeddings is None else foreign_scorer(embeddings, graph)
     result: dict[str, Any] = {"val": None, "test": None, "baselines": {}, "labels": None}
+    gains: dict[str, Any] = {}
     with progress("evaluate", None, "rankings") as bar:
         for split in SPLITS:
             held = HeldOut.of(graph, split, run.inherited)
@@ -32,21 +35,28 @@ def evaluate_run(cache: EmbeddingCache, ks: list[int], embeddings: Any = None) -
                 protocols = Protocols(graph, held, scorer.costly)
                 if split == "test":
                     protocols.add_costly()
-                figures = protocols.judge(scorer, ks)
-                result[split] = figures | protocols.describe()
+                judged = protocols.judge(scorer, ks)
+                result[split] = judged.figures | protocols.describe()
                 bar.update()
         if test := result["test"]:
             if (twins := graph.summary.get("test_edges_with_reverse_in_training")) is not None:
                 test["edges_with_reverse_in_training"] = twins
             for name, baseline in baselines(cache):
                 same = not scorer.costly and getattr(baseline, "z", None) is scorer.first_stage.z
-                result["baselines"][name] = figures if same else protocols.judge(baseline, ks)
+                other = judged if same else protocols.judge(baseline, ks)
+                result["baselines"][name], gains[name] = other.figures, judged.gain_over(other)
                 bar.update()
     if len(labelled_nodes(graph)[0]):
         result["labels"] = probe_labels(graph, (foreign or cache.first_stage("train")).z)
-    losses = {name: _clearly_higher(found, test) for name, found in result["baselines"].items()}
+    losses = {name: _losses(test, result["baselines"][name], gains[name]) for name in gains}
     lost = {name: metrics for name, metrics in losses.items() if metrics}
-    return result | {"loses_to": lost, "decoder": run.preset.decoder}
+    return result | {"gains": gains, "loses_to": lost, "decoder": run.preset.decoder}
+
+
+def passes_to_evaluate(graph: Graph) -> float:
+    """Roughly, as a `Deadline` counts work: embedding twice, and searching with each scorer."""
+    queries = min(retrieval_queries(graph.schema), graph.summary["test_edges"])
+    return 3 + queries / QUERIES_PER_PASS
 
 
 def baselines(cache: EmbeddingCache) -> Iterator[tuple[str, Scorer]]:
@@ -69,6 +79,8 @@ def auc_on_new_edges(model: TrainedModel, edges: np.ndarray) -> float:
     return auc(*compared.scores(model.scorer)).value
 
 
-def _clearly_higher(first: dict[str, Any], second: dict[str, Any]) -> list[str]:
-    """The metrics in which the first's whole interval lies above the second's."""
-    return [key for key, (low, _) in first["ci95"].items() if low > second["ci95"][key][1]]
+def _losses(model: dict[str, Any], baseline: dict[str, Any], gains: dict[str, Any]) -> list[str]:
+    """Where the gain's whole interval is below zero, or the model's below the baseline's."""
+    highs = {key: high - baseline["ci95"][key][0] for key, (_, high) in model["ci95"].items()}
+    highs |= {key: high for key, (_, high) in gains["ci95"].items()}
+    return [key for key, high in highs.items() if high < 0]

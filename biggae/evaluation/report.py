@@ -11,8 +11,8 @@ import jinja2
 import numpy as np
 from torch import Tensor
 
+from biggae.baselines import preferential_attachment
 from biggae.evaluation import plots, text
-from biggae.evaluation.baselines import preferential_attachment
 from biggae.evaluation.evaluate import baselines, evaluate_run
 from biggae.files import new_file
 from biggae.graph import Graph, Nodes, NodeType, locate

@@ -72,9 +72,22 @@ def comparison(result: Result) -> tuple[list[str], dict[str, list[list[str]]]]:
     return [NAMES[name] for name in columns], groups
 
 
+def _gains(result: Result) -> list[str]:
+    """In the first NDCG among all nodes, as a share of each baseline's."""
+    key = next((key for key in result["test"] or () if key.startswith("ndcg@")), None)
+    gains = [
+        f"{gain[key] / base:+.1%} ±{(gain['ci95'][key][1] - gain[key]) / base:.1%} ({NAMES[name]})"
+        for name, gain in result["gains"].items()
+        if (base := result["baselines"][name].get(key)) and base > result["test"][key] / 2
+    ]
+    return (
+        [f"Query by query, {metric_name(key)} gains {', '.join(gains)}."] if key and gains else []
+    )
+
+
 def verdicts(result: Result) -> list[str]:
     """Where the model loses, and what else a reader must know."""
-    lines = []
+    lines = _gains(result)
     for name, keys in result["loses_to"].items():
         lost = (metric_name(k) + (f" ({k.partition('_')[2]})" if "_" in k else "") for k in keys)
         lines.append(f"The model loses to the {NAMES[name]} baseline in {', '.join(lost)}.")

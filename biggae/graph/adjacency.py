@@ -113,6 +113,12 @@ class Adjacency:
         indptr = self.indptr[nodes.start : nodes.stop + 1]
         return Adjacency(indptr, self.indices, self.strength[nodes], self.weights)
 
+    def at(self, nodes: np.ndarray) -> Adjacency:
+        """A copy of any rows."""
+        eids, indptr = self.eids(nodes)[1], np.append(0, np.cumsum(self.degrees_of(nodes)))
+        weights = None if self.weights is None else self.weights[eids]
+        return Adjacency(indptr, self.indices[eids], self.strength[nodes], weights)
+
     def walk(self, nodes: np.ndarray, hops: int, rng: np.random.Generator) -> np.ndarray:
         """Where uniform random walks end. Each must start at a node with an edge."""
         for _ in range(hops):

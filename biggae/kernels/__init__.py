@@ -18,6 +18,7 @@ from biggae.kernels.functional import (
 )
 from biggae.kernels.memory import SPILL_BYTES, as_tensor, large_matrix, spare_like, spilling_matrix
 from biggae.kernels.propagation import CHUNK_ROWS, WholeGraph
+from biggae.kernels.relaxation import plain_relaxed, relax
 from biggae.kernels.segments import etype_sums
 from biggae.kernels.softmax import SoftmaxRows, merge_repeats, sampled_softmax
 from biggae.kernels.sparse import (
@@ -32,3 +33,4 @@ from biggae.kernels.sparse import (
     take,
 )
 from biggae.kernels.threads import by_threads, in_threads, kernel_threads, thread_count
+from biggae.kernels.walks import are_linked, walk

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -93,12 +94,16 @@ class AHat:
         self.etypes = None if adjacency.etypes is None else as_tensor(adjacency.etypes, device)
         self.device = self.indptr.device
         self._strength = as_tensor(adjacency.strength, device)
-        self._scale = (self._strength + 1).rsqrt_()
+        self.scale = (self._strength + 1).rsqrt_()
         self._scale_in_use = threading.Lock()  # validation samples while a thread prefetches
 
     def hold(self) -> None:
         """Get ready for reads at random."""
-        self.indptr, self.indices, self._scale = map(held, (self.indptr, self.indices, self._scale))
+        self.indptr, self.indices, self.scale = map(held, (self.indptr, self.indices, self.scale))
+
+    @cached_property
+    def largest_degree(self) -> int:
+        return int(self.adjacency.degrees.max())
 
     def degrees(self, nodes: Tensor, excluded: ExcludedEdges | None = None) -> Tensor:
         """With `excluded`, the nodes must be sorted and include its ends."""
@@ -143,13 +148,13 @@ class AHat:
             if excluded is None:
                 yield
                 return
-            whole = take(self._scale, excluded.nodes)
+            whole = take(self.scale, excluded.nodes)
             left = (take(self._strength, excluded.nodes) - excluded.strength).clamp_(min=0)
-            self._scale.scatter_(0, excluded.nodes, (left + 1).rsqrt_())
+            self.scale.scatter_(0, excluded.nodes, (left + 1).rsqrt_())
             try:
                 yield
             finally:
-                self._scale.scatter_(0, excluded.nodes, whole)
+                self.scale.scatter_(0, excluded.nodes, whole)
 
     def rows(
         self,
@@ -188,7 +193,7 @@ class AHat:
         found.append(torch.full([count * typed], self.num_etypes, dtype=torch.int32))
         weights = found[1][:0] if self.weights is None else self.weights
         graph = self.indptr, self.indices, weights, found[2] if self.etypes is None else self.etypes
-        _fill(*arrays(*graph, self._scale, nodes, offsets, picked, keys, *found), self.num_etypes)
+        _fill(*arrays(*graph, self.scale, nodes, offsets, picked, keys, *found), self.num_etypes)
         return found
 
     def _plain_entries(
@@ -198,8 +203,8 @@ class AHat:
         _, rows, eids = expand(take(self.indptr, nodes), counts)
         eids.masked_scatter_(take(degrees > counts, rows), picked)
         neighbours, etypes = take(self.indices, eids), self._etypes_at(eids)
-        scales = take(self._scale, nodes)
-        values = take(scales * degrees / counts.clamp(min=1), rows) * take(self._scale, neighbours)
+        scales = take(self.scale, nodes)
+        values = take(scales * degrees / counts.clamp(min=1), rows) * take(self.scale, neighbours)
         if self.weights is not None:
             values *= take(self.weights, eids)
         if len(keys):

@@ -30,6 +30,7 @@ class Pairs:
     src: Tensor
     dst: Tensor
     weights: Tensor | None
+    rows: Tensor  # those that are an end, sorted
     # The edges' ends, grouped by their row of z, in CSR form.
     offsets: Tensor
     ends: Tensor  # each one's place in cat([src, dst])
@@ -41,7 +42,7 @@ class Pairs:
         counts = torch.zeros(rows + 1, dtype=torch.int64, device=src.device)
         offsets = counts.scatter_(0, ends.distinct + 1, ends.offsets.diff()).cumsum(0)
         others = take(torch.cat([dst, src]), ends.order)
-        return cls(src, dst, weights, offsets, ends.order, others)
+        return cls(src, dst, weights, ends.distinct, offsets, ends.order, others)
 
     def __iter__(self) -> Iterator[Tensor]:
         return iter((self.src, self.dst))

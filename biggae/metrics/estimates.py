@@ -105,12 +105,22 @@ def pooled_ranking_metrics(
     return {"mrr": mean(1 / (1 + (above + level) / 2))} | {f"hits@{k}": mean(level < k) for k in ks}
 
 
-def retrieval_metrics(hits: np.ndarray, relevant: np.ndarray, ks: list[int]) -> dict[str, Estimate]:
-    """`hits[i, r]` says whether query i's result r is one of its `relevant[i]` targets."""
+def retrieval_metrics(
+    hits: np.ndarray, relevant: np.ndarray, ks: list[int]
+) -> dict[str, np.ndarray]:
+    """Of each query. `hits[i, r]` says whether its result r is one of its `relevant[i]` targets."""
     gains = 1 / np.log2(np.arange(2, max(ks) + 2))
     found = {}
     for k in ks:
         ideal = np.cumsum(gains)[np.minimum(relevant, k) - 1]
-        found[f"recall@{k}"] = mean(hits[:, :k].sum(axis=1) / relevant)
-        found[f"ndcg@{k}"] = mean(hits[:, :k] @ gains[: hits[:, :k].shape[1]] / ideal)
+        found[f"recall@{k}"] = hits[:, :k].sum(axis=1) / relevant
+        found[f"ndcg@{k}"] = hits[:, :k] @ gains[: hits[:, :k].shape[1]] / ideal
     return found
+
+
+def difference(first: np.ndarray, second: np.ndarray) -> Estimate:
+    """Of two scorers' means on the same queries. Easy and hard queries cancel, so it is sharp."""
+    differences = first - second
+    value = float(differences.mean())
+    margin = Z95 * math.sqrt(np.append(differences, [-1, 1]).var(ddof=1) / len(differences))
+    return Estimate(value, value - margin, value + margin)

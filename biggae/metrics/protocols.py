@@ -1,11 +1,11 @@
 """What test edges are compared with. Every scorer meets the same pairs."""
 
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from biggae.graph import Etypes, Graph, Nodes, pack, sorted_set, unpack
+from biggae.graph import Etypes, Graph, Nodes, Schema, pack, sorted_set, unpack
 from biggae.metrics import estimates
 from biggae.metrics.estimates import Estimate, reported
 from biggae.metrics.heldout import Comparison, HeldOut, sample_of
@@ -15,12 +15,23 @@ from biggae.scoring import Scorer, Top
 
 HARD_EDGES = 1000
 HARD_WALKS = 1000
-RETRIEVAL_SCORES = 200_000_000  # sets how many nodes are searched for, within the next bounds
-RETRIEVAL_QUERIES = (200, 2000)
+RETRIEVAL_SCORES = 4_000_000_000  # sets how many nodes are searched for, within the next bounds
+RETRIEVAL_QUERIES = (4000, 10_000)  # at the least, two scorers that are 2% apart can be told apart
 DEGREE_BANDS = (1, 2, 4, 8, 16, 64)
 RELATION_HITS = [1, 3, 10]
 # How many scores the ranks may take. Past that, a sample of the edges is ranked.
 RANKED_SCORES, COSTLY_RANKED_SCORES, COSTLY_RANKED_EDGES = 4_000_000_000, 20_000_000, 2000
+
+ByQuery = dict[str, np.ndarray]
+
+
+class Judged(NamedTuple):
+    figures: dict[str, Any]
+    by_query: ByQuery  # the figures among all nodes, before their mean is taken
+
+    def gain_over(self, other: "Judged") -> dict[str, Any]:
+        pairs = ((key, values, other.by_query[key]) for key, values in self.by_query.items())
+        return reported({key: estimates.difference(*both) for key, *both in pairs})
 
 
 class Protocols:
@@ -45,7 +56,7 @@ class Protocols:
         new = (nodes != src[rows]) & ~self._all.contains(src[rows], nodes, etypes[rows])
         self._hard = sample[rows[new]], nodes[new]  # an edge's position, and one of its negatives
 
-        count = int(np.clip(RETRIEVAL_SCORES // len(self.schema.dst), *RETRIEVAL_QUERIES))
+        count = retrieval_queries(self.schema)
         warm = train.degrees_of(self.targets.nodes) > 0
         self._queries, self._cold_queries = (
             self.targets.by_etype(queries[sample_of(len(queries), count)])
@@ -82,7 +93,7 @@ class Protocols:
             found["all"] = f"all {warm:,} warm nodes but known neighbours, for {count:,} queries"
         return {"edges": edges, "negatives": found}
 
-    def judge(self, scorer: Scorer, ks: list[int]) -> dict:
+    def judge(self, scorer: Scorer, ks: list[int]) -> Judged:
         held, ranks = self.held, self.ranks(scorer)
         found = separation(*(scores := held.warm.scores(scorer)))
         if held.direction:
@@ -96,17 +107,18 @@ class Protocols:
             found |= _named(against_given(scorer, held.given, ks), "given")
         if len(self._hard[0]):
             found |= _named(estimates.ranking_metrics(self._hard_ranks(scorer), ks), "hard")
-        cold, variety = separation(*held.cold.scores(scorer)), {}
+        cold, variety, by_query = separation(*held.cold.scores(scorer)), {}, ByQuery()
         if len(self._queries):
-            retrieved, top = self._retrieval(scorer, self._queries, ks)
-            found, variety = found | retrieved, self._variety(top, ks)
+            by_query, top = self._retrieval(scorer, self._queries, ks)
+            found, variety = found | _means(by_query), self._variety(top, ks)
         if len(self._cold_queries):
-            cold |= self._retrieval(scorer, self._cold_queries, ks)[0]
-        return dict.fromkeys(["auc", "ap", "mrr"]) | reported(found) | variety | {
+            cold |= _means(self._retrieval(scorer, self._cold_queries, ks)[0])
+        figures = dict.fromkeys(["auc", "ap", "mrr"]) | reported(found) | variety | {
             "by_relation": self._by_relation(ranks),
             "by_degree": self._by_degree(scores[0], scores[1], ranks),
             "cold": {"edges": held.cold.edges.shape[1], "auc": None, "ap": None} | reported(cold),
         }  # fmt: skip
+        return Judged(figures, by_query)
 
     def known_before(self, nodes: Nodes, etypes: Etypes) -> tuple[np.ndarray, np.ndarray]:
         """Neighbours by any edge but those being judged."""
@@ -117,7 +129,7 @@ class Protocols:
 
     def recall(self, scorer: Scorer, k: int) -> float:
         """`judge`'s Recall@k of warm nodes, with no other work."""
-        return self._retrieval(scorer, self._queries, [k])[0][f"recall@{k}_all"].value
+        return float(self._retrieval(scorer, self._queries, [k])[0][f"recall@{k}_all"].mean())
 
     def _hard_ranks(self, scorer: Scorer) -> np.ndarray:
         """Ranks of the edges that have a hard negative."""
@@ -126,9 +138,7 @@ class Protocols:
         beaten_by = estimates.ranks(scorer.pairs(*edges)[places], negative[:, None], TIE) - 1
         return 1 + np.bincount(places, beaten_by)[np.unique(places)]
 
-    def _retrieval(
-        self, scorer: Scorer, queries: Nodes, ks: list[int]
-    ) -> tuple[dict[str, Estimate], Top]:
+    def _retrieval(self, scorer: Scorer, queries: Nodes, ks: list[int]) -> tuple[ByQuery, Top]:
         nodes, etypes = self.targets.nodes[queries], self.targets.etypes[queries]
         top = scorer.top(nodes, self._catalogue, self.known_before, max(ks), etypes)
         hits, counts = self.targets.hits(queries, top.nodes), self.targets.counts[queries]
@@ -169,6 +179,10 @@ class Protocols:
         return bands
 
 
+def retrieval_queries(schema: Schema) -> int:
+    return int(np.clip(RETRIEVAL_SCORES // len(schema.dst), *RETRIEVAL_QUERIES))
+
+
 def separation(positive: np.ndarray, negative: np.ndarray) -> dict[str, Estimate]:
     if not (len(positive) and len(negative)):
         return {}
@@ -184,5 +198,9 @@ def against_given(scorer: Scorer, given: Comparison, ks: list[int]) -> dict[str,
     return estimates.ranking_metrics(ranks, ks)
 
 
-def _named(found: dict[str, Estimate], protocol: str) -> dict[str, Estimate]:
+def _means(by_query: ByQuery) -> dict[str, Estimate]:
+    return {name: estimates.mean(values) for name, values in by_query.items()}
+
+
+def _named(found: dict[str, Any], protocol: str) -> dict[str, Any]:
     return {f"{name}_{protocol}": estimate for name, estimate in found.items()}

@@ -26,9 +26,12 @@ class Targets:
         """Numbers of queries, in the order that scorers are quickest in."""
         return queries[np.argsort(self.etypes[queries], kind="stable")]
 
-    def wanted(self, queries: Nodes) -> np.ndarray:
-        numbers, nodes = unpack(self._keys)
-        return nodes[np.isin(numbers, queries)]
+    def of(self, queries: Nodes) -> tuple[np.ndarray, Nodes]:
+        """Every target of these queries, after the position of its query."""
+        counts = self.counts[queries]
+        rows = np.arange(len(queries)).repeat(counts)
+        firsts = (np.cumsum(self.counts) - self.counts)[queries] - (np.cumsum(counts) - counts)
+        return rows, unpack(self._keys[np.arange(len(rows)) + firsts[rows]])[1]
 
     def hits(self, queries: Nodes, listed: np.ndarray) -> np.ndarray:
         """Which nodes of each query's list are its targets."""

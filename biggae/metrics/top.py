@@ -1,70 +1,132 @@
-"""A quick estimate of NDCG over the whole ranking, for validation to steer by."""
+"""A quick estimate of NDCG over the whole ranking, for validation to steer by.
+
+In a small graph it is exact. In a large one a query ranks its own near nodes, the largest hubs,
+and a uniform sample that stands for the rest. That reads a little high, since rivals are missed.
+"""
 
 from collections.abc import Callable
 from functools import partial
 
 import numpy as np
 
-from biggae.graph import Adjacency, Graph, Nodes, pack, sorted_set, unpack
+from biggae.graph import Adjacency, Etypes, Graph, Nodes, NodeType, pack, sorted_set, unpack
 from biggae.metrics.heldout import sample_of
 from biggae.metrics.targets import Targets
+from biggae.scoring import Scorer
 
 TOP = 20
 QUERIES, TRAINING_EDGES_PER_QUERY = (1200, 5000), 200  # so that it stays a sliver of an epoch
-ALL_CANDIDATES_TO = 50_000  # past this they are near nodes and a uniform sample
-NEAR_CANDIDATES, WALKS, UNIFORM_CANDIDATES = 12, 256, 4000
+ALL_CANDIDATES_TO = 50_000
+SHORTLIST = 50  # of the candidates that all queries share
+# With far fewer near nodes or uniform ones, it would favour a blurred model.
+NEAR, NEAR_TARGETS, HUBS, UNIFORM = 64, 16, 2000, 30_000
+WALKS, HOPS, GOING_ON = 256, 12, 0.8
+NONE = -1
 
 
 class TopOfRanking:
-    """Some queries with held-out edges, and the warm candidates that they rank."""
+    """Some queries with held-out edges, and the warm nodes that they rank."""
 
     def __init__(self, graph: Graph, edges: np.ndarray) -> None:
-        train = graph.adjacency("train")
-        ntype = graph.schema.dst
-        targets = Targets(graph.schema, edges)
-        whole = len(ntype) <= ALL_CANDIDATES_TO
-        affordable = whole * graph.summary["train_edges"] // TRAINING_EDGES_PER_QUERY
+        self._train = train = graph.adjacency("train")
+        ntype, targets = graph.schema.dst, Targets(graph.schema, edges)
+        affordable = graph.summary["train_edges"] // TRAINING_EDGES_PER_QUERY
         chosen = targets.by_etype(sample_of(len(targets), np.clip(affordable, *QUERIES)))
         self.queries, self.etypes = targets.nodes[chosen], targets.etypes[chosen]
         self._hits = partial(targets.hits, chosen)
         self._ideal = _gain(np.arange(TOP) + 1).cumsum()[targets.counts[chosen].clip(max=TOP) - 1]
 
-        near, uniform = ntype.nodes, np.empty(0, np.int64)
-        if not whole:
-            rng, starts = np.random.default_rng(0), self.queries[train.degrees_of(self.queries) > 0]
-            visited = _most_visited(train, starts, 2 + graph.schema.bipartite, rng)
-            near = np.append(targets.wanted(chosen), visited)
-            uniform = rng.integers(ntype.start, ntype.stop, UNIFORM_CANDIDATES)
-        candidates = sorted_set(np.append(near, uniform))
-        self.candidates = candidates[train.degrees_of(candidates) > 0]
-        is_near = np.isin(self.candidates, near)
-        self._stands_for = np.where(is_near, 1, len(ntype) / UNIFORM_CANDIDATES)
+        self.candidates, self.near = train.warm_nodes(ntype), np.empty((len(chosen), 0), np.int64)
+        self._stands_for = np.ones(len(self.candidates), np.float32)
+        if len(self.candidates) > ALL_CANDIDATES_TO:
+            rng, warm = np.random.default_rng(0), self.candidates
+            wanted = targets.of(chosen)
+            self.near = _near_nodes(train, self.queries, self.etypes, ntype, wanted, rng)
+            hubs = warm[np.argpartition(train.degrees_of(warm), -HUBS)[-HUBS:]]
+            self.candidates = sorted_set(np.append(hubs, rng.choice(warm, UNIFORM, False)))
+            self._stands_for = np.where(np.isin(self.candidates, hubs), 1, len(warm) / UNIFORM)
 
-    def judge(self, listed: np.ndarray, real: np.ndarray) -> Callable[[np.ndarray], float]:
-        """The NDCG of any scores for a list per query. A target that is not listed is missed."""
-        hits = real & self._hits(listed)
+    @property
+    def nodes(self) -> Nodes:
+        """All that a scorer is asked about."""
+        return np.hstack([self.queries, self.candidates, self.near[self.near != NONE]])
+
+    def shortlists(self, scorer: Scorer) -> tuple[np.ndarray, Callable[[np.ndarray], float]]:
+        """3 × n pairs that may be at the top, and the NDCG of any scores for them.
+
+        A target that is not among them is missed.
+        """
+        known = self._train.neighbours
+        shared = scorer.top(self.queries, self.candidates, known, SHORTLIST, self.etypes)
+        listed = np.hstack([self.near, shared.nodes])
+        real = np.hstack([self.near != NONE, np.isfinite(shared.scores)])
+        real[:, self.near.shape[1] :] &= ~(shared.nodes[..., None] == self.near[:, None]).any(
+            axis=2
+        )
+        counts = np.ones(listed.shape, np.float32)
+        places = self.candidates.searchsorted(np.where(shared.scores > -np.inf, shared.nodes, 0))
+        counts[:, self.near.shape[1] :] = self._stands_for[places]
+        hits = real & self._hits(listed.clip(min=0))
         rows, columns = hits.nonzero()
-        counts = real * np.where(hits, 1, self._stands_for[self.candidates.searchsorted(listed)])
-        counts = counts[rows].astype(np.float32)
+        counts = (real * np.where(hits, 1, counts))[rows]
 
         def ndcg(scores: np.ndarray) -> float:
-            ranks = (counts * (scores[rows] >= scores[rows, columns, None])).sum(axis=1)
-            return float((_gain(ranks.clip(min=1)) / self._ideal[rows]).sum() / len(self.queries))
+            table = np.zeros(listed.shape, np.float32)
+            table[real] = scores
+            rivals, own = table[rows], table[rows, columns, None]
+            beaten = (rivals > own) + np.float32(0.5) * (rivals == own)  # a tie counts half
+            ranks = 0.5 + (counts * beaten).sum(axis=1)
+            return float(
+                (_gain(ranks) * np.isfinite(own[:, 0]) / self._ideal[rows]).sum()
+                / len(self.queries)
+            )
 
-        return ndcg
+        owners = real.nonzero()[0]
+        return np.stack([self.queries[owners], listed[real], self.etypes[owners]]), ndcg
+
+    def ndcg_of_counts(self, scorer: Scorer) -> float:
+        """For a count of paths, which misses a target that no path leads to."""
+        pairs, ndcg = self.shortlists(scorer)
+        counts = scorer.pairs(*pairs)
+        return ndcg(np.where(counts > 0, counts, -np.inf))
 
 
 def _gain(ranks: np.ndarray) -> np.ndarray:
     return (ranks <= TOP) / np.log2(1 + ranks)
 
 
-def _most_visited(
-    train: Adjacency, queries: Nodes, hops: int, rng: np.random.Generator
+def _near_nodes(
+    train: Adjacency,
+    queries: Nodes,
+    etypes: Etypes,
+    ntype: NodeType,
+    targets: tuple[np.ndarray, Nodes],
+    rng: np.random.Generator,
 ) -> np.ndarray:
-    """For each query, the non-neighbours at which short random walks end most often."""
-    starts = queries.repeat(WALKS)
-    keys, visits = np.unique(pack(starts, train.walk(starts, hops, rng)), return_counts=True)
-    sources, nodes = unpack(keys[np.lexsort([-visits, keys >> 32])])
-    new = ~train.contains(sources, nodes)
-    sources, nodes = sources[new], nodes[new]
-    return nodes[np.arange(len(sources)) - sources.searchsorted(sources) < NEAR_CANDIDATES]
+    """A row per query: some of its targets, and the non-neighbours that its walks visit most."""
+    rows = np.flatnonzero(train.degrees_of(queries)).repeat(WALKS)
+    nodes, visited, worth = train.walk(queries[rows], 1, rng), [], []
+    for hop in range(1, HOPS):
+        nodes = train.walk(nodes, 1, rng)
+        visited.append(pack(rows, nodes)[ntype.holds(nodes)])
+        worth.append(np.full(len(visited[-1]), 0.5**hop))
+        going = rng.random(len(rows)) < GOING_ON
+        rows, nodes = rows[going], nodes[going]
+    first = (_places(targets[0]) < NEAR_TARGETS) & (train.degrees_of(targets[1]) > 0)
+    visited.append(pack(*targets)[first])
+    worth.append(np.full(first.sum(), WALKS))
+    keys, places = np.unique(np.concatenate(visited), return_inverse=True)
+    # Ties are broken at random, since a node's number may follow its degree or its place.
+    visits = np.bincount(places, np.concatenate(worth)) + 0.5**HOPS * rng.random(len(keys))
+    order = np.argsort((keys >> 32) * 3.0 * WALKS - visits)
+    rows, nodes = unpack(keys[order])
+    new = (nodes != queries[rows]) & ~train.contains(queries[rows], nodes, np.asarray(etypes)[rows])
+    rows, nodes = rows[new], nodes[new]
+    near, columns = np.full((len(queries), NEAR), NONE), _places(rows)
+    near[rows[columns < NEAR], columns[columns < NEAR]] = nodes[columns < NEAR]
+    return near
+
+
+def _places(rows: np.ndarray) -> np.ndarray:
+    """Of each entry within its row. The rows are sorted."""
+    return np.arange(len(rows)) - rows.searchsorted(rows)

@@ -8,10 +8,9 @@ from torch import Tensor
 from torch.nn.functional import softplus
 
 from biggae.errors import UserError
-from biggae.graph import Adjacency
+from biggae.graph import Adjacency, Graph
 from biggae.metrics.targets import Targets
 from biggae.models.optimisers import Adam
-from biggae.rerank.folds import Fold
 from biggae.rerank.network import Ranker
 from biggae.rerank.paths import WIDTH
 from biggae.rerank.scorer import BY_EMBEDDING, PairScorer
@@ -31,12 +30,13 @@ class Examples(NamedTuple):
     non_edges: Tensor  # and of uniform pairs
 
 
-def collect(fold: Fold, scorer: PairScorer, training: Adjacency, seed: list[int]) -> Examples:
-    """`training` has all training edges. Validation and test edges are unknown here."""
+def collect(
+    graph: Graph, edges: np.ndarray, scorer: PairScorer, training: Adjacency, seed: list[int]
+) -> Examples:
+    """The scorer knows the graph's training edges, and not `edges`. No non-edge is in `training`."""
     rng = np.random.default_rng(seed)
-    edges = fold.set_aside
-    known = fold.adjacency("train").neighbours
-    targets, candidates = Targets(fold.schema, edges), fold.schema.dst.nodes
+    known = graph.adjacency("train").neighbours
+    targets, candidates = Targets(graph.schema, edges), graph.schema.dst.nodes
     chosen = targets.by_etype(rng.permutation(len(targets))[:MOST_QUERIES])
     queries, etypes = targets.nodes[chosen], targets.etypes[chosen]
     found = scorer.first_stage.top(queries, candidates, known, BY_EMBEDDING, etypes)
@@ -48,12 +48,12 @@ def collect(fold: Fold, scorer: PairScorer, training: Adjacency, seed: list[int]
     lists[torch.from_numpy(real)] = scorer.features(queries[rows], nodes[real], etypes[rows])
 
     count = max(LEAST_NON_EDGES, NON_EDGES_PER_EDGE * edges.shape[1])
-    ends = [rng.integers(ntype.start, ntype.stop, count) for ntype in fold.schema.ends(0)]
+    ends = [rng.integers(ntype.start, ntype.stop, count) for ntype in graph.schema.ends(0)]
     drawn = np.stack([*ends, np.resize(edges[2], count)])
-    if fold.schema.relations:  # most uniform pairs are of nodes that the relation never joins
-        plausible = fold.etype_degrees("train").non_edges(np.tile(edges, 2), training, rng)
+    if graph.schema.relations:  # most uniform pairs are of nodes that the relation never joins
+        plausible = graph.etype_degrees("train").non_edges(np.tile(edges, 2), training, rng)
         drawn = np.hstack([drawn, plausible])
-    if fold.schema.directed:  # so that an edge beats its opposite
+    if graph.schema.directed:  # so that an edge beats its opposite
         drawn = np.hstack([drawn, edges[[1, 0, 2]]])
     non_edges = drawn[:, (drawn[0] != drawn[1]) & ~training.contains(*drawn)]
     features = scorer.features(*edges), scorer.features(*non_edges)

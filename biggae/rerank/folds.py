@@ -13,6 +13,9 @@ WANTED_EDGES = 15_000  # by all folds together, so that past 100,000 edges one i
 
 
 def count_folds(graph: Graph) -> int:
+    """None if the validation edges will do. Those that the user gave are for validation alone."""
+    if graph.summary["val_edges"] >= WANTED_EDGES and "val_edges" not in graph.manifest["given"]:
+        return 0
     edges = graph.summary["train_edges"]
     return int(np.clip(round(WANTED_EDGES / (SHARE * edges)), 1, 1 / SHARE))
 

@@ -45,6 +45,8 @@ class Progress:
     kept_step: int = 0  # whose weights are the model: the best, or the last
     kept: dict[str, Any] = field(default_factory=dict)  # that step's validation
     untrained_auc: float = 0.0  # on the validation edges
+    # The validation NDCG of "start" and "paths", where it is known. Before RUN 5 it was not.
+    controls: dict[str, float] | None = None
     stale: int = 0  # validations since the last real gain
     bar: float | None = None  # the quality at that gain
     latest: float = 0.0  # the quality at the last validation
@@ -53,6 +55,7 @@ class Progress:
     seconds: float = 0.0
     asked_steps: int | None = None  # --steps
     stopped: bool = False  # by the callback
+    timed_out_at: float = 0.0  # the --time-limit that ended it
     finished: bool = False
 
 

@@ -11,6 +11,7 @@ from biggae.graph import Schema
 from biggae.kernels import ExcludedEdges, FeatureRows, FeatureStore, Groups, Pairs, move, take
 from biggae.sampling.blocks import Block, BlockSampler
 from biggae.sampling.edges import EdgeOrder
+from biggae.sampling.near import NearNegatives, draw_near
 from biggae.sampling.negatives import NegativeSampler, Pools
 
 
@@ -29,6 +30,7 @@ class EdgeBatch(Pairs):
     seeds: Tensor  # the node of each row, sorted
     degrees: Tensor  # of each seed, without the excluded edges
     src_seeds: int  # how many seeds are of the first node type
+    src_ends: int  # and how many of those are an edge's end
     graph_edges: int  # how many edges they were drawn from, counted from both ends
     etypes: Tensor
     # 2 × 2·edges: at each dst and then each src, its degree by the edge's etype there, and by the
@@ -53,6 +55,7 @@ class Sampling:
     fanouts: tuple[int, ...]  # from the seeds inwards, as --fanout
     run_length: int = 1
     exclude_edges: bool = False  # a batch's edges are left out of its blocks
+    near_negatives: bool = False
     input_degrees: bool = False
     in_place: bool = False  # the first block reads its features or table where they lie
 
@@ -82,20 +85,31 @@ class BatchSampler:
         excluded = a_hat.excluding(eids, edges, schema) if sampling.exclude_edges else None
         end_degrees, pool_degrees = self.negatives.count(edges, pools[0], excluded)
 
-        relabelled = Groups.of(torch.cat([src, dst, *pools]))
-        src, dst, *pools = relabelled.labels.split([len(eids), len(eids), *map(len, pools)])
+        near, usable = src[:0], None
+        if sampling.near_negatives:
+            near, usable = draw_near(a_hat, schema, src, dst, rng)
+
+        relabelled = Groups.of(torch.cat(groups := [src, dst, near, *pools]))
+        src, dst, near, *pools = relabelled.labels.split(list(map(len, groups)))
         seeds = relabelled.distinct
         weights = None if a_hat.weights is None else take(a_hat.weights, eids)
+        pairs = Pairs.of(src, dst, weights, len(seeds))
+        src_seeds = int((seeds < schema.src.stop).sum()) if schema.bipartite else len(seeds)
         edge_batch = EdgeBatch(
-            **vars(Pairs.of(src, dst, weights, len(seeds))),
+            **vars(pairs),
             seeds=seeds,
             degrees=a_hat.degrees(seeds, excluded),
-            src_seeds=int((seeds < schema.src.stop).sum()) if schema.bipartite else len(seeds),
+            src_seeds=src_seeds,
+            src_ends=int((pairs.rows < src_seeds).sum()) if schema.bipartite else len(pairs.rows),
             graph_edges=len(a_hat.indices),
             etypes=etypes,
             etype_degrees=end_degrees,
         )
         negatives = Pools(pools, pool_weights, self.negatives.sizes, pool_degrees)
+        if usable is not None:
+            negatives = replace(
+                negatives, near=NearNegatives.of(src, dst, near, usable, len(seeds))
+            )
         subgraph = self.subgraph(seeds, sampling.fanouts, rng, excluded)
         return Batch(subgraph, edge_batch, negatives, int(rng.integers(2**63)))
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from biggae.graph import EtypeDegrees, NodeType
 from biggae.kernels import AHat, ExcludedEdges, as_tensor, expand, move, take
+from biggae.sampling.near import NearNegatives
 
 # How many uniform nodes a weighted pool stands for in the softmax.
 POOL_WORTH, ETYPE_POOL_WORTH = 4096, 16_384
@@ -25,6 +26,7 @@ class Pools:
     weights: list[Tensor] | None
     sizes: list[int]  # how many nodes each pool was drawn from
     degrees: Tensor | None = None  # etypes × pool, without the batch's edges
+    near: NearNegatives | None = None
 
     def __iter__(self) -> Iterator[Tensor]:
         return iter(self.rows)

@@ -26,6 +26,7 @@ from biggae.training.ranks import Ranks, join_ranks
 from biggae.training.table import Table
 
 WROTE = "{rows:,} embeddings of width {dim}"
+PASSES_TO_EMBED = 2  # with the writing, as a `Deadline` counts work
 
 
 @dataclass

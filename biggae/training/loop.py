@@ -1,26 +1,31 @@
 """The training loop: load, step, validate, save."""
 
 import math
+import statistics
 import time
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import asdict
 
 import torch
 from torch import Tensor
 
+from biggae.console import log
 from biggae.console import progress as progress_bar
 from biggae.errors import BiggaeError, Interrupted
 from biggae.kernels import kernel_threads, spare_like
-from biggae.models.presets.base import Schedule
 from biggae.runs.checkpoints import Progress, Tensors, state_name, weights_name
 from biggae.runs.folder import Run
+from biggae.sampling import Batch
+from biggae.training.deadline import Deadline, in_words
 from biggae.training.saving import JointCheckpoints
 from biggae.training.stopping import CheckpointClock, stop_signals
 from biggae.training.trainer import Trainer
 from biggae.training.validation import FIGURES, Validation
 
 SYNC_EVERY = 10  # steps between looks at the loss, the clock and signals
+FORECAST_AFTER = 5  # steps, of which the first loads the kernels
 REAL_GAIN = 0.0005
 
 Callback = Callable[[dict[str, float]], bool | None]  # gets a row of metrics; True stops training
@@ -38,6 +43,7 @@ class Loop:
         steps: int | None,
         checkpoint_every: int | None = None,
         callback: Callback | None = None,
+        deadline: Deadline | None = None,
     ) -> None:
         self.trainer, self.preset, self.run, self.progress = trainer, trainer.preset, run, progress
         self._steps, self._checkpoint_every = steps, checkpoint_every
@@ -46,11 +52,15 @@ class Loop:
         self._best: Tensors = {}
         self._best_is_saved = True
         self._began = time.monotonic() - progress.seconds
-        self.clock = CheckpointClock()
+        self.clock, self._deadline = CheckpointClock(), deadline or Deadline()
+        self._step_seconds = deque[float](maxlen=SYNC_EVERY)
+        self._look_seconds = self._steps_in_a_pass = 0.0
 
     def begin(self) -> None:
         """Validate and store the untrained model."""
-        self._validate()
+        row = self._validate()
+        start = {"start": row["val_ndcg"]} if "val_ndcg" in row else {}
+        self.progress.controls = start | self.trainer.ndcg_of_paths()
         self._checkpoint()
 
     def keep_this_step(self) -> None:
@@ -63,29 +73,45 @@ class Loop:
         )
         self._checkpoint()
 
+    @property
+    def last_step(self) -> float:
+        """Under --time-limit, time takes the budget's place, if validation can end it sooner."""
+        if self._steps is not None:
+            return self._steps
+        unbounded = self._deadline.limit < math.inf and self._keeps_best
+        return math.inf if unbounded else self.preset.step_budget
+
+    @property
+    def is_done(self) -> bool:
+        progress = self.progress
+        is_stale = self._steps is None and 0 < self.preset.patience <= progress.stale
+        timed_out = progress.timed_out_at >= self._deadline.limit
+        return progress.stopped or timed_out or is_stale or progress.step >= self.last_step
+
     def train(self) -> None:
-        progress, preset = self.progress, self.preset
-        batches = self.trainer.batches(progress.step)
-        total = preset.step_budget if self._steps is None else self._steps
+        progress, preset, last = self.progress, self.preset, self.last_step
+        batches, first = self.trainer.batches(progress.step), progress.step
         with (
             kernel_threads(preset.encoder is None),  # a user's layers are torch's to run
             closing(batches),
             stop_signals() as signals,
-            progress_bar("train", total, "steps", progress.step) as meter,
+            progress_bar("train", int(last) if last < math.inf else None, "steps", first) as meter,
         ):
-            while not is_done(progress, preset, self._steps):
-                progress.step += 1
-                self._losses.append(self.trainer.step(*next(batches), progress.step))
+            while not self.is_done:
+                self._step(batches)
                 meter.update()
+                if progress.step == first + FORECAST_AFTER:
+                    self._forecast()
                 validate = preset.validates_at(progress.step)
                 save = progress.step % (self._checkpoint_every or math.inf) == 0
-                sync = progress.step % SYNC_EVERY == 0 or progress.step == total
+                sync = progress.step % SYNC_EVERY == 0 or progress.step == last
                 if not (validate or save or sync):
                     continue
-                stop, overdue = self._sync(signals)
-                if validate:
+                stop, overdue, is_late = self._sync(signals)
+                progress.timed_out_at = self._deadline.limit if is_late else 0.0
+                if validate or is_late:
                     meter.set_postfix(self._validate(), refresh=False)
-                if is_done(progress, preset, self._steps):
+                if self.is_done:
                     break
                 if save or stop or overdue:
                     self._checkpoint()
@@ -97,17 +123,41 @@ class Loop:
                     )
             self._checkpoint()
 
-    def _sync(self, signals: list[int]) -> tuple[int, bool]:
-        """Read the losses, and agree on whether to stop and whether a checkpoint is overdue."""
+    def _step(self, batches: Iterator[tuple[Batch, Batch]]) -> None:
+        started, batch = time.monotonic(), next(batches)
+        self.progress.step += 1
+        self._losses.append(self.trainer.step(*batch, self.progress.step))
+        self._step_seconds.append(time.monotonic() - started)
+        self._steps_in_a_pass = self.trainer.graph.num_nodes / len(batch[0].edges.seeds)
+
+    def _seconds_left(self) -> float:
+        """For steps, if a last look and a checkpoint of the best step and the last must follow."""
+        pass_seconds = self._steps_in_a_pass * statistics.median(self._step_seconds)
+        return self._deadline.left(pass_seconds) - self._look_seconds - 2 * self.clock.latest
+
+    def _forecast(self) -> None:
+        each = statistics.median(self._step_seconds)
+        each += self._look_seconds / self.preset.validate_every
+        steps = min(self.last_step - self.progress.step, max(0, self._seconds_left()) / each)
+        log.info(
+            f"training should take about {in_words(steps * each)} more, for "
+            f"{self.progress.step + steps:,.0f} steps"
+            + ", or less if validation levels off"
+            * (self._keeps_best and self._steps is None)
+        )
+
+    def _sync(self, signals: list[int]) -> tuple[int, bool, bool]:
+        """Read the losses. Agree on a signal, an overdue checkpoint, and whether time is up."""
         loss = float(torch.stack(self._losses).double().sum())
-        report = [loss, max(signals, default=0), self.clock.overdue]
+        is_late = self._seconds_left() < SYNC_EVERY * statistics.median(self._step_seconds)
+        report = [loss, max(signals, default=0), self.clock.overdue, is_late]
         reports = torch.stack(self.trainer.ranks.gather(torch.tensor(report, dtype=torch.float64)))
         self.progress.loss_sum += float(reports[:, 0].mean())
         self.progress.loss_steps += len(self._losses)
         self._losses.clear()
         if not math.isfinite(self.progress.loss_sum):
             raise self._diverged("the loss is")
-        return int(reports[:, 1].max()), bool(reports[0, 2])
+        return int(reports[:, 1].max()), bool(reports[0, 2]), bool(reports[0, 3])
 
     def _diverged(self, what: str) -> BiggaeError:
         return BiggaeError(
@@ -122,7 +172,9 @@ class Loop:
             row["loss"] = progress.loss_sum / progress.loss_steps
         progress.loss_sum, progress.loss_steps = 0.0, 0
         if trainer.validates:
+            started = time.monotonic()
             found = trainer.validate(trainer.model, trainer.table, progress.untrained_auc)
+            self._look_seconds = time.monotonic() - started
             if progress.step == 0:
                 progress.untrained_auc = found.auc or 0
             figures = found.figures
@@ -157,7 +209,7 @@ class Loop:
             self._best_is_saved = False
 
     def _checkpoint(self) -> None:
-        self.progress.finished = is_done(self.progress, self.preset, self._steps)
+        self.progress.finished = self.is_done
         with self.clock.saving():
             self._save(self._checkpoints)
             self.trainer.ranks.exchange(None)  # no rank leaves before the checkpoint is safe
@@ -192,11 +244,3 @@ def count_staleness(progress: Progress, quality: float, validate_every: int) -> 
         progress.stale, progress.bar = 0, quality
     elif not recovering and progress.step % validate_every == 0:  # extra early looks cost nothing
         progress.stale += 1
-
-
-def is_done(progress: Progress, schedule: Schedule, steps: int | None) -> bool:
-    if progress.stopped:
-        return True
-    if steps is not None:
-        return progress.step >= steps
-    return progress.step >= schedule.step_budget or 0 < schedule.patience <= progress.stale

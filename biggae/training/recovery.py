@@ -54,12 +54,13 @@ def restore(trainer: Trainer, checkpoints: JointCheckpoints) -> tuple[Progress |
 
 
 def revalidate(trainer: Trainer, checkpoints: JointCheckpoints, progress: Progress) -> None:
-    """Before RUN 4, a graph with etypes had another quality, with which no later step compares."""
-    if progress.kept and "ndcg" not in progress.kept and trainer.graph.schema.has_etypes:
+    """Before RUN 5, validation had another quality, with which no later step compares."""
+    if progress.kept and progress.controls is None:
         load_into(trainer.weights(), checkpoints.read(weights_name(progress.kept_step))[0])
         found = trainer.validate(trainer.model, trainer.table, progress.untrained_auc)
         progress.kept |= {"ndcg": found.ndcg, "quality": found.quality}
         progress.bar = progress.latest = found.quality
+        progress.controls = trainer.ndcg_of_paths()
         load_into(trainer.weights(), checkpoints.read(weights_name(progress.step))[0])
 
 

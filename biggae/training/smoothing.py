@@ -1,58 +1,71 @@
 """A table's start: noise, propagated until neighbours agree."""
 
-from collections.abc import Iterator
-from dataclasses import replace
-from functools import cache
-
 import torch
 from torch import Tensor
 
-from biggae.kernels import Csr, WholeGraph, dense_product, spare_like, take, unit
+from biggae.kernels import WholeGraph, in_threads, large_matrix, plain_relaxed, relax, unit
+from biggae.kernels.compiled import compiles
 from biggae.training.table import Table
 
+PHASES, OVERSHOOT = 4, 1.5
 MAX_SKEW = 3.0  # the largest variance of a direction over the mean, before whitening is worth it
-KEPT_EDGES = 1 << 23  # a larger Â is worked out again each round
+TILE_ROWS = 2048
 
 
-def smooth(table: Table, graph: WholeGraph, lazy: bool) -> Iterator[Table]:
-    """Yield the table after each further propagation, with rows of unit length. It is overwritten.
+class Smoother:
+    """Each round moves T to unit(ÂT) and somewhat beyond, in place, every fourth node at a time.
 
-    Propagation alone would turn all rows one way. Whitening keeps the directions in use.
-    A `lazy` walk stays put half the time; between two node types a plain one would oscillate.
+    A phase reads what those before it wrote. That is successive over-relaxation: it needs about a
+    quarter of the rounds, and does not oscillate between two node types.
     """
 
-    def operator(start: int, stop: int) -> Csr:
-        chunk = graph.chunk(slice(start, stop))
-        entries = chunk.plus_identity(lazy)
-        if chunk.segments:  # a row per node, whatever the etypes
-            return replace(entries, offsets=take(entries.offsets, chunk.segments.offsets))
-        return entries
+    def __init__(self, table: Table, graph: WholeGraph) -> None:
+        self._table, self._a_hat, rows = table, graph.a_hat, table.rows
+        self._chunks = graph.chunks_of(table.shard)
+        self._moved = large_matrix(-(-len(rows) // PHASES), rows.shape[1], rows.device, rows.dtype)
 
-    operators = cache(operator) if len(graph.a_hat.indices) <= KEPT_EDGES else operator
-    rows, first = table.rows, table.shard.start
-    spare = spare_like(rows, graph.scratch) if rows.device.type == "cpu" else torch.empty_like(rows)
-    while True:
-        whitening = _whitening(table)
-        with table.shared():
-            for chunk in graph.chunks_of(table.shard):
-                entries = operators(chunk.start, chunk.stop)
-                into = spare[chunk.start - first : chunk.stop - first]
-                if whitening is not None:
-                    into.copy_(unit(dense_product(table.product(entries), whitening)))
-                elif table.ranks.world > 1:
-                    into.copy_(unit(table.product(entries)))
-                else:
-                    entries.times(table.rows, into, factors=entries.values.new_empty(len(into)))
-        table, spare = replace(table, rows=spare), table.rows
-        yield table
+    def round(self) -> None:
+        """All ranks do this together."""
+        for phase in range(PHASES):
+            self._phase(phase)
+        whiten(self._table, MAX_SKEW)
+
+    def _phase(self, phase: int) -> None:
+        table, first = self._table, self._table.shard.start
+        rows = table.rows[(phase - first) % PHASES :: PHASES]
+        whole = table.ranks.world == 1 and compiles(rows)
+
+        def move(chunks: slice) -> None:
+            for chunk in self._chunks[chunks]:
+                nodes = range(chunk.start + (phase - chunk.start) % PHASES, chunk.stop, PHASES)
+                at = slice(place := (nodes.start - first) // PHASES, place + len(nodes))
+                if nodes and whole:
+                    relax(self._a_hat, nodes, table.rows, OVERSHOOT, self._moved[at])
+                elif nodes:
+                    moved = plain_relaxed(self._a_hat, nodes, rows[at], table.product, OVERSHOOT)
+                    self._moved[at] = moved
+
+        with table.shared():  # whose exchanges must come from one thread
+            in_threads(move, len(self._chunks), 1 if whole else max(1, len(self._chunks)))
+        in_threads(lambda at: rows[at].copy_(self._moved[at]), len(rows), 16 * TILE_ROWS)
 
 
-def _whitening(table: Table) -> Tensor | None:
-    stride = 1 + table.num_nodes // 20_000
-    sample = table.rows[-table.shard.start % stride :: stride].float().cpu().contiguous()
+def mix(rows: Tensor, others: Tensor, share: float) -> None:
+    """Move each row this share of the way to the other, and give it unit length."""
+
+    def move(at: slice) -> None:
+        rows[at] = unit(rows[at].float().lerp(others[at].float(), share))
+
+    in_threads(move, len(rows), TILE_ROWS)
+
+
+def whiten(table: Table, skew: float) -> None:
+    """Propagation alone would turn all rows one way. This keeps the directions in use."""
+    stride, rows = 1 + table.num_nodes // 20_000, table.rows
+    sample = rows[-table.shard.start % stride :: stride].float().cpu().contiguous()
     products = torch.stack(table.ranks.gather(sample.T @ sample)).double().sum(dim=0)
     variances, directions = torch.linalg.eigh(products)
-    if variances[-1] <= MAX_SKEW * variances.mean():
-        return None
-    scales = (variances / variances[-1]).clamp(min=1e-4).rsqrt()
-    return (directions * scales @ directions.T).float().to(table.rows.device)
+    if variances[-1] > skew * variances.mean():
+        scales = (variances / variances[-1]).clamp(min=1e-4).rsqrt()
+        matrix: Tensor = (directions * scales @ directions.T).float().to(rows.device)
+        in_threads(lambda at: rows[at].copy_(unit(rows[at].float() @ matrix)), len(rows), TILE_ROWS)

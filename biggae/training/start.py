@@ -1,5 +1,6 @@
 """The weights that training starts from."""
 
+import time
 from dataclasses import replace
 
 import numpy as np
@@ -7,21 +8,26 @@ import torch
 
 from biggae.console import log, progress
 from biggae.errors import Interrupted
-from biggae.kernels import WholeGraph, in_threads, kernel_threads
+from biggae.kernels import CPU, WholeGraph, in_threads, kernel_threads, spare_like
 from biggae.models.gae import GAE
-from biggae.runs.checkpoints import START, Damaged, set_aside
+from biggae.runs.checkpoints import START, Damaged, Tensors, load_into, set_aside
+from biggae.training.deadline import Deadline
+from biggae.training.ranks import Ranks
 from biggae.training.saving import JointCheckpoints
-from biggae.training.smoothing import smooth
+from biggae.training.smoothing import Smoother, mix, whiten
 from biggae.training.stopping import CheckpointClock, stop_signals
 from biggae.training.table import Table
 from biggae.training.trainer import Trainer
 
-CHECKED_ROUNDS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96)
-WORTHWHILE_GAIN = 0.002
+WORTHWHILE_GAIN = 0.001  # in quality, from twice the rounds
+NEWEST_SHARE = 1 / 3
+TIME_SHARE = 0.5  # of --time-limit, at most
 NOISE_ROWS = 1 << 14
 
 
-def initialise(trainer: Trainer, checkpoints: JointCheckpoints | None = None) -> None:
+def initialise(
+    trainer: Trainer, checkpoints: JointCheckpoints | None = None, deadline: Deadline | None = None
+) -> None:
     """All ranks do this together."""
     model, features, table = trainer.model, trainer.sampler.features, trainer.table
     model.decoder.fit(trainer.graph.adjacency("train").degrees)
@@ -31,7 +37,7 @@ def initialise(trainer: Trainer, checkpoints: JointCheckpoints | None = None) ->
         with kernel_threads():
             _fill_with_noise(trainer, table)
             if trainer.preset.smoothing:
-                table.rows.copy_(_smoothed(trainer, table, checkpoints).rows)
+                _smooth(trainer, table, checkpoints, (deadline or Deadline()).part(TIME_SHARE))
 
 
 def _fill_with_noise(trainer: Trainer, table: Table) -> None:
@@ -67,53 +73,78 @@ def _table_alone(trainer: Trainer) -> GAE:
     return model
 
 
-def _smoothed(trainer: Trainer, table: Table, checkpoints: JointCheckpoints | None) -> Table:
-    """Propagate for as long as validation gains, or, with no validation, more at low degrees."""
-    graph, most, ranks = trainer.graph, trainer.preset.smoothing, trainer.ranks
-    if not trainer.validates:
-        degree = 2 * graph.summary["train_edges"] / graph.num_nodes
-        most = min(most, max(3, round(250 / degree**1.5)))
-    model, (rounds, qualities) = _table_alone(trainer), _restore(table, checkpoints)
-    whole = WholeGraph(trainer.sampler.a_hat, checkpoints.scratch if checkpoints else None)
-    tables, clock = smooth(table, whole, graph.schema.bipartite), CheckpointClock()
+def _smooth(
+    trainer: Trainer, table: Table, checkpoints: JointCheckpoints | None, deadline: Deadline
+) -> None:
+    """Propagate for as long as validation gains, and mix in what each doubling of the rounds gives.
+
+    Few rounds order a node's neighbourhood, and many place the neighbourhood in the graph.
+    """
+    most, ranks = trainer.preset.smoothing, trainer.ranks
+    most = most if trainer.validates else -(-most // 2)
+    scratch, on_host = checkpoints.scratch if checkpoints else None, table.rows.device == CPU
+    spare = spare_like(table.rows, scratch) if on_host else torch.empty_like(table.rows)
+    mixture, model = replace(table, rows=spare.copy_(table.rows)), _table_alone(trainer)
+    tables = {"table": table.rows, "table.mixture": mixture.rows}
+    rounds, qualities = _restore(tables, checkpoints, ranks)
+    smoother, clock = Smoother(table, WholeGraph(trainer.sampler.a_hat)), CheckpointClock()
     with stop_signals() as signals, progress("smooth", most, "rounds", rounds) as bar:
         while rounds < most and not _has_levelled(qualities):
-            table, rounds = next(tables), rounds + 1
+            started, rounds = time.monotonic(), rounds + 1
+            smoother.round()
             bar.update()
-            if trainer.validates and rounds in CHECKED_ROUNDS:
-                qualities.append(trainer.validate(model, table).quality)
-            stop, overdue = map(
-                max, zip(*ranks.exchange([max(signals, default=0), clock.overdue]), strict=True)
-            )
+            is_late = deadline.left() < 2 * (time.monotonic() - started)
+            report = [max(signals, default=0), clock.overdue, is_late]
+            stop, overdue, is_late = map(max, zip(*ranks.exchange(report), strict=True))
+            most = rounds if is_late else most
+            if rounds == most or (rounds > 1 and rounds.bit_count() == 1):
+                whiten(table, skew=1)
+                mix(mixture.rows, table.rows, NEWEST_SHARE if rounds > 2 else 1)
+                if trainer.validates:
+                    qualities.append(_keep_the_better(trainer, model, mixture, table, rounds > 2))
             if checkpoints and (stop or overdue):
                 with clock.saving():
-                    facts = {"rounds": rounds, "qualities": qualities}
-                    checkpoints.write(START, {"table": table.rows}, facts)
+                    checkpoints.write(START, tables, {"rounds": rounds, "qualities": qualities})
             if stop:
                 raise Interrupted(
                     "stopped while computing the table's start, after a checkpoint; run the same "
                     "command to go on",
                     stop,
                 )
+    table.rows.copy_(mixture.rows)
     log.info(f"the table starts from noise propagated {rounds} times")
-    return table
+
+
+def _keep_the_better(
+    trainer: Trainer, model: GAE, mixture: Table, newest: Table, differ: bool
+) -> float:
+    """Its quality. Until communities show above the noise, earlier rounds have nothing to add."""
+    alone = trainer.validate(model, newest).quality
+    mixed = trainer.validate(model, mixture).quality if differ else alone
+    if alone > mixed:
+        mixture.rows.copy_(newest.rows)
+    return max(alone, mixed)
 
 
 def _has_levelled(qualities: list[float]) -> bool:
-    return len(qualities) > 2 and qualities[-1] < qualities[-3] + WORTHWHILE_GAIN
+    return len(qualities) > 2 and qualities[-1] < qualities[-2] + WORTHWHILE_GAIN
 
 
-def _restore(table: Table, checkpoints: JointCheckpoints | None) -> tuple[int, list[float]]:
-    """The rounds and validations of a start that was stopped, whose rows are read into `table`."""
+def _restore(
+    tables: Tensors, checkpoints: JointCheckpoints | None, ranks: Ranks
+) -> tuple[int, list[float]]:
+    """The rounds and validations of a start that was stopped, whose rows are read into `tables`."""
     if not (checkpoints and checkpoints.has(START)):
         return 0, []
     try:
         stored, facts = checkpoints.read(START)
     except Damaged as damaged:
         log.warning(f"{damaged.path} is damaged; setting it aside")
-        if table.ranks.leads and damaged.path.exists():
+        if ranks.leads and damaged.path.exists():
             set_aside(damaged.path)
         return 0, []
-    table.rows.copy_(stored["table"])
+    if stored.keys() != tables.keys():  # before RUN 5 it was computed in another way
+        return 0, []
+    load_into(tables, stored)
     log.info(f"resuming the table's start from round {facts['rounds']}")
     return facts["rounds"], facts["qualities"]

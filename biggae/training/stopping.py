@@ -12,7 +12,7 @@ CHECKPOINT_SHARE = 0.02  # of the time, at most
 
 class CheckpointClock:
     def __init__(self) -> None:
-        self.spent = 0.0
+        self.spent = self.latest = 0.0  # seconds, on all checkpoints and on the last
         self._due = time.monotonic() + MIN_CHECKPOINT_SECONDS
 
     @property
@@ -23,9 +23,9 @@ class CheckpointClock:
     def saving(self) -> Iterator[None]:
         started = time.monotonic()
         yield
-        took = time.monotonic() - started
-        self.spent += took
-        self._due = started + max(MIN_CHECKPOINT_SECONDS, took / CHECKPOINT_SHARE)
+        self.latest = time.monotonic() - started
+        self.spent += self.latest
+        self._due = started + max(MIN_CHECKPOINT_SECONDS, self.latest / CHECKPOINT_SHARE)
 
 
 @contextmanager

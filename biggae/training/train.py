@@ -18,20 +18,20 @@ from biggae.models.presets.base import Preset, Shape
 from biggae.models.presets.registry import PRESETS, continued, resolve, stored_preset
 from biggae.runs.checkpoints import RANKER, START, UNTRAINED, Progress, load_into
 from biggae.runs.folder import Run, locked
-from biggae.runs.migrations import released_settings
 from biggae.runs.transfer import check_compatible, transferred_weights
+from biggae.training.deadline import Deadline
 from biggae.training.launch import Launch
-from biggae.training.loop import Callback, Loop, is_done
+from biggae.training.loop import Callback, Loop
 from biggae.training.ranks import Ranks, join_ranks, repeatable
 from biggae.training.recovery import mend_controls, restore, revalidate
 from biggae.training.saving import JointCheckpoints
-from biggae.training.second_stage import train_pair_decoder
+from biggae.training.second_stage import encoder_share, train_pair_decoder
 from biggae.training.sizing import Needs, gibibytes, place
 from biggae.training.start import initialise
+from biggae.training.summary import summarise
 from biggae.training.trainer import Trainer
-from biggae.training.validation import FIGURES
 
-_FREE_TO_CHANGE = ("steps", "device", "sampler", "checkpoint_every")
+_FREE_TO_CHANGE = ("steps", "time_limit", "device", "sampler", "checkpoint_every")
 
 
 def train_run(
@@ -41,8 +41,13 @@ def train_run(
     overwrite: bool = False,
     changes: dict[str, Any] | None = None,
     callback: Callback | None = None,
+    deadline: Deadline | None = None,
 ) -> dict[str, Any]:
-    """`changes` replaces fields of the resolved preset, for ablations."""
+    """`changes` replaces fields of the resolved preset, for ablations.
+
+    `deadline` is that of --time-limit, for a command that began earlier or goes on afterwards.
+    """
+    deadline = deadline or Deadline(settings.seconds)
     check_settings(settings)
     with (
         join_ranks(settings.device) as ranks,
@@ -50,9 +55,8 @@ def train_run(
         repeatable(ranks.device),
     ):
         ranks.check_same("graph", graph.hash)
-        ranks.check_same(
-            "set of flags", [_asked(settings), settings.steps, settings.checkpoint_every]
-        )
+        pacing = settings.steps, settings.time_limit, settings.checkpoint_every
+        ranks.check_same("set of flags", [_asked(settings), *pacing])
         launch, run, agreed = Launch(ranks), None, None
         if ranks.leads:
             run = None if overwrite and not launch.made(output) else Run.find(output)
@@ -60,6 +64,8 @@ def train_run(
             agreed = [replace(preset, **changes or {}).as_json(), transform]
         stored, transform = ranks.exchange(agreed)[0]
         preset = stored_preset(stored, graph.schema)
+        if preset.decoder == "pair" and settings.init_from is None:
+            deadline = replace(deadline, share=encoder_share(graph))
         try:
             trainer = _trainer(graph, preset, transform, ranks, settings)
             if ranks.leads and run is None:
@@ -71,14 +77,14 @@ def train_run(
                 launch.record(output)
             ranks.exchange(None)  # the folder exists
             checkpoints = JointCheckpoints(output, ranks, graph.num_nodes)
-            loop = _resumed_or_begun(trainer, run, checkpoints, settings, callback)
+            loop = _resumed_or_begun(trainer, run, checkpoints, settings, callback, deadline)
             if not loop.progress.finished:
                 loop.train()
         except torch.cuda.OutOfMemoryError:
             raise BiggaeError(
                 "the GPU is out of memory; lower --batch-size, --fanout or --dim"
             ) from None
-        summary = _summary(loop, output)
+        summary = summarise(loop, output)
         del trainer, loop  # a fold needs their memory
         if preset.decoder == "pair":
             _second_stage(graph, preset, output, ranks, settings)
@@ -89,7 +95,8 @@ def _second_stage(
     graph: Graph, preset: Preset, output: Path, ranks: Ranks, settings: TrainSettings
 ) -> None:
     def train_fold(fold: Graph, folder: Path, changes: dict[str, Any]) -> None:
-        train_run(fold, folder, replace(settings, steps=None, decoder="dot"), changes=changes)
+        plain = replace(settings, steps=None, time_limit=None, decoder="dot")
+        train_run(fold, folder, plain, changes=changes)
 
     if settings.init_from is None:
         train_pair_decoder(graph, preset, output, ranks, settings.encoder, train_fold)
@@ -175,6 +182,7 @@ def _resumed_or_begun(
     checkpoints: JointCheckpoints,
     settings: TrainSettings,
     callback: Callback | None,
+    deadline: Deadline,
 ) -> Loop:
     started = time.monotonic()
     mend_controls(trainer, checkpoints, carried=settings.init_from is not None)
@@ -184,7 +192,9 @@ def _resumed_or_begun(
         trainer.inherited = run.inherited if stored else None
     trainer.ranks.exchange(None)  # no rank writes while rank 0 clears away
     if stored is None:
-        _begin(trainer, run, checkpoints, settings)
+        _begin(trainer, run, checkpoints, settings, deadline)
+    else:  # the limit is on the whole run, however often it was stopped
+        deadline = replace(deadline, began=deadline.began - stored.seconds)
     progress = stored or Progress(seconds=time.monotonic() - started)
     if settings.steps is not None and settings.steps < progress.step:
         raise UserError(
@@ -192,10 +202,9 @@ def _resumed_or_begun(
             "another output, or give --overwrite to train again"
         )
     progress.stopped &= settings.steps == progress.asked_steps
-    progress.finished &= is_done(progress, trainer.preset, settings.steps)
-    loop = Loop(
-        trainer, run, checkpoints, progress, settings.steps, settings.checkpoint_every, callback
-    )
+    pacing = settings.steps, settings.checkpoint_every, callback, deadline
+    loop = Loop(trainer, run, checkpoints, progress, *pacing)
+    progress.finished &= loop.is_done
     if lost_best:
         log.warning(
             f"the best step, {progress.kept_step:,}, is lost, so step {progress.step:,} takes its "
@@ -217,10 +226,14 @@ def _resumed_or_begun(
 
 
 def _begin(
-    trainer: Trainer, run: Run | None, checkpoints: JointCheckpoints, settings: TrainSettings
+    trainer: Trainer,
+    run: Run | None,
+    checkpoints: JointCheckpoints,
+    settings: TrainSettings,
+    deadline: Deadline,
 ) -> None:
     if settings.init_from is None:
-        initialise(trainer, checkpoints)
+        initialise(trainer, checkpoints, deadline)
     else:
         if run:
             _carry_over(Run.open(settings.init_from), trainer, run)
@@ -238,31 +251,3 @@ def _carry_over(earlier: Run, trainer: Trainer, run: Run) -> None:
     if earlier.preset.decoder == "pair":
         checkpoints.write(RANKER, earlier.ranker())
     checkpoints.write(START, transferred_weights(earlier, graph, "train"))
-
-
-def _summary(loop: Loop, output: Path) -> dict[str, Any]:
-    progress, preset = loop.progress, loop.preset
-    kept = f"kept step {progress.kept_step:,}"
-    if progress.step > progress.kept_step == 0:
-        kept += ", which no later step clearly beat"
-    if progress.kept:
-        found = progress.kept
-        figures = (f"{name} {found[key]:.3f}" for key, name in FIGURES.items() if key in found)
-        kept += f" (validation {', '.join(figures)})"
-        kept += loop.trainer.model.decoder.describe(progress.kept["blend"])
-    log.info(f"{output}: {progress.step:,} steps in {progress.seconds:.1f} s, {kept}")
-    if progress.kept and not preset.validates_at(progress.step):
-        log.info(
-            f"step {progress.step:,} was not validated, so it could not be kept; to have the last "
-            f"step judged, make --steps a multiple of {preset.validate_every:,}"
-        )
-    return {
-        "run": str(output),
-        "steps": progress.step,
-        "kept_step": progress.kept_step,
-        "validation": progress.kept,
-        "seconds": progress.seconds,
-        "checkpoint_seconds": loop.clock.spent,
-        "nodes_without_training_edges": loop.trainer.graph.summary["nodes_without_training_edges"],
-        "settings": released_settings(preset),
-    }

@@ -116,17 +116,19 @@ class Trainer:
 
     def validate(self, model: GAE, table: Table | None, untrained_auc: float = 0) -> Validation:
         """Rank 0 judges, on sums that every rank makes of its rows. It sets the score weights."""
-        found, validator, read = None, self._validator, None
-        with table.shared() if table else nullcontext():
-            if table and validator:
-                blocks = validator.subgraph.blocks
-                read = table.product(model.eval().encoder.table_entries(blocks)[0])
-        if validator:
-            with kernel_threads(False):
-                found = asdict(validator(model, read, untrained_auc))
+        found, validator = None, self._validator
+        with table.shared() if table else nullcontext(), kernel_threads(False):
+            if validator:
+                found = asdict(validator(model, table.product if table else None, untrained_auc))
         agreed = Validation(**self.ranks.exchange(found)[0])
         model.decoder.score_weights.copy_(torch.tensor(agreed.blend))
         return agreed
+
+    def ndcg_of_paths(self) -> dict[str, float]:
+        """Under the key "paths", if there is validation and a way to count them."""
+        with kernel_threads(False):
+            found = self.ranks.exchange(self._validator and self._validator.ndcg_of_paths())[0]
+        return {} if found is None else {"paths": found}
 
     def trainable(self) -> dict[str, nn.Parameter]:
         named = (*self.model.encoder.named_parameters(), *self.model.decoder.named_parameters())

@@ -1,14 +1,16 @@
 """Validation during training: a fixed sample of the validation edges, on fixed blocks."""
 
 from dataclasses import asdict, dataclass, replace
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from biggae.baselines import path_counts
 from biggae.graph import Etypes, Graph, Nodes, sorted_set
+from biggae.io.spill import chunks
 from biggae.kernels import move
 from biggae.metrics.estimates import share_beaten, within_etypes
 from biggae.metrics.heldout import Comparison, HeldOut, sample_of
@@ -17,19 +19,20 @@ from biggae.metrics.top import ALL_CANDIDATES_TO, TOP, TopOfRanking
 from biggae.models.decoders.base import Decoder
 from biggae.models.encoders.base import Inputs, as_parts
 from biggae.models.gae import GAE
-from biggae.sampling import BatchSampler
+from biggae.models.layerwise import Reader
+from biggae.sampling import BatchSampler, Subgraph
 from biggae.scoring import Scorer, degree_baselines
 
 MAX_EDGES = 5000
 RANKED_SCORES, RANKED_EDGES = 60_000_000, 2000
 EXACT_TO_EDGES = 1 << 21  # in a larger graph the blocks are sampled, generously
 WIDE_FANOUT = 64
-SHORTLIST = 50  # score weights are compared on each query's best under the present ones
+NODES_AT_ONCE = 1 << 16
 NOISE_PER_EDGE = 0.1  # in a difference of two qualities
 FIGURES = {"auc": "AUC", "auc_direction": "direction AUC", "mrr": "MRR", "ndcg": f"NDCG@{TOP}"}
 
 # In the quality, beside the AUC.
-NDCG_WEIGHT, SHORTFALL_WEIGHT = 0.5, 3
+NDCG_WEIGHT, SHORTFALL_WEIGHT, AUC_SLACK = 0.5, 3, 0.002
 # Where direction trades against both, NDCG would outweigh it. LEAD is over the degree baselines.
 DIRECTED_NDCG_WEIGHT, DIRECTION_WEIGHT, LEAD = 0.2, 0.05, 0.02
 
@@ -79,33 +82,47 @@ class Validator:
         self._ranks = ranks = FilteredRanks.of(graph, held, RANKED_SCORES, RANKED_EDGES, rivals)
 
         ends = np.hstack([ranks.edges, *self._compared[0], *self._compared[1]])[:2].ravel()
-        self._nodes = sorted_set(np.hstack([ends, ranks.candidates, top.queries, top.candidates]))
+        self._nodes = sorted_set(np.hstack([ends, ranks.candidates, top.nodes]))
         self._rows = np.zeros(graph.num_nodes, np.int32)
         self._rows[self._nodes] = np.arange(len(self._nodes))
-        a_hat, (first, *inner) = sampler.a_hat, sampler.sampling.fanouts
+        self._sampler = sampler
+        self._blocks = lru_cache(maxsize=1)(self._sampled)  # a small graph's are sampled once
+
+    def _sampled(self, start: int, stop: int) -> tuple[Subgraph, list[Any]]:
+        """The same blocks at every look: at home, and on the device with seeds and degrees."""
+        a_hat, (first, *inner) = self._sampler.a_hat, self._sampler.sampling.fanouts
         fanouts = [-1 if first < 0 else max(first, WIDE_FANOUT), *inner]
         fanouts = [-1] * len(fanouts) if len(a_hat.indices) <= EXACT_TO_EDGES else fanouts
-        seeds = torch.from_numpy(self._nodes).to(a_hat.device)
-        self.subgraph = sampler.subgraph(seeds, fanouts, np.random.default_rng(0))
-        self._on_device = move([self.subgraph, seeds, a_hat.degrees(seeds)], device)
+        seeds = torch.from_numpy(self._nodes[start:stop]).to(a_hat.device)
+        subgraph = self._sampler.subgraph(seeds, fanouts, np.random.default_rng(start))
+        return subgraph, move([subgraph, seeds, a_hat.degrees(seeds)], self._device)
+
+    def _parts(self, model: GAE, table: Reader | None) -> list[Tensor]:
+        found = []
+        for at in chunks(len(self._nodes), NODES_AT_ONCE):
+            at_home, (subgraph, seeds, degrees) = self._blocks(at.start, at.stop)
+            sums = table(model.encoder.table_entries(at_home.blocks)[0]) if table else None
+            z = model.encode(subgraph.blocks, Inputs(subgraph.features, move(sums, self._device)))
+            parts = model.decoder.parts(as_parts(z), seeds, degrees)
+            found.append([part.float().cpu() for part in parts])
+        return [torch.cat(part) for part in zip(*found, strict=True)]
+
+    def ndcg_of_paths(self) -> float | None:
+        """Of the best way to count them, on the same lists."""
+        return max(map(self._top.ndcg_of_counts, path_counts(self._graph)), default=None)
 
     @torch.no_grad()
-    def __call__(self, model: GAE, table: Tensor | None, untrained_auc: float = 0) -> Validation:
+    def __call__(self, model: GAE, table: Reader | None, untrained_auc: float = 0) -> Validation:
         """The model's quality under the best score weights that a short search finds."""
-        graph, top, (subgraph, seeds, degrees) = self._graph, self._top, self._on_device
-        decoder: Decoder = model.eval().decoder
-        z = model.encode(subgraph.blocks, Inputs(subgraph.features, move(table, self._device)))
-        parts = [part.float().cpu() for part in decoder.parts(as_parts(z), seeds, degrees)]
+        graph, parts = self._graph, self._parts(model.eval(), table)
+        decoder: Decoder = model.decoder
 
         def scorer() -> Scorer:
             found = decoder.scorer(decoder.joined(parts), graph, "train", self._nodes)
             return _OfNodes(found, self._rows)
 
-        known = graph.adjacency("train").neighbours
-        listed = scorer().top(top.queries, top.candidates, known, SHORTLIST, top.etypes)
-        ndcg_of = top.judge(listed.nodes, np.isfinite(listed.scores))
-        lists = np.broadcast_arrays(top.queries[:, None], listed.nodes, top.etypes[:, None])
-        groups = [*self._compared[0], *self._compared[1], np.reshape(lists, (3, -1))]
+        listed, ndcg_of = self._top.shortlists(scorer())
+        groups = [*self._compared[0], *self._compared[1], listed]
         terms = decoder.terms(parts, graph, self._nodes)
         floors = self._floors if decoder.judges_direction else None
 
@@ -117,7 +134,7 @@ class Validator:
             scores = np.sum([np.float32(w) * scores_by(term) for w, term in terms(weights)], axis=0)
             *compared, in_lists = np.split(scores, np.cumsum([g.shape[1] for g in groups[:-1]]))
             auc, direction = map(_auc, self._compared, (compared[:2], compared[2:]))
-            ndcg = ndcg_of(in_lists.reshape(listed.nodes.shape))
+            ndcg = ndcg_of(in_lists)
             steering = quality(auc, direction, ndcg, untrained_auc, floors)
             return Validation(auc, direction, ndcg, weights, steering)
 
@@ -145,7 +162,7 @@ def quality(
     against existence, each should also reach its floor.
     """
     auc, direction = 0.5 if auc is None else auc, direction or 0
-    found = auc - SHORTFALL_WEIGHT * max(0, untrained_auc - auc)
+    found = auc - SHORTFALL_WEIGHT * max(0, untrained_auc - AUC_SLACK - auc)
     if floors is None:
         return found + NDCG_WEIGHT * ndcg**0.5
     shortfall = float((floors - [auc, direction]).clip(min=0).sum())

@@ -12,11 +12,12 @@ from biggae.graph import Graph, Schema
 from biggae.kernels import AHat
 from biggae.models.decoders.base import Decoder
 from biggae.models.decoders.cosine import CosineDecoder
+from biggae.models.decoders.softmax import Softmax
 from biggae.models.encoders.linear import FeatureMap, LinearEncoder
 from biggae.models.optimisers import RowAdagrad
 from biggae.models.presets.base import Preset, Shape, as_asked, between, fanouts_of
 from biggae.models.spherical import SphericalVGAE
-from biggae.sampling import NegativeSampler, UniformNegatives
+from biggae.sampling import NegativeSampler, Sampling, UniformNegatives
 
 # A threshold goes by the graph's shape alone, and is tuned on validation edges.
 SMALL_EDGES = 250_000  # up to here a wider model and a second hop are affordable
@@ -38,6 +39,10 @@ class Default(Preset):
     self_weight: float = 0.0  # outside training, the table is read by Â + self_weight·I
     trained_self_weight: float = 0.0  # and in training
     hub_negatives: int = 0  # further nodes per pool, drawn by degree
+    near_negatives: bool = False
+    least_temperature: float = 0.0
+    prior_weight: float = 1.0
+    degree_discount: float = 0.0
 
     @classmethod
     def check(cls, settings: TrainSettings) -> None:
@@ -70,17 +75,21 @@ class Default(Preset):
             batch_size=batch_size,
             negatives=negatives,
             lr=lr,
-            table_lr=(70 if large_table else 40) * lr,
+            table_lr=min(50, 6 * shape.mean_degree) * lr,
             step_budget=max(LEAST_STEPS, budget),
             validate_every=between(4, epoch if table else epoch // 4, 500),
             patience=between(2, 30 // epoch + 2, 6),
             hide_targets=True,
             popularity=popularity,
-            smoothing=128 if table else 0,
+            smoothing=between(8, round(200 / shape.mean_degree), 64) if table else 0,
             temperature=settings.temperature or 0.1,
             table_temperature=settings.temperature or _table_temperature(shape),
             self_weight=0.2,
             hub_negatives=negatives * large_table,
+            near_negatives=True,
+            least_temperature=0.02 * (large_table and not settings.temperature),
+            prior_weight=0.7,
+            degree_discount=0.5,
         )
 
     def build_encoder(self, schema: Schema) -> LinearEncoder:
@@ -94,9 +103,15 @@ class Default(Preset):
         return encoder
 
     def build_decoder(self, schema: Schema) -> Decoder:
-        present = self.feature_width > 0, self.table_width > 0, self.popularity
-        temperatures = self.temperature, self.table_temperature or self.temperature
-        return CosineDecoder(schema.sizes, *present, *temperatures)
+        loss = Softmax(
+            self.temperature, self.least_temperature, self.prior_weight, self.degree_discount
+        )
+        of_table = replace(loss, temperature=self.table_temperature or self.temperature)
+        losses = loss if self.feature_width else None, of_table if self.table_width else None
+        return CosineDecoder(schema.sizes, *losses, self.popularity, self.temperature)
+
+    def sampling(self) -> Sampling:
+        return replace(super().sampling(), near_negatives=self.near_negatives)
 
     def negative_sampler(self, graph: Graph, a_hat: AHat) -> NegativeSampler:
         return UniformNegatives(a_hat, graph.node_types, self.negatives, self.hub_negatives)

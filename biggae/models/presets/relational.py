@@ -32,6 +32,7 @@ class Relational(Default):
             preset = replace(preset, temperature=preset.table_temperature)
         every = max(10, preset.validate_every)
         patience = max(preset.patience, TURNING_STEPS // every)
+        preset = replace(preset, near_negatives=False)
         return replace(preset, relation_lr=4 * preset.lr, validate_every=every, patience=patience)
 
     @classmethod
