@@ -13,7 +13,7 @@ from typing import Any
 
 import psutil
 
-from benchmarks.harness import ROOT, Row
+from benchmarks.harness import ROOT, WORK, Row
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"}
 
@@ -38,13 +38,22 @@ def two_agents(ranks_each: int, *arguments: Any) -> list[list[str]]:
     return [torchrun(options, *arguments)] * 2
 
 
-def watched(command: list[str]) -> Row:
+def released(commit: str) -> Path:
+    """A folder with that commit's package. Commands that run there use it."""
+    if not (tree := WORK / commit).exists():
+        tree.mkdir()
+        archive = subprocess.check_output(["git", "archive", commit, "biggae"], cwd=ROOT)
+        subprocess.run(["tar", "-x", "-C", tree], input=archive, check=True)
+    return tree
+
+
+def watched(command: list[str], tree: Path = ROOT) -> Row:
     """Run a command with --json. Memory is that of its largest process, read every 50 ms."""
     peaks = {"VmHWM": 0, "RssAnon": 0}
     with tempfile.TemporaryFile() as output:
         started = time.perf_counter()
         process = psutil.Popen(
-            [*command, "--json"], cwd=ROOT, env=os.environ | LOOPBACK, stdout=output
+            [*command, "--json"], cwd=tree, env=os.environ | LOOPBACK, stdout=output
         )
         while process.poll() is None:
             with suppress(psutil.Error, OSError, IndexError):  # a process may end at any moment

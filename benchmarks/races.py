@@ -18,7 +18,7 @@ import torch
 
 import biggae
 from benchmarks import checkins
-from benchmarks.commands import LOOPBACK, alone, torchrun
+from benchmarks.commands import LOOPBACK, alone, released, torchrun
 from benchmarks.harness import (
     ROOT,
     WORK,
@@ -75,14 +75,6 @@ def _line(title: str, row: Row, peer: Row, figures: list[str]) -> list[str]:
     ]
 
 
-def _released() -> Path:
-    if not (tree := WORK / RELEASE).exists():
-        tree.mkdir()
-        archive = subprocess.check_output(["git", "archive", RELEASE, "biggae"], cwd=ROOT)
-        subprocess.run(["tar", "-x", "-C", tree], input=archive, check=True)
-    return tree
-
-
 def step() -> str:
     """The default's step beside the last release's, at equal work, on one thread."""
 
@@ -91,7 +83,7 @@ def step() -> str:
         command = [sys.executable, "-P", str(ROOT / "benchmarks/steps.py"), given]
         return json.loads(_timed(command, ONE_THREAD, tree)[1])
 
-    lines, trees = [], {RELEASE: _released(), "now": ROOT}
+    lines, trees = [], {RELEASE: released(RELEASE), "now": ROOT}
     for dataset, fanout in {"gowalla": "10", "facebook-pages": "20,10"}.items():
         key: Row = {"part": "step", "dataset": dataset}
         for repeat in range(2):
@@ -118,7 +110,7 @@ def _fit(dataset: str, steps: int | None, *flags: str, tree: Path = ROOT) -> Row
 def release() -> str:
     """gowalla, to the quality of the last release's default run."""
     before = RESULTS.once(
-        partial(_fit, "gowalla", None, "--val=0.01", tree=_released()), part="release"
+        partial(_fit, "gowalla", None, "--val=0.01", tree=released(RELEASE)), part="release"
     )
     mark = {name: before[name] for name in ("auc", "mrr")}
     now = _first_to_reach(

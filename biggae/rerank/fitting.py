@@ -16,8 +16,9 @@ from biggae.rerank.paths import WIDTH
 from biggae.rerank.scorer import BY_EMBEDDING, PairScorer
 from biggae.rerank.walks import END
 
-MOST_QUERIES = 12_000  # of one fold
-NON_EDGES_PER_EDGE, LEAST_NON_EDGES = 4, 10_000
+QUERIES, SEARCHED_SCORES = (4000, 12_000), 3_000_000_000  # of one fold, in a graph large or small
+NON_EDGES_PER_EDGE, NON_EDGES_DRAWN = 4, (10_000, 30_000)
+MOST_NODES = 2_000_000  # more than those lists and pairs can hold
 LISTS, EDGES, NON_EDGES = 64, 256, 1024  # of one step
 STEPS, WARM_UP, LR = (100, 1500), 20, 0.01
 
@@ -33,11 +34,12 @@ class Examples(NamedTuple):
 def collect(
     graph: Graph, edges: np.ndarray, scorer: PairScorer, training: Adjacency, seed: list[int]
 ) -> Examples:
-    """The scorer knows the graph's training edges, and not `edges`. No non-edge is in `training`."""
+    """The scorer knows the graph's training edges, but not `edges`. Non-edges avoid `training`."""
     rng = np.random.default_rng(seed)
     known = graph.adjacency("train").neighbours
     targets, candidates = Targets(graph.schema, edges), graph.schema.dst.nodes
-    chosen = targets.by_etype(rng.permutation(len(targets))[:MOST_QUERIES])
+    affordable = np.clip(SEARCHED_SCORES // len(candidates), *QUERIES)
+    chosen = targets.by_etype(rng.permutation(len(targets))[:affordable])
     queries, etypes = targets.nodes[chosen], targets.etypes[chosen]
     found = scorer.first_stage.top(queries, candidates, known, BY_EMBEDDING, etypes)
     nodes = scorer.with_proposals(found, queries, candidates, known(queries, etypes))
@@ -47,7 +49,7 @@ def collect(
     lists = torch.zeros(*nodes.shape, len(scorer.ranker.scale))
     lists[torch.from_numpy(real)] = scorer.features(queries[rows], nodes[real], etypes[rows])
 
-    count = max(LEAST_NON_EDGES, NON_EDGES_PER_EDGE * edges.shape[1])
+    count = np.clip(NON_EDGES_PER_EDGE * edges.shape[1], *NON_EDGES_DRAWN)
     ends = [rng.integers(ntype.start, ntype.stop, count) for ntype in graph.schema.ends(0)]
     drawn = np.stack([*ends, np.resize(edges[2], count)])
     if graph.schema.relations:  # most uniform pairs are of nodes that the relation never joins

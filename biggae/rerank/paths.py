@@ -6,11 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from biggae.config import EdgeSet
-from biggae.graph import Adjacency, Arrays, Graph, Nodes
+from biggae.graph import Adjacency, Arrays, Graph, Nodes, sorted_set
 from biggae.io.spill import allocate
 from biggae.kernels import in_threads
 from biggae.kernels.compiled import Array, compiled
-from biggae.rerank.profiles import FACTS, LENGTH, Profiles, profiles_of, row_norms
+from biggae.rerank.profiles import FACTS, LENGTH, Profiles, blank_profiles, profiles_of, row_norms
 from biggae.rerank.walks import (
     END,
     Edges,
@@ -38,18 +38,18 @@ class Ends(NamedTuple):
     edges: Edges
     profiles: Profiles
     ids: np.ndarray
+    slots: np.ndarray  # each one's row of the profiles
 
     @classmethod
     def of(cls, rows: Adjacency, profiles: Profiles, ids: np.ndarray) -> "Ends":
-        return cls(Edges.of(rows), Profiles(*map(read_only, profiles)), ids)
+        return cls(Edges.of(rows), Profiles(*map(read_only, profiles)), ids, np.arange(len(ids)))
 
 
 def _write(folder: Path, graph: Adjacency) -> None:
     np.save(folder / "norms.npy", norms := row_norms(graph, graph))
     ids = np.arange(graph.num_nodes)
-    profiles_of(
-        graph, norms, graph, ids, lambda name, *form: allocate(folder / f"{name}.npy", *form)
-    )
+    files = blank_profiles(len(ids), lambda name, *form: allocate(folder / f"{name}.npy", *form))
+    profiles_of(graph, norms, graph, ids, files)
 
 
 class Paths:
@@ -98,6 +98,33 @@ class Paths:
         return found.reshape(len(rows), 2 * each).astype(np.int64)
 
 
+class SomePaths(Paths):
+    """For training, which meets a bounded number of nodes: a profile is made when it is needed."""
+
+    def __init__(self, graph: Adjacency, most_nodes: int) -> None:
+        self._profiles, self._used = blank_profiles(min(most_nodes, graph.num_nodes)), 0
+        super().__init__(graph, self._profiles._asdict() | {"norms": row_norms(graph, graph)})
+        self.nodes.slots[:] = -1
+
+    def describe(self, ends: Ends, rows: np.ndarray, nodes: Nodes, into: np.ndarray) -> None:
+        self._add(np.append(rows, nodes))
+        super().describe(ends, rows, nodes, into)
+
+    def proposals(
+        self, ends: Ends, rows: np.ndarray, allowed: np.ndarray, excluded: Adjacency, each: int
+    ) -> np.ndarray:
+        self._add(rows)
+        return super().proposals(ends, rows, allowed, excluded, each)
+
+    def _add(self, nodes: Nodes) -> None:
+        new = sorted_set(nodes[self.nodes.slots[nodes] < 0])
+        room = slice(self._used, self._used + len(new))
+        assert room.stop <= len(self._profiles.facts)
+        into = Profiles(*(array[room] for array in self._profiles))
+        profiles_of(self.graph, self.arrays["norms"], self.graph.at(new), new, into)
+        self.nodes.slots[new], self._used = np.r_[room], room.stop
+
+
 @compiled
 def _find_listed(listed: Array, nodes: Array, places: Array) -> int:
     """`find_common` for a profile's list, which vector instructions search all at once."""
@@ -117,7 +144,7 @@ def _find_listed(listed: Array, nodes: Array, places: Array) -> int:
 def _describe_end(
     graph: Edges, profiles: Profiles, u: int, other: Edges, v: int, places: Array, into: Array
 ) -> None:
-    """u's facts, and how v's neighbours figure in u's lists."""
+    """The facts in slot u, and how v's neighbours figure in its lists."""
     for column in range(FACTS):
         into[column] = profiles.facts[u, column]
     targets, first, into = neighbours(other, v), other.indptr[v], into[FACTS:]
@@ -166,19 +193,20 @@ def _describe_pairs(
     graph, a, b = nodes.edges, ends.profiles, nodes.profiles
     for pair in range(len(us)):
         u, v, shared = us[pair], vs[pair], into[pair, 2 * PER_END :]
-        _describe_end(graph, a, u, graph, v, places, into[pair, :PER_END])
-        _describe_end(graph, b, v, ends.edges, u, places, into[pair, PER_END : 2 * PER_END])
-        for at in range(_find_listed(a.similar[u], b.similar[v], places)):
-            shared[0] += a.cosines[u, places[at, 0]] * b.cosines[v, places[at, 1]]
-        for at in range(_find_listed(a.near[u], b.near[v], places)):
-            shared[1] += a.visits[u, places[at, 0]] * b.visits[v, places[at, 1]]
+        i, j = ends.slots[u], nodes.slots[v]
+        _describe_end(graph, a, i, graph, v, places, into[pair, :PER_END])
+        _describe_end(graph, b, j, ends.edges, u, places, into[pair, PER_END : 2 * PER_END])
+        for at in range(_find_listed(a.similar[i], b.similar[j], places)):
+            shared[0] += a.cosines[i, places[at, 0]] * b.cosines[j, places[at, 1]]
+        for at in range(_find_listed(a.near[i], b.near[j], places)):
+            shared[1] += a.visits[i, places[at, 0]] * b.visits[j, places[at, 1]]
         # Both measures are symmetric, so either end's list will do.
         shared[2] = max(
-            _listed(a.similar[u], a.cosines[u], v), _listed(b.similar[v], b.cosines[v], ends.ids[u])
+            _listed(a.similar[i], a.cosines[i], v), _listed(b.similar[j], b.cosines[j], ends.ids[u])
         )
         shared[3] = max(
-            _listed(a.near[u], a.visits[u], v) * np.sqrt(ends.edges.strength[u]),
-            _listed(b.near[v], b.visits[v], ends.ids[u]) * np.sqrt(graph.strength[v]),
+            _listed(a.near[i], a.visits[i], v) * np.sqrt(ends.edges.strength[u]),
+            _listed(b.near[j], b.visits[j], ends.ids[u]) * np.sqrt(graph.strength[v]),
         )
         if (degree(ends.edges, u), ends.ids[u]) < (degree(graph, v), v):
             _add_common_neighbours(graph, ends.edges, u, graph, v, places, shared[4:])
@@ -199,10 +227,14 @@ def _propose(
 ) -> None:
     for place in range(2 * len(rows)):
         row, count = rows[place // 2], 0
+        similar, cosines = (
+            ends.profiles.similar[ends.slots[row]],
+            ends.profiles.cosines[ends.slots[row]],
+        )
         if place % 2:
-            for at, voter in enumerate(ends.profiles.similar[row]):
+            for at, voter in enumerate(similar):
                 if voter != END and 4 * degree(graph, voter) <= PROPOSAL_WORK:
-                    count = spread(graph, voter, ends.profiles.cosines[row, at] ** 2.0, sums, count)
+                    count = spread(graph, voter, cosines[at] ** 2.0, sums, count)
         else:
             count = two_steps(graph, ends.edges, row, 1.0, PROPOSAL_WORK, sums)
         for node in neighbours(excluded, place // 2):

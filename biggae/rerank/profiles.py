@@ -72,17 +72,21 @@ def most_similar(
     return nodes, cosines / row_norms(graph, rows)[:, None]
 
 
+def blank_profiles(count: int, allocate: Allocate = in_memory) -> Profiles:
+    dtypes = {"similar": np.int32, "near": np.int32, "ranks": np.uint8}
+    shapes = {name: (count, FACTS if name == "facts" else LENGTH) for name in Profiles._fields}
+    return Profiles(*(allocate(key, shapes[key], dtypes.get(key, np.float32)) for key in shapes))
+
+
 def profiles_of(
     graph: Adjacency,
     norms: np.ndarray,
     rows: Adjacency,
     ids: np.ndarray,
-    allocate: Allocate = in_memory,
+    into: Profiles | None = None,
 ) -> Profiles:
     """`rows` are the graph's own, or a history's edges into it. A new node's id is -1."""
-    dtypes = {"similar": np.int32, "near": np.int32, "ranks": np.uint8}
-    shapes = {name: (len(ids), FACTS if name == "facts" else LENGTH) for name in Profiles._fields}
-    whole = Profiles(*(allocate(key, shapes[key], dtypes.get(key, np.float32)) for key in shapes))
+    whole = into or blank_profiles(len(ids))
 
     def fill(at: slice) -> None:
         part, block = Profiles(*(array[at] for array in whole)), rows.chunk(at)

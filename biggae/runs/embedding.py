@@ -10,7 +10,8 @@ from biggae.config import EdgeSet
 from biggae.graph import Graph
 from biggae.kernels import CPU, AHat, Csr, FeatureStore, WholeGraph, fitting_device
 from biggae.models.layerwise import Layerwise, Reader
-from biggae.rerank.paths import Paths
+from biggae.rerank.fitting import MOST_NODES
+from biggae.rerank.paths import Paths, SomePaths
 from biggae.rerank.scorer import Evidence, PairScorer
 from biggae.rerank.words import Words
 from biggae.runs.checkpoints import Tensors
@@ -93,8 +94,11 @@ class EmbeddingCache:
         return self._scorers[edges]
 
     def pair_scorer(self, edges: EdgeSet, weights: Tensors | None) -> PairScorer:
+        """Without `weights` it is one to train."""
         graph, transform = self.graph, self.run.transform
-        first, layers, paths = self.first_stage(edges), self.layers(edges), Paths.of(graph, edges)
+        first, layers = self.first_stage(edges), self.layers(edges)
+        untyped = graph.adjacency(edges).untyped
+        paths = Paths.of(graph, edges) if weights else SomePaths(untyped(), MOST_NODES)
         words = Words.of(graph, transform, edges) if transform and transform["sparse"] else None
         nodes = Evidence(layers.parts(), paths.nodes, words, first.etype_degrees, first)
         return PairScorer(graph.schema, nodes, layers.widths, paths, weights)

@@ -18,7 +18,7 @@ from biggae.graph import Graph
 from biggae.metrics.heldout import sample_of
 from biggae.models.presets.base import Preset
 from biggae.models.seeding import seeded
-from biggae.rerank.fitting import collect, fit
+from biggae.rerank.fitting import Examples, collect, fit
 from biggae.rerank.folds import MOST_EDGES, Fold, count_folds
 from biggae.rerank.network import Ranker
 from biggae.runs.checkpoints import RANKER, Checkpoints
@@ -44,7 +44,8 @@ def train_pair_decoder(
     step, done = ranks.exchange(run and [run.progress.kept_step, run.has_ranker()])[0]
     if done:
         return
-    checkpoints, count, examples = Checkpoints(output / "checkpoints"), count_folds(graph), []
+    checkpoints, count = Checkpoints(output / "checkpoints"), count_folds(graph)
+    examples: list[Examples] = []
 
     def learn_from(trained: Run, edges: np.ndarray) -> Ranker:
         scorer = EmbeddingCache(trained).pair_scorer("train", None)

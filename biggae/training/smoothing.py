@@ -28,7 +28,7 @@ class Smoother:
         """All ranks do this together."""
         for phase in range(PHASES):
             self._phase(phase)
-        whiten(self._table, MAX_SKEW)
+        _whiten(self._table)
 
     def _phase(self, phase: int) -> None:
         table, first = self._table, self._table.shard.start
@@ -59,13 +59,13 @@ def mix(rows: Tensor, others: Tensor, share: float) -> None:
     in_threads(move, len(rows), TILE_ROWS)
 
 
-def whiten(table: Table, skew: float) -> None:
+def _whiten(table: Table) -> None:
     """Propagation alone would turn all rows one way. This keeps the directions in use."""
     stride, rows = 1 + table.num_nodes // 20_000, table.rows
     sample = rows[-table.shard.start % stride :: stride].float().cpu().contiguous()
     products = torch.stack(table.ranks.gather(sample.T @ sample)).double().sum(dim=0)
     variances, directions = torch.linalg.eigh(products)
-    if variances[-1] > skew * variances.mean():
+    if variances[-1] > MAX_SKEW * variances.mean():
         scales = (variances / variances[-1]).clamp(min=1e-4).rsqrt()
         matrix: Tensor = (directions * scales @ directions.T).float().to(rows.device)
         in_threads(lambda at: rows[at].copy_(unit(rows[at].float() @ matrix)), len(rows), TILE_ROWS)

@@ -14,7 +14,7 @@ from biggae.runs.checkpoints import START, Damaged, Tensors, load_into, set_asid
 from biggae.training.deadline import Deadline
 from biggae.training.ranks import Ranks
 from biggae.training.saving import JointCheckpoints
-from biggae.training.smoothing import Smoother, mix, whiten
+from biggae.training.smoothing import Smoother, mix
 from biggae.training.stopping import CheckpointClock, stop_signals
 from biggae.training.table import Table
 from biggae.training.trainer import Trainer
@@ -98,7 +98,6 @@ def _smooth(
             stop, overdue, is_late = map(max, zip(*ranks.exchange(report), strict=True))
             most = rounds if is_late else most
             if rounds == most or (rounds > 1 and rounds.bit_count() == 1):
-                whiten(table, skew=1)
                 mix(mixture.rows, table.rows, NEWEST_SHARE if rounds > 2 else 1)
                 if trainer.validates:
                     qualities.append(_keep_the_better(trainer, model, mixture, table, rounds > 2))
