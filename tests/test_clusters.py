@@ -93,18 +93,17 @@ def test_the_slurm_script_passes_its_processors_on_and_waits_for_a_checkpoint(tm
 def test_a_signal_during_the_tables_start_loses_no_round(graphs, tmp_path, monkeypatch):
     command = "train", graphs["bare"].path, "--dim=8", "--steps=3", "-o"
     cli(*command, tmp_path / "whole")
-    inner = starting.smooth
+    inner, rounds = starting.Smoother.round, []
 
-    def interrupted(*arguments, **options):
-        tables = inner(*arguments, **options)
-        yield next(tables)
-        signal.raise_signal(signal.SIGTERM)
-        yield from tables
+    def interrupted(smoother):
+        rounds.append(inner(smoother))
+        if len(rounds) == 5:  # between two mixtures, so that both tables are needed
+            signal.raise_signal(signal.SIGTERM)
 
     with monkeypatch.context() as patch:
-        patch.setattr(starting, "smooth", interrupted)
+        patch.setattr(starting.Smoother, "round", interrupted)
         assert cli(*command, tmp_path / "parts").status == 128 + signal.SIGTERM
-    assert "from round 2" in cli(*command, tmp_path / "parts").stderr
+    assert "from round 5" in cli(*command, tmp_path / "parts").stderr
     assert embedded_bytes(tmp_path / "parts") == embedded_bytes(tmp_path / "whole")
 
 

@@ -90,6 +90,7 @@ VALUES = SAME | {
     "--negatives": "5",
     "--temperature": "0.5",
     "--patience": "0",
+    "--time-limit": "5m",
     "--encoder-args": "width=3",
     "--lr": "0.1",
     "--steps": "1",

@@ -71,7 +71,7 @@ def test_the_loss_is_one_softmax_over_the_target_its_near_negatives_and_the_pool
         normalize(1 + spread * torch.randn(len(edges.seeds), 4)),
         torch.randn(len(edges.seeds)),
     )
-    temperature = min(0.2, float(1 - (z[ends] * z[near]).sum(2)[usable].median()) / 2)
+    temperature = np.clip(float(1 - (z[ends] * z[near]).sum(2)[usable].median()) / 2, 0.02, 0.2)
     assert (temperature < 0.1) == (spread < 1)
     shares = (edges.degrees[ends[0]] + 2.0) ** -0.5
     shares = shares / shares.sum() * (1 if edges.weights is None else edges.weights.repeat(2))

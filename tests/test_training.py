@@ -152,7 +152,7 @@ def test_weighted_pools_estimate_a_sum_over_all_nodes(graphs, kind):
 
 @pytest.mark.parametrize("kind", ["dense", "two-sided"])
 def test_validations_ndcg_is_that_of_the_whole_ranking(graphs, tmp_path, monkeypatch, kind):
-    monkeypatch.setattr("biggae.training.validation.SHORTLIST", 200)
+    monkeypatch.setattr("biggae.metrics.top.SHORTLIST", 200)
     biggae.train(graphs[kind].path, tmp_path, dim=17, steps=4)
     graph, run = graphs[kind], Run.open(tmp_path)
     z, held = EmbeddingCache(run).first_stage("train").z.numpy(), HeldOut.of(graph, "val")

@@ -13,7 +13,7 @@ class Deadline:
     limit: float = math.inf  # seconds, since `began`
     passes_after: float = 0.0  # the work that follows training, in passes over all nodes
     share: float = 1.0  # of the time before that, which the encoder may take
-    began: float = field(default_factory=time.monotonic)
+    began: float = field(default_factory=lambda: time.monotonic())
 
     def left(self, pass_seconds: float = 0) -> float:
         """Seconds, for the encoder."""

@@ -42,12 +42,9 @@ class Softmax:
         offsets = torch.cat([offsets, edges.offsets[-1:]])
         # With two node types there is a pool of each, which the other's ends meet.
         of_src, of_dst = slice(0, edges.src_ends), slice(edges.src_ends, len(queries))
-        for number, (pool, at) in enumerate(
-            zip(pools, (of_dst, of_src)[-len(pools) :], strict=True)
-        ):
-            weights = take(prior, pool).exp() * (
-                negatives.weights[number] if negatives.weights else 1
-            )
+        for number, at in enumerate((of_dst, of_src)[-len(pools) :]):
+            pool, weights = pools[number], take(prior, pools[number]).exp()
+            weights = weights * negatives.weights[number] if negatives.weights else weights
             places, weights = merge_repeats(pool, weights, len(z))
             places = take(places, edges.rows[at])
             targets = Csr(offsets[at.start : at.stop + 1], edges.ends, shares)
