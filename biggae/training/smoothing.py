@@ -17,32 +17,37 @@ class Smoother:
 
     A phase reads what those before it wrote. That is successive over-relaxation: it needs about a
     quarter of the rounds, and does not oscillate between two node types.
+
+    A relation often joins nodes that are unlike. Only plain rounds, of all nodes at once, keep the
+    directions that tell those apart.
     """
 
-    def __init__(self, table: Table, graph: WholeGraph) -> None:
+    def __init__(self, table: Table, graph: WholeGraph, relations: bool) -> None:
         self._table, self._a_hat, rows = table, graph.a_hat, table.rows
         self._chunks = graph.chunks_of(table.shard)
-        self._moved = large_matrix(-(-len(rows) // PHASES), rows.shape[1], rows.device, rows.dtype)
+        self._phases, self._share = (1, 1.0) if relations else (PHASES, OVERSHOOT)
+        height = -(-len(rows) // self._phases)
+        self._moved = large_matrix(height, rows.shape[1], rows.device, rows.dtype)
 
     def round(self) -> None:
         """All ranks do this together."""
-        for phase in range(PHASES):
+        for phase in range(self._phases):
             self._phase(phase)
         _whiten(self._table)
 
     def _phase(self, phase: int) -> None:
-        table, first = self._table, self._table.shard.start
-        rows = table.rows[(phase - first) % PHASES :: PHASES]
+        table, first, phases = self._table, self._table.shard.start, self._phases
+        rows = table.rows[(phase - first) % phases :: phases]
         whole = table.ranks.world == 1 and compiles(rows)
 
         def move(chunks: slice) -> None:
             for chunk in self._chunks[chunks]:
-                nodes = range(chunk.start + (phase - chunk.start) % PHASES, chunk.stop, PHASES)
-                at = slice(place := (nodes.start - first) // PHASES, place + len(nodes))
+                nodes = range(chunk.start + (phase - chunk.start) % phases, chunk.stop, phases)
+                at = slice(place := (nodes.start - first) // phases, place + len(nodes))
                 if nodes and whole:
-                    relax(self._a_hat, nodes, table.rows, OVERSHOOT, self._moved[at])
+                    relax(self._a_hat, nodes, table.rows, self._share, self._moved[at])
                 elif nodes:
-                    moved = plain_relaxed(self._a_hat, nodes, rows[at], table.product, OVERSHOOT)
+                    moved = plain_relaxed(self._a_hat, nodes, rows[at], table.product, self._share)
                     self._moved[at] = moved
 
         with table.shared():  # whose exchanges must come from one thread

@@ -87,7 +87,8 @@ def _smooth(
     mixture, model = replace(table, rows=spare.copy_(table.rows)), _table_alone(trainer)
     tables = {"table": table.rows, "table.mixture": mixture.rows}
     rounds, qualities = _restore(tables, checkpoints, ranks)
-    smoother, clock = Smoother(table, WholeGraph(trainer.sampler.a_hat)), CheckpointClock()
+    relations, clock = bool(trainer.graph.schema.relations), CheckpointClock()
+    smoother = Smoother(table, WholeGraph(trainer.sampler.a_hat), relations)
     with stop_signals() as signals, progress("smooth", most, "rounds", rounds) as bar:
         while rounds < most and not _has_levelled(qualities):
             started, rounds = time.monotonic(), rounds + 1
