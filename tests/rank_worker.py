@@ -42,9 +42,9 @@ def main(graph, folder, device):
     biggae.train(
         graph, folder / "carried", steps=0, init_from=folder / "default-whole", device=device
     )
-    shards = {"steps": 15, "checkpoint_every": 1, "device": device, "dim": 16}
+    shards = {"steps": 19, "checkpoint_every": 1, "device": device, "dim": 16}
     best = biggae.train(graph, folder / "mended", **shards)["kept_step"]
-    assert best < 14
+    assert best < 18
     with join_ranks(device) as ranks:
         for step in {0, best} if ranks.leads else ():
             next(folder.glob(f"mended/checkpoints/weights-{step:08}.rows-0-*")).unlink()

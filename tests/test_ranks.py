@@ -52,7 +52,7 @@ def test_ranks_average_gradients_stay_identical_and_resume_exactly(learnable, tm
     said = finish(torchrun(world, "-m", "tests.rank_worker", graph.path, tmp_path, "cpu")).stderr
     assert "resuming from step 6" in said
     assert_learned(tmp_path / "from-one")
-    assert "is lost, so step 15 takes its place" in said and "from step 0" not in said
+    assert "is lost, so step 19 takes its place" in said and "from step 0" not in said
     assert_learned(tmp_path / "mended")
     carried, earlier = (Run.open(tmp_path / name) for name in ("carried", "default-whole"))
     assert carried.weights()["table"].equal(earlier.weights()["table"])

@@ -129,9 +129,9 @@ def test_the_other_commands(typed_runs, tmp_path, kind):
     run, flags = typed_runs[kind], [] if kind == "directed" else ["--relation=treats"]
     said = cli("evaluate", run).stdout
     assert ("their reverses" in said, "treats" in said) == (kind in KINDS[:2], kind != "directed")
-    assert cli("similar", run, "-o", tmp_path / "like", "--id=12").status == 0
-    like = pq.read_table(tmp_path / "like")["dst"].to_numpy()
-    assert 12 not in like and np.mean(like % 8 == 4) > 0.3
+    assert cli("similar", run, "-o", tmp_path / "like").status == 0
+    nodes, like = (pq.read_table(tmp_path / "like")[end].to_numpy() for end in ("src", "dst"))
+    assert (nodes != like).all() and np.mean(nodes % 8 == like % 8) > 0.2  # chance is 0.12 ± 0.01
     assert cli("recommend", run, "-o", tmp_path / "best", "--overall=20", *flags).status == 0
     best = {
         (row["src"], row["dst"], relation_of(kind))
