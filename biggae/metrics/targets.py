@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from biggae.graph import Etypes, Nodes, Schema, locate, pack, sorted_set, unpack
+from biggae.graph import Adjacency, Etypes, Nodes, Schema, locate, pack, sorted_set, unpack
 
 
 class Targets:
@@ -28,10 +28,7 @@ class Targets:
 
     def of(self, queries: Nodes) -> tuple[np.ndarray, Nodes]:
         """Every target of these queries, after the position of its query."""
-        counts = self.counts[queries]
-        rows = np.arange(len(queries)).repeat(counts)
-        firsts = (np.cumsum(self.counts) - self.counts)[queries] - (np.cumsum(counts) - counts)
-        return rows, unpack(self._keys[np.arange(len(rows)) + firsts[rows]])[1]
+        return Adjacency.of(len(self), *unpack(self._keys)).neighbours(queries)
 
     def hits(self, queries: Nodes, listed: np.ndarray) -> np.ndarray:
         """Which nodes of each query's list are its targets."""

@@ -5,11 +5,11 @@ from torch import Tensor
 
 from biggae.kernels import WholeGraph, in_threads, large_matrix, plain_relaxed, relax, unit
 from biggae.kernels.compiled import compiles
+from biggae.kernels.functional import TILE_ROWS
 from biggae.training.table import Table
 
 PHASES, OVERSHOOT = 4, 1.5
 MAX_SKEW = 3.0  # the largest variance of a direction over the mean, before whitening is worth it
-TILE_ROWS = 2048
 
 
 class Smoother:
