@@ -102,6 +102,21 @@ def test_baselines_equal_networkx(graphs, runs):
     assert scorer.matrix(queries, others).ravel().numpy() == approx(expected, abs=1e-5)
 
 
+def test_a_gain_is_judged_query_by_query(runs):
+    found, key = biggae.evaluate(runs["dense"], k=10), "ndcg@10_all"
+    for name, gain in found["gains"].items():
+        assert gain[key] == approx(found["test"][key] - found["baselines"][name][key])
+    paired, alone = (np.ptp(of["ci95"][key]) for of in (found["gains"]["untrained"], found["test"]))
+    assert paired < alone
+
+
+def test_the_interval_of_a_difference_covers_the_truth_19_times_in_20():
+    rng = np.random.default_rng(0)
+    hardness, noise = rng.random((1000, 500)), rng.normal(0.02, 0.3, (1000, 500))
+    found = map(estimates.difference, hardness + noise, hardness)
+    assert np.mean([low < 0.02 < high for _, low, high in found]) == approx(0.95, abs=0.025)
+
+
 def test_every_figure_is_printed_with_its_negatives_and_an_interval(graphs, runs):
     printed = cli("evaluate", runs["dense"]).stdout
     assert f"against {graphs['dense'].summary['test_negatives']} uniform non-edges" in printed

@@ -39,6 +39,7 @@ USUAL = {
 SAME = {
     "--overwrite": "",
     "--json": "",
+    "--time-limit": "5m",
     "--device": "cpu",
     "--format": "text",
     "--src": "1",
@@ -90,7 +91,6 @@ VALUES = SAME | {
     "--negatives": "5",
     "--temperature": "0.5",
     "--patience": "0",
-    "--time-limit": "5m",
     "--encoder-args": "width=3",
     "--lr": "0.1",
     "--steps": "1",

@@ -137,11 +137,22 @@ def test_the_test_edges_have_no_say_in_the_ranker(graphs, tmp_path):
     torch.testing.assert_close(*rankers, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("kind", ["one_side", "bipartite", "directed"])
+def test_profiles_made_when_needed_describe_pairs_as_the_stored_ones_do(graphs):
+    graph, rng = graphs["weighted"], np.random.default_rng(0)
+    stored, lazy = paths.Paths.of(graph, "train"), paths.SomePaths(graph.adjacency("train"), 150)
+    for src, dst in rng.integers(200, size=(3, 2, 25)):
+        expected, found = np.zeros((2, len(src), paths.WIDTH), np.float32)
+        stored.describe(stored.nodes, src, dst, expected)
+        lazy.describe(lazy.nodes, src, dst, found)
+        assert expected.any() and (found == expected).all()
+
+
+@pytest.mark.parametrize("kind", ["one_side", "bipartite", "directed", "no_folds"])
 def test_a_random_graph_scores_a_half(tmp_path, kind, monkeypatch):
     monkeypatch.setattr("biggae.metrics.protocols.COSTLY_RANKED_SCORES", 0)  # the MRR is not read
     edges = np.random.default_rng(0).integers(3000, size=(2, 10_000))
-    found = biggae.fit(edges, tmp_path / "z", test=0.3, **FLAGS, **{kind: True})["test"]
+    flags = {"val": 0.1} if kind == "no_folds" else {kind: True}
+    found = biggae.fit(edges, tmp_path / "z", test=0.3, **FLAGS, **flags)["test"]
     assert found.get("auc_direction", 0.5) == approx(0.5, abs=0.03)
     assert found["auc"] == approx(0.5, abs=0.03) and found["recall@10_all"] < 0.01
 
@@ -160,6 +171,14 @@ def test_it_finds_what_an_inner_product_misses(tmp_path, directed, least):
     assert "--decoder was pair" in refusal(
         "train", tmp_path / "z.run/graph", "-o", tmp_path / "z.run", "--dim=4"
     )
+
+
+def test_with_enough_validation_edges_the_encoder_is_trained_once(tmp_path, monkeypatch):
+    monkeypatch.delattr(second_stage, "Fold")
+    groups = np.random.default_rng(0).permutation(3600).reshape(-1, 6) % 1200
+    cliques = [pair for group in groups.tolist() for pair in combinations(group, 2)]
+    found = biggae.fit(cliques, tmp_path / "z", val=0.1, dim=4, steps=20, decoder="pair")
+    assert found["test"]["mrr"] > 0.8 > found["baselines"]["inner_product"]["mrr"] + 0.4
 
 
 def test_every_command_gives_the_same_symmetric_scores(runs, tmp_path):

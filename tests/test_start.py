@@ -1,12 +1,15 @@
 """The table's start, against dense maths."""
 
+from statistics import mean
+
 import pytest
 import torch
 from torch.nn.functional import normalize
 from torch.testing import assert_close
 
+import biggae
 from biggae.kernels import AHat, plain_relaxed, relax
-from tests.helpers import a_hat
+from tests.helpers import a_hat, communities, prepared
 
 
 @pytest.mark.parametrize("kind", ["bare", "weighted", "two-sided"])
@@ -15,7 +18,7 @@ from tests.helpers import a_hat
 def test_rows_move_past_their_neighbours_mean(graphs, kind, width, dtype):
     torch.manual_seed(0)
     graph = graphs[kind]
-    rows, nodes = AHat(graph.adjacency("train")), range(3, graph.num_nodes, 4)
+    rows, nodes = AHat(graph.adjacency("train")), torch.arange(3, graph.num_nodes, 4)
     table = normalize(torch.randn(graph.num_nodes, width)).to(dtype)
     exact = table.float()
     expected = normalize(1.5 * normalize(a_hat(graph) @ exact) - 0.5 * exact)[3::4]
@@ -23,3 +26,12 @@ def test_rows_move_past_their_neighbours_mean(graphs, kind, width, dtype):
     assert_close(found.float(), expected, atol=1e-2 if dtype == torch.bfloat16 else 1e-5, rtol=0)
     twin = plain_relaxed(rows, nodes, table[3::4], lambda entries: entries @ table, 1.5)
     assert_close(twin, expected, atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("two_sided", [False, True])
+@pytest.mark.parametrize("dim", [9, 128])
+def test_the_start_finds_groups_that_follow_a_pattern_in_the_ids(tmp_path, two_sided, dim):
+    """Nine edges in ten join ids that are equal modulo 8. At 128 most directions are noise."""
+    graph = prepared(tmp_path / "graph", communities()[0], bipartite=two_sided)
+    runs = (biggae.train(graph.path, tmp_path / str(s), steps=0, dim=dim, seed=s) for s in range(4))
+    assert mean(run["validation"]["ndcg"] for run in runs) > 0.33

@@ -76,15 +76,10 @@ def matrix_of(seed, rows=23, columns=17):
     return Csr(offsets, torch.randint(columns, (count,)), torch.randn(count))
 
 
-@given(seeds, widths, stored, st.booleans(), st.booleans())
-def test_products(seed, width, dtype, add, normalised):
+@given(seeds, widths, stored, st.booleans())
+def test_products(seed, width, dtype, add):
     matrix, h, before = matrix_of(seed), torch.randn(17, width).to(dtype), torch.randn(23, width)
-
-    def work():
-        factors = torch.ones(23) if normalised else None
-        return matrix.times(h, before.clone(), add, factors), factors, fetch(h, matrix.columns)
-
-    both_ways(work)
+    both_ways(lambda: (matrix.times(h, before.clone(), add), fetch(h, matrix.columns)))
     assert_close(matrix @ h, dense(matrix, 17) @ h.float())
 
 

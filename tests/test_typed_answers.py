@@ -82,7 +82,7 @@ def test_lists_equal_brute_force_with_filters(typed_runs, tmp_path, kind, end):
     found = biggae.load(run).recommend([query], **flags)
     assert found["dst"].to_pylist()[:10] == best[1:11] and len(found) == len(best) - 1
     neighbours = {n for *pair, _ in stored(Run.open(run).graph) if query in pair for n in pair}
-    assert set() < set(found["because"][0].as_py()) <= neighbours
+    assert set() < {n for why in found["because"].to_pylist() for n in why} <= neighbours
 
     biggae.export(run, tmp_path / "model")
     assert biggae.load(tmp_path / "model").recommend([query], **flags).equals(found)

@@ -16,18 +16,18 @@ from biggae.kernels.sparse import Csr, take
 AHEAD = 24  # edges
 
 
-def relax(a_hat: AHat, nodes: range, table: Tensor, share: float, into: Tensor) -> None:
+def relax(a_hat: AHat, nodes: Tensor, table: Tensor, share: float, into: Tensor) -> None:
     """`plain_relaxed`, for a whole table on the host. It never builds the rows of Â."""
     weights = torch.empty(0) if a_hat.weights is None else a_hat.weights
     given = a_hat.indptr, a_hat.indices, weights, a_hat.scale, table, torch.empty(table.shape[1])
-    _relax(*arrays(*given, into), nodes.start, nodes.step, share)
+    _relax(*arrays(*given, nodes, into), share)
 
 
 def plain_relaxed(
-    a_hat: AHat, nodes: range, own: Tensor, product: Callable[[Csr], Tensor], share: float
+    a_hat: AHat, nodes: Tensor, own: Tensor, product: Callable[[Csr], Tensor], share: float
 ) -> Tensor:
     """The nodes' `own` rows of T, moved this share of the way to unit(ÂT), at unit length."""
-    rows = a_hat.rows(torch.arange(nodes.start, nodes.stop, nodes.step, device=a_hat.device))
+    rows = a_hat.rows(nodes)
     entries = rows.entries
     if rows.segments:  # a row per node, whatever the etypes
         entries = Csr(take(entries.offsets, rows.segments.offsets), entries.columns, entries.values)
@@ -42,24 +42,22 @@ def _relax(
     scale: Array,
     table: Array,
     sums: Array,
+    nodes: Array,
     into: Array,
-    first: int,
-    step: int,
     share: float,
 ) -> None:
-    last = first + (len(into) - 1) * step
-    coming_node, coming, lead = first, indptr[first], 0
-    for row in range(len(into)):
-        node = first + row * step
-        prefetch_row(table, min(node + 4 * step, last))
-        prefetch(np.intp(indices.ctypes.data) + 8 * indptr[min(coming_node + 4 * step, last)])
+    last = len(nodes) - 1
+    coming_row, coming, stop, lead = -1, 0, 0, 0
+    for row, node in enumerate(nodes):
+        prefetch_row(table, nodes[min(row + 4, last)])
+        prefetch(np.intp(indices.ctypes.data) + 8 * indptr[nodes[min(coming_row + 4, last)]])
         for at in range(0, len(sums), LANES):
             store(sums, at, load(table[node], at) * scale[node])
         for eid in range(indptr[node], indptr[node + 1]):
-            while lead < AHEAD and (coming < indptr[coming_node + 1] or coming_node < last):
-                if coming == indptr[coming_node + 1]:
-                    coming_node += step
-                    coming = indptr[coming_node]
+            while lead < AHEAD and (coming < stop or coming_row < last):
+                if coming == stop:
+                    coming_row += 1
+                    coming, stop = indptr[nodes[coming_row]], indptr[nodes[coming_row] + 1]
                     continue
                 prefetch_row(table, indices[coming])
                 prefetch(np.intp(scale.ctypes.data) + 4 * indices[coming])

@@ -56,12 +56,9 @@ def normalise_row(row: Array, into: Array) -> float:
 
 
 @compiled
-def sum_rows(matrix: Entries, dense: Array, into: Array, add: bool, factors: Array) -> None:
-    """With room for the `factors`, each sum is normalised while it is in the cache."""
+def sum_rows(matrix: Entries, dense: Array, into: Array, add: bool) -> None:
     for row in range(len(into)):
         sum_row(matrix, row, dense, into[row], add)
-        if len(factors):
-            factors[row] = normalise_row(into[row], into[row])
 
 
 @compiled

@@ -41,35 +41,26 @@ class Csr:
     def __matmul__(self, dense: Tensor) -> Tensor:
         return self.times(dense)
 
-    def times(
-        self,
-        dense: Tensor,
-        into: Tensor | None = None,
-        add: bool = False,
-        factors: Tensor | None = None,
-    ) -> Tensor:
-        """Gather, scale and sum, in float32 and with no gradient. It may `add` to what is there.
-
-        With room for `factors`, the sums get unit length, and it records what they were scaled by.
-        """
+    def times(self, dense: Tensor, into: Tensor | None = None, add: bool = False) -> Tensor:
+        """Gather, scale and sum, in float32 and with no gradient. It may `add` to what is there."""
         if into is None:
             into = torch.empty(self.height, dense.shape[1], device=dense.device)
         if not compiles(dense):
-            return into.copy_(self._plain_times(dense.detach(), into if add else 0, factors))
-        source, sums, scales = arrays(dense, into, torch.empty(0) if factors is None else factors)
+            return into.copy_(self._plain_times(dense.detach(), into if add else 0))
+        source, sums = arrays(dense, into)
         entries = self.in_parts()
         by_threads(
-            lambda at: kernels.sum_rows(entries(at), source, sums[at], add, scales[at]),
+            lambda at: kernels.sum_rows(entries(at), source, sums[at], add),
             self.height,
             ROWS_AT_ONCE,
         )
         return into
 
-    def _plain_times(self, dense: Tensor, plus: Tensor | float, factors: Tensor | None) -> Tensor:
+    def _plain_times(self, dense: Tensor, plus: Tensor | float) -> Tensor:
         columns = self.columns
         if dense.dtype != torch.float32:
             dense, columns = fetch(dense, columns), torch.arange(len(columns), device=dense.device)
-        sums = plus + functional.embedding_bag(
+        return plus + functional.embedding_bag(
             columns,
             dense.contiguous(),
             self.offsets,
@@ -77,9 +68,6 @@ class Csr:
             per_sample_weights=self.values,
             include_last_offset=True,
         )
-        if factors is None:
-            return sums
-        return sums * factors.copy_(1 / sums.norm(dim=1).clamp(min=kernels.TINY_NORM))[:, None]
 
     def in_parts(self) -> Any:
         """A function from consecutive rows to what a kernel takes of them."""

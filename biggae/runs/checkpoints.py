@@ -45,6 +45,7 @@ class Progress:
     kept_step: int = 0  # whose weights are the model: the best, or the last
     kept: dict[str, Any] = field(default_factory=dict)  # that step's validation
     untrained_auc: float = 0.0  # on the validation edges
+    untrained_direction: float = 0.0
     # The validation NDCG of "start" and "paths", where it is known. Before RUN 5 it was not.
     controls: dict[str, float] | None = None
     stale: int = 0  # validations since the last real gain
@@ -57,6 +58,10 @@ class Progress:
     stopped: bool = False  # by the callback
     timed_out_at: float = 0.0  # the --time-limit that ended it
     finished: bool = False
+
+    @property
+    def untrained(self) -> tuple[float, float]:
+        return self.untrained_auc, self.untrained_direction
 
 
 class Checkpoints:

@@ -66,7 +66,7 @@ class Loop:
     def keep_this_step(self) -> None:
         """In place of a best step whose weights are lost."""
         progress, trainer = self.progress, self.trainer
-        found = trainer.validate(trainer.model, trainer.table, progress.untrained_auc)
+        found = trainer.validate(trainer.model, trainer.table, progress.untrained)
         progress.kept_step, progress.kept = progress.step, found.figures
         self._checkpoints.write(
             weights_name(progress.step), trainer.weights(), {"step": progress.step}
@@ -173,10 +173,11 @@ class Loop:
         progress.loss_sum, progress.loss_steps = 0.0, 0
         if trainer.validates:
             started = time.monotonic()
-            found = trainer.validate(trainer.model, trainer.table, progress.untrained_auc)
+            found = trainer.validate(trainer.model, trainer.table, progress.untrained)
             self._look_seconds = time.monotonic() - started
             if progress.step == 0:
                 progress.untrained_auc = found.auc or 0
+                progress.untrained_direction = found.auc_direction or 0
             figures = found.figures
             row |= {f"val_{key}": figures[key] for key in FIGURES if key in figures}
             count_staleness(progress, found.quality, self.preset.validate_every)

@@ -57,7 +57,7 @@ def revalidate(trainer: Trainer, checkpoints: JointCheckpoints, progress: Progre
     """Before RUN 5, validation had another quality, with which no later step compares."""
     if progress.kept and progress.controls is None:
         load_into(trainer.weights(), checkpoints.read(weights_name(progress.kept_step))[0])
-        found = trainer.validate(trainer.model, trainer.table, progress.untrained_auc)
+        found = trainer.validate(trainer.model, trainer.table, progress.untrained)
         progress.kept |= {"ndcg": found.ndcg, "quality": found.quality}
         progress.bar = progress.latest = found.quality
         progress.controls = trainer.ndcg_of_paths()

@@ -8,9 +8,11 @@ import torch
 from biggae.errors import UserError
 from biggae.graph import Graph
 from biggae.kernels import SPILL_BYTES
+from biggae.metrics.top import NEAR, QUERIES, UNIFORM
 from biggae.models.presets.base import Preset
 from biggae.process import available_bytes
-from biggae.training.validation import MAX_EDGES, WIDE_FANOUT
+from biggae.training.smoothing import count_phases
+from biggae.training.validation import MAX_EDGES, NODES_AT_ONCE, WIDE_FANOUT
 
 BASE_BYTES = 500 << 20  # Python, torch and DGL
 
@@ -21,7 +23,7 @@ class Needs:
 
     table: int  # its share, with the optimiser's state
     spare: int  # for smoothing, then for the best step. On the host a large one is a file
-    step: int
+    step: int  # or a phase of the table's start, if that is more
     validation: int  # rank 0's fixed blocks, and a pass over them
     mapped: int  # adjacency and features, which the host pages from disk
 
@@ -34,7 +36,7 @@ class Needs:
         features = 12 * nonzeros if preset.sparse_features else 4 * nodes * preset.feature_width
         features = features if preset.feature_width else 0
 
-        rows = min(nodes, 2 * (preset.batch_size + preset.negatives))
+        rows = min(nodes, 2 * ((1 + preset.near_negatives) * preset.batch_size + preset.negatives))
         step = 4 * rows * (preset.negatives + 8 * preset.dim)
         step += preset.batch_size * (8 * preset.dim + 200)
         for fanout in preset.sampled_fanouts:
@@ -45,7 +47,11 @@ class Needs:
         step += 2 * rows * (features // nodes)
         step += 20 * preset.feature_width * (preset.hidden or preset.dim)
 
-        rows, validation = 4 * min(MAX_EDGES, graph.summary["val_edges"]), 0
+        step = max(step, bool(preset.smoothing) * table // count_phases(graph.schema))
+
+        held = graph.summary["val_edges"]
+        rows = 4 * min(MAX_EDGES, held) + NEAR * min(QUERIES[1], 2 * held) + UNIFORM * bool(held)
+        rows, validation = min(nodes, rows, NODES_AT_ONCE), 12 * min(nodes, rows) * preset.dim
         for fanout in (WIDE_FANOUT, *preset.sampled_fanouts[1:]):
             entries = rows * (1 + min(edges // nodes, fanout if fanout > 0 else edges))
             rows = min(nodes, entries)

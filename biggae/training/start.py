@@ -14,7 +14,7 @@ from biggae.runs.checkpoints import START, Damaged, Tensors, load_into, set_asid
 from biggae.training.deadline import Deadline
 from biggae.training.ranks import Ranks
 from biggae.training.saving import JointCheckpoints
-from biggae.training.smoothing import Smoother, mix
+from biggae.training.smoothing import Smoother, mix, whitening
 from biggae.training.stopping import CheckpointClock, stop_signals
 from biggae.training.table import Table
 from biggae.training.trainer import Trainer
@@ -87,8 +87,8 @@ def _smooth(
     mixture, model = replace(table, rows=spare.copy_(table.rows)), _table_alone(trainer)
     tables = {"table": table.rows, "table.mixture": mixture.rows}
     rounds, qualities = _restore(tables, checkpoints, ranks)
-    relations, clock = bool(trainer.graph.schema.relations), CheckpointClock()
-    smoother = Smoother(table, WholeGraph(trainer.sampler.a_hat), relations)
+    smoother = Smoother(table, WholeGraph(trainer.sampler.a_hat), trainer.graph.schema)
+    clock = CheckpointClock()
     with stop_signals() as signals, progress("smooth", most, "rounds", rounds) as bar:
         while rounds < most and not _has_levelled(qualities):
             started, rounds = time.monotonic(), rounds + 1
@@ -99,9 +99,11 @@ def _smooth(
             stop, overdue, is_late = map(max, zip(*ranks.exchange(report), strict=True))
             most = rounds if is_late else most
             if rounds == most or (rounds > 1 and rounds.bit_count() == 1):
-                mix(mixture.rows, table.rows, NEWEST_SHARE if rounds > 2 else 1)
+                # Whitened rows are sharper, but mostly noise where a graph has few communities.
+                matrix = whitening(table) if trainer.validates else None
+                mix(mixture.rows, table.rows, NEWEST_SHARE if rounds > 2 else 1, matrix)
                 if trainer.validates:
-                    qualities.append(_keep_the_better(trainer, model, mixture, table, rounds > 2))
+                    qualities.append(_keep_the_better(trainer, model, mixture, table))
             if checkpoints and (stop or overdue):
                 with clock.saving():
                     checkpoints.write(START, tables, {"rounds": rounds, "qualities": qualities})
@@ -115,12 +117,9 @@ def _smooth(
     log.info(f"the table starts from noise propagated {rounds} times")
 
 
-def _keep_the_better(
-    trainer: Trainer, model: GAE, mixture: Table, newest: Table, differ: bool
-) -> float:
+def _keep_the_better(trainer: Trainer, model: GAE, mixture: Table, newest: Table) -> float:
     """Its quality. Until communities show above the noise, earlier rounds have nothing to add."""
-    alone = trainer.validate(model, newest).quality
-    mixed = trainer.validate(model, mixture).quality if differ else alone
+    alone, mixed = (trainer.validate(model, table).quality for table in (newest, mixture))
     if alone > mixed:
         mixture.rows.copy_(newest.rows)
     return max(alone, mixed)

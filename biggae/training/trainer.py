@@ -36,7 +36,7 @@ from biggae.runs.checkpoints import model_weights
 from biggae.sampling import Batch, BatchSampler, BlockSampler
 from biggae.training.ranks import Ranks
 from biggae.training.table import Table
-from biggae.training.validation import Validation, Validator
+from biggae.training.validation import Aucs, Validation, Validator
 
 BF16_FROM_BATCH = 2048
 T = TypeVar("T")
@@ -114,12 +114,12 @@ class Trainer:
     def validates(self) -> bool:
         return self.validation_noise > 0
 
-    def validate(self, model: GAE, table: Table | None, untrained_auc: float = 0) -> Validation:
+    def validate(self, model: GAE, table: Table | None, untrained: Aucs = (0, 0)) -> Validation:
         """Rank 0 judges, on sums that every rank makes of its rows. It sets the score weights."""
         found, validator = None, self._validator
         with table.shared() if table else nullcontext(), kernel_threads(False):
             if validator:
-                found = asdict(validator(model, table.product if table else None, untrained_auc))
+                found = asdict(validator(model, table.product if table else None, untrained))
         agreed = Validation(**self.ranks.exchange(found)[0])
         model.decoder.score_weights.copy_(torch.tensor(agreed.blend))
         return agreed

@@ -1,7 +1,7 @@
 """Validation during training: a fixed sample of the validation edges, on fixed blocks."""
 
 from dataclasses import asdict, dataclass, replace
-from functools import cache, cached_property, lru_cache
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -33,8 +33,11 @@ FIGURES = {"auc": "AUC", "auc_direction": "direction AUC", "mrr": "MRR", "ndcg":
 
 # In the quality, beside the AUC.
 NDCG_WEIGHT, SHORTFALL_WEIGHT, AUC_SLACK = 0.5, 3, 0.002
-# Where direction trades against both, NDCG would outweigh it. LEAD is over the degree baselines.
-DIRECTED_NDCG_WEIGHT, DIRECTION_WEIGHT, LEAD = 0.2, 0.05, 0.02
+# Where direction trades against both, NDCG would outweigh it.
+# LEAD is over the degree baselines, and in direction over the untrained model too.
+DIRECTED_NDCG_WEIGHT, DIRECTION_WEIGHT, BEHIND_WEIGHT, LEAD = 0.2, 0.05, 0.4, 0.02
+
+Aucs = tuple[float, float]  # of existence and of direction
 
 
 @dataclass(frozen=True)
@@ -86,21 +89,23 @@ class Validator:
         self._rows = np.zeros(graph.num_nodes, np.int32)
         self._rows[self._nodes] = np.arange(len(self._nodes))
         self._sampler = sampler
-        self._blocks = lru_cache(maxsize=1)(self._sampled)  # a small graph's are sampled once
+        self._sampled_once: tuple[Subgraph, list[Any]] | None = None  # if one chunk holds all
 
-    def _sampled(self, start: int, stop: int) -> tuple[Subgraph, list[Any]]:
+    def _sampled(self, at: slice) -> tuple[Subgraph, list[Any]]:
         """The same blocks at every look: at home, and on the device with seeds and degrees."""
         a_hat, (first, *inner) = self._sampler.a_hat, self._sampler.sampling.fanouts
         fanouts = [-1 if first < 0 else max(first, WIDE_FANOUT), *inner]
         fanouts = [-1] * len(fanouts) if len(a_hat.indices) <= EXACT_TO_EDGES else fanouts
-        seeds = torch.from_numpy(self._nodes[start:stop]).to(a_hat.device)
-        subgraph = self._sampler.subgraph(seeds, fanouts, np.random.default_rng(start))
+        seeds = torch.from_numpy(self._nodes[at]).to(a_hat.device)
+        subgraph = self._sampler.subgraph(seeds, fanouts, np.random.default_rng(at.start))
         return subgraph, move([subgraph, seeds, a_hat.degrees(seeds)], self._device)
 
     def _parts(self, model: GAE, table: Reader | None) -> list[Tensor]:
         found = []
         for at in chunks(len(self._nodes), NODES_AT_ONCE):
-            at_home, (subgraph, seeds, degrees) = self._blocks(at.start, at.stop)
+            blocks = self._sampled_once or self._sampled(at)
+            at_home, (subgraph, seeds, degrees) = blocks
+            self._sampled_once = blocks if len(self._nodes) <= NODES_AT_ONCE else None
             sums = table(model.encoder.table_entries(at_home.blocks)[0]) if table else None
             z = model.encode(subgraph.blocks, Inputs(subgraph.features, move(sums, self._device)))
             parts = model.decoder.parts(as_parts(z), seeds, degrees)
@@ -112,7 +117,7 @@ class Validator:
         return max(map(self._top.ndcg_of_counts, path_counts(self._graph)), default=None)
 
     @torch.no_grad()
-    def __call__(self, model: GAE, table: Reader | None, untrained_auc: float = 0) -> Validation:
+    def __call__(self, model: GAE, table: Reader | None, untrained: Aucs = (0, 0)) -> Validation:
         """The model's quality under the best score weights that a short search finds."""
         graph, parts = self._graph, self._parts(model.eval(), table)
         decoder: Decoder = model.decoder
@@ -135,7 +140,7 @@ class Validator:
             *compared, in_lists = np.split(scores, np.cumsum([g.shape[1] for g in groups[:-1]]))
             auc, direction = map(_auc, self._compared, (compared[:2], compared[2:]))
             ndcg = ndcg_of(in_lists)
-            steering = quality(auc, direction, ndcg, untrained_auc, floors)
+            steering = quality(auc, direction, ndcg, untrained, floors)
             return Validation(auc, direction, ndcg, weights, steering)
 
         best = judge(decoder.best_weights(lambda weights: judge(weights).quality))
@@ -153,7 +158,7 @@ def quality(
     auc: float | None,
     direction: float | None,
     ndcg: float,
-    untrained_auc: float,
+    untrained: Aucs,
     floors: np.ndarray | None,
 ) -> float:
     """The degree alone saturates AUC, so the top of the ranking steers, but AUC may hardly fall.
@@ -162,10 +167,11 @@ def quality(
     against existence, each should also reach its floor.
     """
     auc, direction = 0.5 if auc is None else auc, direction or 0
-    found = auc - SHORTFALL_WEIGHT * max(0, untrained_auc - AUC_SLACK - auc)
+    found = auc - SHORTFALL_WEIGHT * max(0, untrained[0] - AUC_SLACK - auc)
     if floors is None:
         return found + NDCG_WEIGHT * ndcg**0.5
     shortfall = float((floors - [auc, direction]).clip(min=0).sum())
+    shortfall += BEHIND_WEIGHT * max(0, untrained[1] + LEAD - direction)
     return found + DIRECTED_NDCG_WEIGHT * ndcg**0.5 + DIRECTION_WEIGHT * direction - shortfall
 
 

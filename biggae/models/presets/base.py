@@ -52,22 +52,7 @@ class Shape:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Schedule:
-    step_budget: int
-    validate_every: int
-    patience: int  # validations without a gain before an early stop; 0 keeps the last step
-
-    def validates_at(self, step: int) -> bool:
-        """At every interval, at the budget's end, and early on, when the model changes fastest.
-
-        --steps has no say, so that a run which is taken further equals one long run.
-        """
-        every = self.validate_every
-        return step % every == 0 or step in (every // 8, every // 4, every // 2, self.step_budget)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Preset(Schedule, ABC):
+class Preset(ABC):
     """Stored in `run.json`. A new field's default must be what runs did before it existed."""
 
     name: ClassVar[str]
@@ -95,14 +80,19 @@ class Preset(Schedule, ABC):
     hide_targets: bool  # whether a batch's edges are left out of its blocks
     lr: float
     table_lr: float
+    # The schedule.
+    step_budget: int
+    validate_every: int
+    patience: int  # validations without a gain before an early stop; 0 keeps the last step
 
     # What the rest of biggae asks of every preset. One that varies them makes them its fields.
     popularity = False  # the last coordinate follows the degree
     precompute = False  # the innermost hop is ÂX, computed once
-    smoothing = 0  # most propagations of the noise that a table starts from
+    near_negatives = False  # each edge has negatives of its own, beside the pools
+    smoothing = 0  # most rounds of propagating the noise that a table starts from
 
     @classmethod
-    def check(cls, settings: TrainSettings) -> None:
+    def check(cls, settings: TrainSettings) -> None:  # noqa: B027
         """Refuse flags that make no sense for it, before any graph is read."""
 
     @classmethod
@@ -127,8 +117,22 @@ class Preset(Schedule, ABC):
         """The table starts as uniform noise within ± this."""
 
     def sampling(self) -> Sampling:
-        drawn = self.seed, self.batch_size, self.sampled_fanouts
-        return Sampling(*drawn, exclude_edges=self.hide_targets, input_degrees=bool(self.encoder))
+        return Sampling(
+            self.seed,
+            self.batch_size,
+            self.sampled_fanouts,
+            exclude_edges=self.hide_targets,
+            near_negatives=self.near_negatives,
+            input_degrees=bool(self.encoder),
+        )
+
+    def validates_at(self, step: int) -> bool:
+        """At every interval, at the budget's end, and early on, when the model changes fastest.
+
+        --steps has no say, so that a run which is taken further equals one long run.
+        """
+        every = self.validate_every
+        return step % every == 0 or step in (every // 8, every // 4, every // 2, self.step_budget)
 
     def lr_of(self, parameter: str) -> float:
         return self.lr

@@ -17,13 +17,14 @@ from biggae.models.encoders.linear import FeatureMap, LinearEncoder
 from biggae.models.optimisers import RowAdagrad
 from biggae.models.presets.base import Preset, Shape, as_asked, between, fanouts_of
 from biggae.models.spherical import SphericalVGAE
-from biggae.sampling import NegativeSampler, Sampling, UniformNegatives
+from biggae.sampling import NegativeSampler, UniformNegatives
 
 # A threshold goes by the graph's shape alone, and is tuned on validation edges.
 SMALL_EDGES = 250_000  # up to here a wider model and a second hop are affordable
 LARGE_EDGES = 50_000  # from here a uniform pool seldom holds a hub, and a row gets few updates
-HUGE_NODES = 500_000  # past this the table's memory and its random reads set the cost
-USUAL_EDGES = 2000 * 4096  # trained on by all ranks together, unless a table needs more
+HUGE_NODES = 2_000_000  # past this the table's memory and its random reads set the cost
+BATCH_SIZE = 4096
+USUAL_EDGES = 3000 * BATCH_SIZE  # trained on by all ranks together, unless a table needs more
 LEAST_STEPS = 200  # the paper's
 
 
@@ -40,6 +41,7 @@ class Default(Preset):
     trained_self_weight: float = 0.0  # and in training
     hub_negatives: int = 0  # further nodes per pool, drawn by degree
     near_negatives: bool = False
+    # As in `Softmax`.
     least_temperature: float = 0.0
     prior_weight: float = 1.0
     degree_discount: float = 0.0
@@ -60,10 +62,9 @@ class Default(Preset):
         table = not featured or (not settings.no_table and fits and free >= 2)
         large_table = table and shape.edges >= LARGE_EDGES
         # A quarter of the edges a step, since they are hidden from the encoder meanwhile.
-        most = 8192 if table and shape.edges >= 500_000 else 4096
-        batch_size = settings.batch_size or between(1, shape.edges // (4 * shape.ranks), most)
+        batch_size = settings.batch_size or between(1, shape.edges // (4 * shape.ranks), BATCH_SIZE)
         epoch = math.ceil(shape.edges / (batch_size * shape.ranks))
-        usual = max(LEAST_STEPS, USUAL_EDGES // (max(batch_size, 4096) * shape.ranks))
+        usual = max(LEAST_STEPS, USUAL_EDGES // (max(batch_size, BATCH_SIZE) * shape.ranks))
         # Ten epochs for a table, cut to the usual amount but not below two; else about one.
         budget = min(10 * epoch, max(usual, 2 * epoch)) if table else min(epoch, usual)
         lr, negatives = 0.01 if settings.lr is None else settings.lr, settings.negatives or 256
@@ -75,13 +76,13 @@ class Default(Preset):
             batch_size=batch_size,
             negatives=negatives,
             lr=lr,
-            table_lr=min(50, 6 * shape.mean_degree) * lr,
+            table_lr=min(70 if large_table else 40, 6 * shape.mean_degree) * lr,
             step_budget=max(LEAST_STEPS, budget),
-            validate_every=between(4, epoch if table else epoch // 4, 500),
+            validate_every=between(4, epoch if table else epoch // 4, max(500, epoch // 16)),
             patience=between(2, 30 // epoch + 2, 6),
             hide_targets=True,
             popularity=popularity,
-            smoothing=between(8, round(200 / shape.mean_degree), 64) if table else 0,
+            smoothing=between(8, round(200 / shape.mean_degree), 32) if table else 0,
             temperature=settings.temperature or 0.1,
             table_temperature=settings.temperature or _table_temperature(shape),
             self_weight=0.2,
@@ -109,9 +110,6 @@ class Default(Preset):
         of_table = replace(loss, temperature=self.table_temperature or self.temperature)
         losses = loss if self.feature_width else None, of_table if self.table_width else None
         return CosineDecoder(schema.sizes, *losses, self.popularity, self.temperature)
-
-    def sampling(self) -> Sampling:
-        return replace(super().sampling(), near_negatives=self.near_negatives)
 
     def negative_sampler(self, graph: Graph, a_hat: AHat) -> NegativeSampler:
         return UniformNegatives(a_hat, graph.node_types, self.negatives, self.hub_negatives)
