@@ -96,8 +96,8 @@ class RowAdagrad:
 
     def __init__(self, table: Tensor, lr: float, batch_size: int) -> None:
         self._table, self._lr = table, lr
-        # Keeps a row that a batch barely grazes from taking a whole first step.
-        self._floor = 1e-3 / (2 * batch_size) ** 2
+        # As if each row had met a few edges: a whole first step would undo the table's start.
+        self._floor = 1 / (2 * batch_size) ** 2
         self.state = {"table.square": table.new_zeros(len(table), dtype=torch.float32)}
 
     def step(self, gradient: RowGradient, step: int) -> None:

@@ -61,6 +61,9 @@ class Default(Preset):
         fits = shape.nodes * (free // 2) * (2 if settings.half_table else 4) <= shape.room
         table = not featured or (not settings.no_table and fits and free >= 2)
         large_table = table and shape.edges >= LARGE_EDGES
+        # On a small or two-sided graph, less regard for hubs costs AUC and gives nothing back.
+        discounts_hubs = large_table and not shape.schema.bipartite
+        rounds = between(8, round(200 / shape.mean_degree), 32) if large_table else 128
         # A quarter of the edges a step, since they are hidden from the encoder meanwhile.
         batch_size = settings.batch_size or between(1, shape.edges // (4 * shape.ranks), BATCH_SIZE)
         epoch = math.ceil(shape.edges / (batch_size * shape.ranks))
@@ -82,15 +85,15 @@ class Default(Preset):
             patience=between(2, 30 // epoch + 2, 6),
             hide_targets=True,
             popularity=popularity,
-            smoothing=between(8, round(200 / shape.mean_degree), 32) if table else 0,
+            smoothing=rounds * table,
             temperature=settings.temperature or 0.1,
             table_temperature=settings.temperature or _table_temperature(shape),
             self_weight=0.2,
             hub_negatives=negatives * large_table,
             near_negatives=True,
             least_temperature=0.02 * (large_table and not settings.temperature),
-            prior_weight=0.7,
-            degree_discount=0.5,
+            prior_weight=0.7 if discounts_hubs else 1.0,
+            degree_discount=0.5 * discounts_hubs,
         )
 
     def build_encoder(self, schema: Schema) -> LinearEncoder:
