@@ -35,6 +35,7 @@ ABLATIONS: dict[str, dict[str, Any]] = {  # flags, and under "changes" what has 
     "the default": {},
     "without the degree term": {"changes": {"popularity": False}},
     "without hiding a batch's edges": {"changes": {"hide_targets": False}},
+    "without near negatives": {"changes": {"near_negatives": False}},
     "the table started from plain noise": {"changes": {"smoothing": 0}},
     "the table's temperature at 0.1": {"changes": {"table_temperature": 0.1}},
     "without the self weight": {"changes": {"self_weight": 0}},

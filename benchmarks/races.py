@@ -114,7 +114,7 @@ def release() -> str:
     )
     mark = {name: before[name] for name in ("auc", "mrr")}
     now = _first_to_reach(
-        mark, lambda steps: _fit("gowalla", steps, "--val=0.01"), (98, 196, 392), part="now"
+        mark, lambda steps: _fit("gowalla", steps, "--val=0.01"), (200, 400, 800, 1600), part="now"
     )
     lines = [
         _line(title, row, before, list(mark))

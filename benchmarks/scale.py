@@ -12,13 +12,21 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet as pq
+import torch
 
 import biggae
 from benchmarks.commands import alone, torchrun, two_agents, watched
 from benchmarks.harness import WORK, Results, Row, data_files, markdown_table, run_parts
 from benchmarks.runs import graph_of
+from biggae.graph import Graph
 from biggae.io.spill import chunks
+from biggae.io.synthetic import INSIDE_SHARE
+from biggae.metrics.estimates import auc
+from biggae.metrics.heldout import HeldOut
+from biggae.metrics.top import TopOfRanking
 from biggae.runs.folder import Run
+from biggae.scoring import Scorer
+from biggae.training.validation import MAX_EDGES
 
 RESULTS = Results("scale")
 STEPS = 200
@@ -193,8 +201,33 @@ def shards() -> str:
     )
 
 
+class Oracle(Scorer):
+    """Knows the synthetic graph's communities, so no model can be expected to rank better."""
+
+    def __init__(self, graph: Graph, nodes: Path) -> None:
+        ids, labels = (column.to_numpy() for column in pq.read_table(nodes).columns)
+        self._communities = labels[np.argsort(ids)][graph.ids(graph.sides[0])]
+        self._logs = np.log(graph.adjacency("train").degrees + 0.5)
+        self._together = np.log1p((labels.max() + 1) * INSIDE_SHARE / (1 - INSIDE_SHARE))
+
+    def pairs(self, src: np.ndarray, dst: np.ndarray, etypes: Any = 0) -> np.ndarray:
+        alike = self._communities[src] == self._communities[dst]
+        return (self._together * alike + self._logs[src] + self._logs[dst]).astype(np.float32)
+
+    def matrix(self, queries: np.ndarray, candidates: np.ndarray, etypes: Any = 0) -> torch.Tensor:
+        return torch.from_numpy(self.pairs(queries[:, None], candidates))
+
+
+def _ceiling(graph: Graph, nodes: Path) -> Row:
+    """The oracle's figures on validation's own pairs and lists."""
+    oracle, held = Oracle(graph, nodes), HeldOut.of(graph, "val").warm
+    pairs, ndcg = TopOfRanking(graph, held.edges).shortlists(oracle)
+    scores = held.sample(MAX_EDGES).scores(oracle)
+    return {"val_ndcg": ndcg(oracle.pairs(*pairs)), "val_auc": auc(*scores).value}
+
+
 def huge() -> str:
-    """30M nodes and 300M edges without features: prepare, 2,000 steps and embed."""
+    """30M nodes and 300M edges without features: prepare, train for 45 minutes, and embed."""
 
     def measure() -> Row:
         with TemporaryDirectory(dir=WORK) as name:
@@ -203,21 +236,26 @@ def huge() -> str:
             biggae.dataset("synthetic", folder, nodes=30_000_000, edges=306_000_000, features=0)
             found = {"prepare": watched(alone("prepare", edges, "-o", graph))}
             edges.unlink()
-            found["train"] = watched(
-                alone("train", graph, "-o", run, "--steps=2000", "--half-table")
-            )
+            found["oracle"] = _ceiling(Graph.open(graph), folder / "nodes.parquet")
+            flags = "--time-limit=45m", "--half-table"
+            found["train"] = watched(alone("train", graph, "-o", run, *flags))
             found["embed"] = watched(alone("embed", run, "-o", folder / "z.parquet"))
             return found | {"metrics": Run.open(run).metrics()}
 
     row = RESULTS.once(measure, part="huge")
-    first, last = row["metrics"][0], row["metrics"][-1]
-    lines = [[stage, *_cost(row[stage])] for stage in ("prepare", "train", "embed")]
-    return markdown_table(["", *COST], lines) + (
+    costs = [[stage, *_cost(row[stage])] for stage in ("prepare", "train", "embed")]
+    looks = {
+        f"step {look['step']:,}, after {look['seconds']:.0f} s": look for look in row["metrics"]
+    }
+    curve = [
+        [title, f"{look['val_auc']:.4f}", f"{look['val_ndcg']:.4f}"]
+        for title, look in (looks | {"an oracle": row["oracle"]}).items()
+    ]
+    note = (
         f"\n{row['prepare']['result']['edges']:,} edges, {row['embed']['result']['rows']:,} rows. "
-        f"The table's start took {first['seconds']:.0f} s, and the steps "
-        f"{last['seconds'] - first['seconds']:.0f} s. Validation AUC went from "
-        f"{first['val_auc']:.3f} to {last['val_auc']:.3f}.\n"
+        f"Validation kept step {row['train']['result']['kept_step']:,}.\n\n"
     )
+    return markdown_table(["", *COST], costs) + note + markdown_table(["", "AUC", "NDCG@20"], curve)
 
 
 if __name__ == "__main__":

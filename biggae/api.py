@@ -249,7 +249,7 @@ def fit(
         protect_inputs(folder, inputs)
         with locked(folder, overwrite):
             graph = prepare_graph(edges, folder / FITTED_GRAPH, preparing, overwrite, check)
-        deadline.passes_after = PASSES_TO_EMBED + passes_to_evaluate(graph)
+        deadline.passes_after = PASSES_TO_EMBED + passes_to_evaluate(graph, training.decoder)
         trained = train_run(graph, folder, training, overwrite, None, callback, deadline)
         return write_embeddings(folder, embedding, path) | trained | {"prepared": _described(graph)}
 

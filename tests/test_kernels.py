@@ -139,11 +139,11 @@ def test_row_adagrad(trainer):
     expected, squares, optimiser = (
         table.clone(),
         torch.zeros(9, 1),
-        RowAdagrad(table, trainer.preset.table_lr, 30),
+        RowAdagrad(table, trainer.preset.table_lr, 0.5),
     )
     for step in range(1, 5):
         rows, grads = torch.randperm(9)[:4].sort().values, torch.randn(4, 4)
         squares[rows] += grads.square().sum(1, keepdim=True)
-        expected[rows] -= trainer.preset.table_lr * grads / squares[rows].sqrt()
+        expected[rows] -= trainer.preset.table_lr * grads / (squares[rows] + 0.5).sqrt()
         optimiser.step(RowGradient(rows, Csr.selecting(torch.arange(4)), grads), step)
     assert_close(table, expected)

@@ -1,5 +1,7 @@
 """--time-limit, on a clock that only steps and rounds move, and what `train` says of its gains."""
 
+from functools import partial
+
 import pytest
 
 import biggae
@@ -27,7 +29,7 @@ def clock(monkeypatch):
     class Time:
         monotonic = staticmethod(lambda: now[0])
 
-    for module in ("deadline", "loop", "start", "stopping", "train"):
+    for module in ("deadline", "loop", "start", "stopping"):
         monkeypatch.setattr(f"biggae.training.{module}.time", Time)
     monkeypatch.setattr(Trainer, "step", taking(1, Trainer.step))
     monkeypatch.setattr(Smoother, "round", taking(10, Smoother.round))
@@ -60,6 +62,20 @@ def test_it_ends_in_time_with_a_judged_step_and_a_longer_limit_goes_on(graphs, t
     longer = train(found["settings"]["step_budget"] + 200)
     assert longer["steps"] > found["settings"]["step_budget"]
     assert clock[0] <= found["settings"]["step_budget"] + 200
+
+
+def test_a_start_that_was_cut_short_is_made_again_alike(graphs, tmp_path, clock):
+    command = "train", graphs["bare"].path, "-o", tmp_path, "--dim=8", "--time-limit=90"
+    assert "propagated 3 times" in cli(*command).stderr
+    before = Run.open(tmp_path).weights("0")["table"].clone()
+    (tmp_path / "checkpoints/weights-00000000.safetensors").unlink()
+    assert "step 0 again" in cli(*command).stderr
+    assert Run.open(tmp_path).weights("0")["table"].equal(before)
+
+
+def test_a_limit_that_is_spent_leaves_a_finished_run_alone(graphs, tmp_path, clock):
+    train = partial(biggae.train, graphs["bare"].path, tmp_path, dim=8, patience=1000)
+    assert train()["steps"] == train(time_limit=50)["steps"]
 
 
 def test_what_follows_training_is_left_time_but_never_most_of_it(clock):

@@ -197,7 +197,7 @@ def test_row_updates(seed, width, dtype, adam):
 
     def work():
         own = table.clone()
-        optimiser = LazyAdam(own, 0.1) if adam else RowAdagrad(own, 0.5, 8)
+        optimiser = LazyAdam(own, 0.1) if adam else RowAdagrad(own, 0.5, 0.01)
         for step, grad in enumerate(grads, 1):
             optimiser.step(RowGradient(compact.used, compact.transposed, grad), step)
         assert not own.equal(table)

@@ -18,7 +18,7 @@ from biggae.runs.embedding import EmbeddingCache
 from biggae.scoring import Scorer
 from biggae.serving.model import TrainedModel
 
-QUERIES_PER_PASS = 500
+QUERIES_PER_PASS, PASSES_TO_PROFILE = 500, 10
 
 
 def evaluate_run(cache: EmbeddingCache, ks: list[int], embeddings: Any = None) -> dict[str, Any]:
@@ -53,10 +53,10 @@ def evaluate_run(cache: EmbeddingCache, ks: list[int], embeddings: Any = None) -
     return result | {"gains": gains, "loses_to": lost, "decoder": run.preset.decoder}
 
 
-def passes_to_evaluate(graph: Graph) -> float:
+def passes_to_evaluate(graph: Graph, decoder: str) -> float:
     """Roughly, as a `Deadline` counts work: embedding twice, and searching with each scorer."""
     queries = min(retrieval_queries(graph.schema), graph.summary["test_edges"])
-    return 3 + queries / QUERIES_PER_PASS
+    return 3 + queries / QUERIES_PER_PASS + PASSES_TO_PROFILE * (decoder == "pair")
 
 
 def baselines(cache: EmbeddingCache) -> Iterator[tuple[str, Scorer]]:

@@ -94,10 +94,9 @@ class LazyAdam:
 class RowAdagrad:
     """Adagrad with one accumulator per row, so that its state is a sliver of the table."""
 
-    def __init__(self, table: Tensor, lr: float, batch_size: int) -> None:
-        self._table, self._lr = table, lr
-        # As if each row had met a few edges: a whole first step would undo the table's start.
-        self._floor = 1 / (2 * batch_size) ** 2
+    def __init__(self, table: Tensor, lr: float, floor: float) -> None:
+        """`floor` is added to each row's accumulator."""
+        self._table, self._lr, self._floor = table, lr, floor
         self.state = {"table.square": table.new_zeros(len(table), dtype=torch.float32)}
 
     def step(self, gradient: RowGradient, step: int) -> None:

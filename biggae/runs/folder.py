@@ -142,6 +142,10 @@ class Run:
             with new_file(self.path / "inherited.parquet") as partial:
                 write_table(pa.table({"pair_hash": inherited}), partial)
 
+    def set_preset(self, preset: Preset) -> None:
+        self.preset, self.manifest["plan"] = preset, preset.as_json()
+        write_json(self.path / MANIFEST, self.manifest)
+
     def set_decoder(self, asked: str, planned: str) -> None:
         """The encoder's training does not depend on it. `point_at` stores the change."""
         self.manifest["asked"]["decoder"], self.manifest["plan"]["decoder"] = asked, planned

@@ -2,8 +2,7 @@
 
 import math
 import time
-from dataclasses import dataclass, field, replace
-from typing import Self
+from dataclasses import dataclass, field
 
 MOST_AFTER = 0.5  # of the limit, so that a short one still buys some training
 
@@ -15,14 +14,18 @@ class Deadline:
     share: float = 1.0  # of the time before that, which the encoder may take
     began: float = field(default_factory=lambda: time.monotonic())
 
+    @property
+    def spent(self) -> float:
+        return time.monotonic() - self.began
+
     def left(self, pass_seconds: float = 0) -> float:
         """Seconds, for the encoder."""
         after = min(self.passes_after * pass_seconds, MOST_AFTER * self.limit)
-        return self.share * (self.limit - after) - (time.monotonic() - self.began)
+        return self.share * (self.limit - after) - self.spent
 
-    def part(self, share: float) -> Self:
-        """For a first stage, which may take this share of what is left."""
-        return replace(self, limit=share * max(0, self.left()), share=1, began=time.monotonic())
+    def spend(self, seconds: float) -> None:
+        """Those of an earlier job: the limit is on the whole run, however often it was stopped."""
+        self.began -= seconds
 
 
 def in_words(seconds: float) -> str:

@@ -60,7 +60,7 @@ class Loop:
         """Validate and store the untrained model."""
         row = self._validate()
         start = {"start": row["val_ndcg"]} if "val_ndcg" in row else {}
-        self.progress.controls = start | self.trainer.ndcg_of_paths()
+        self.progress.controls = start | (self.trainer.ndcg_of_paths() if self._keeps_best else {})
         self._checkpoint()
 
     def keep_this_step(self) -> None:
@@ -83,9 +83,9 @@ class Loop:
 
     @property
     def is_done(self) -> bool:
-        progress = self.progress
+        progress, limit = self.progress, self._deadline.limit
         is_stale = self._steps is None and 0 < self.preset.patience <= progress.stale
-        timed_out = progress.timed_out_at >= self._deadline.limit
+        timed_out = max(progress.timed_out_at, progress.finished * progress.seconds) >= limit
         return progress.stopped or timed_out or is_stale or progress.step >= self.last_step
 
     def train(self) -> None:
@@ -108,6 +108,7 @@ class Loop:
                 if not (validate or save or sync):
                     continue
                 stop, overdue, is_late = self._sync(signals)
+                is_late &= progress.step < last
                 progress.timed_out_at = self._deadline.limit if is_late else 0.0
                 if validate or is_late:
                     meter.set_postfix(self._validate(), refresh=False)

@@ -1,7 +1,7 @@
 """The weights that training starts from."""
 
 import time
-from dataclasses import replace
+from dataclasses import asdict, dataclass, field, replace
 
 import numpy as np
 import torch
@@ -25,9 +25,19 @@ TIME_SHARE = 0.5  # of --time-limit, at most
 NOISE_ROWS = 1 << 14
 
 
+@dataclass
+class Start:
+    """How far it has come."""
+
+    rounds: int = 0
+    qualities: list[float] = field(default_factory=list)  # after 2, 4, 8, … rounds
+    seconds: float = 0.0
+    cut_to: int = 0  # the preset's `smoothing` that gives the same, if --time-limit ended it
+
+
 def initialise(
     trainer: Trainer, checkpoints: JointCheckpoints | None = None, deadline: Deadline | None = None
-) -> None:
+) -> Start:
     """All ranks do this together."""
     model, features, table = trainer.model, trainer.sampler.features, trainer.table
     model.decoder.fit(trainer.graph.adjacency("train").degrees)
@@ -37,7 +47,8 @@ def initialise(
         with kernel_threads():
             _fill_with_noise(trainer, table)
             if trainer.preset.smoothing:
-                _smooth(trainer, table, checkpoints, (deadline or Deadline()).part(TIME_SHARE))
+                return _smooth(trainer, table, checkpoints, deadline or Deadline())
+    return Start()
 
 
 def _fill_with_noise(trainer: Trainer, table: Table) -> None:
@@ -75,38 +86,42 @@ def _table_alone(trainer: Trainer) -> GAE:
 
 def _smooth(
     trainer: Trainer, table: Table, checkpoints: JointCheckpoints | None, deadline: Deadline
-) -> None:
+) -> Start:
     """Propagate for as long as validation gains, and mix in what each doubling of the rounds gives.
 
     Few rounds order a node's neighbourhood, and many place the neighbourhood in the graph.
     """
-    most, ranks = trainer.preset.smoothing, trainer.ranks
-    most = most if trainer.validates else -(-most // 2)
+    ranks, divisor = trainer.ranks, 1 if trainer.validates else 2
+    most = -(-trainer.preset.smoothing // divisor)
     scratch, on_host = checkpoints.scratch if checkpoints else None, table.rows.device == CPU
     spare = spare_like(table.rows, scratch) if on_host else torch.empty_like(table.rows)
-    mixture, model = replace(table, rows=spare.copy_(table.rows)), _table_alone(trainer)
+    mixture = replace(table, rows=spare.copy_(table.rows))
     tables = {"table": table.rows, "table.mixture": mixture.rows}
-    rounds, qualities = _restore(tables, checkpoints, ranks)
+    start, clock = _restore(tables, checkpoints, ranks), CheckpointClock()
+    deadline.spend(start.seconds)
+    allowed = TIME_SHARE * (deadline.left() + start.seconds)
     smoother = Smoother(table, WholeGraph(trainer.sampler.a_hat), trainer.graph.schema)
-    clock = CheckpointClock()
-    with stop_signals() as signals, progress("smooth", most, "rounds", rounds) as bar:
-        while rounds < most and not _has_levelled(qualities):
-            started, rounds = time.monotonic(), rounds + 1
+    began = time.monotonic() - start.seconds
+    with stop_signals() as signals, progress("smooth", most, "rounds", start.rounds) as bar:
+        while start.rounds < most and not (start.cut_to or _has_levelled(start.qualities)):
+            before = time.monotonic()
             smoother.round()
             bar.update()
-            is_late = deadline.left() < 2 * (time.monotonic() - started)
+            start.rounds = rounds = start.rounds + 1
+            is_late = time.monotonic() - began + 2 * (time.monotonic() - before) > allowed
             report = [max(signals, default=0), clock.overdue, is_late]
             stop, overdue, is_late = map(max, zip(*ranks.exchange(report), strict=True))
-            most = rounds if is_late else most
-            if rounds == most or (rounds > 1 and rounds.bit_count() == 1):
+            start.cut_to = divisor * rounds * is_late
+            if is_late or rounds == most or (rounds > 1 and rounds.bit_count() == 1):
                 # Whitened rows are sharper, but mostly noise where a graph has few communities.
                 matrix = whitening(table) if trainer.validates else None
                 mix(mixture.rows, table.rows, NEWEST_SHARE if rounds > 2 else 1, matrix)
                 if trainer.validates:
-                    qualities.append(_keep_the_better(trainer, model, mixture, table))
+                    start.qualities.append(_keep_the_better(trainer, mixture, table))
+            start.seconds = time.monotonic() - began
             if checkpoints and (stop or overdue):
                 with clock.saving():
-                    checkpoints.write(START, tables, {"rounds": rounds, "qualities": qualities})
+                    checkpoints.write(START, tables, asdict(start))
             if stop:
                 raise Interrupted(
                     "stopped while computing the table's start, after a checkpoint; run the same "
@@ -114,11 +129,13 @@ def _smooth(
                     stop,
                 )
     table.rows.copy_(mixture.rows)
-    log.info(f"the table starts from noise propagated {rounds} times")
+    log.info(f"the table starts from noise propagated {start.rounds} times")
+    return start
 
 
-def _keep_the_better(trainer: Trainer, model: GAE, mixture: Table, newest: Table) -> float:
+def _keep_the_better(trainer: Trainer, mixture: Table, newest: Table) -> float:
     """Its quality. Until communities show above the noise, earlier rounds have nothing to add."""
+    model = _table_alone(trainer)  # afresh, since validation leaves its choices there
     alone, mixed = (trainer.validate(model, table).quality for table in (newest, mixture))
     if alone > mixed:
         mixture.rows.copy_(newest.rows)
@@ -129,21 +146,19 @@ def _has_levelled(qualities: list[float]) -> bool:
     return len(qualities) > 2 and qualities[-1] < qualities[-2] + WORTHWHILE_GAIN
 
 
-def _restore(
-    tables: Tensors, checkpoints: JointCheckpoints | None, ranks: Ranks
-) -> tuple[int, list[float]]:
-    """The rounds and validations of a start that was stopped, whose rows are read into `tables`."""
+def _restore(tables: Tensors, checkpoints: JointCheckpoints | None, ranks: Ranks) -> Start:
+    """A start that was stopped, whose rows are read into `tables`."""
     if not (checkpoints and checkpoints.has(START)):
-        return 0, []
+        return Start()
     try:
         stored, facts = checkpoints.read(START)
     except Damaged as damaged:
         log.warning(f"{damaged.path} is damaged; setting it aside")
         if ranks.leads and damaged.path.exists():
             set_aside(damaged.path)
-        return 0, []
+        return Start()
     if stored.keys() != tables.keys():  # before RUN 5 it was computed in another way
-        return 0, []
+        return Start()
     load_into(tables, stored)
     log.info(f"resuming the table's start from round {facts['rounds']}")
-    return facts["rounds"], facts["qualities"]
+    return Start(**facts)

@@ -3,8 +3,10 @@
 from pathlib import Path
 from typing import Any
 
+from biggae.config import TrainSettings
 from biggae.console import log
 from biggae.metrics.top import TOP
+from biggae.models.presets.registry import LEAST_EDGES_FOR_PAIR
 from biggae.runs.migrations import released_settings
 from biggae.training.loop import Loop
 from biggae.training.validation import FIGURES
@@ -12,7 +14,7 @@ from biggae.training.validation import FIGURES
 CONTROLS = {"start": "the start", "paths": "counting paths"}
 
 
-def summarise(loop: Loop, output: Path) -> dict[str, Any]:
+def summarise(loop: Loop, output: Path, settings: TrainSettings) -> dict[str, Any]:
     progress, preset = loop.progress, loop.preset
     kept = f"kept step {progress.kept_step:,}"
     if progress.step > progress.kept_step == 0:
@@ -24,7 +26,9 @@ def summarise(loop: Loop, output: Path) -> dict[str, Any]:
         kept += loop.trainer.model.decoder.describe(progress.kept["blend"])
     log.info(f"{output}: {progress.step:,} steps in {progress.seconds:.1f} s, {kept}")
     if "ndcg" in progress.kept:
-        _say_gains(progress.kept["ndcg"], progress.controls or {}, preset.decoder)
+        enough = loop.trainer.graph.summary["train_edges"] >= LEAST_EDGES_FOR_PAIR
+        can_add_pair = enough and preset.decoder == "dot" and settings.init_from is None
+        _say_gains(progress.kept["ndcg"], progress.controls or {}, can_add_pair)
     if progress.timed_out_at:
         log.info("--time-limit ended it; the same command with a longer one goes on from here")
     elif progress.kept and not preset.validates_at(progress.step):
@@ -46,7 +50,7 @@ def summarise(loop: Loop, output: Path) -> dict[str, Any]:
     }
 
 
-def _say_gains(ndcg: float, controls: dict[str, float], decoder: str) -> None:
+def _say_gains(ndcg: float, controls: dict[str, float], can_add_pair: bool) -> None:
     gains = [
         f"{ndcg / found - 1:+.1%} against {CONTROLS[name]} ({found:.3f})"
         for name, found in controls.items()
@@ -54,5 +58,5 @@ def _say_gains(ndcg: float, controls: dict[str, float], decoder: str) -> None:
     ]
     if gains:
         log.info(f"the embeddings' validation NDCG@{TOP} is {' and '.join(gains)}")
-    if ndcg < controls.get("paths", 0) and decoder == "dot":
+    if ndcg < controls.get("paths", 0) and can_add_pair:
         log.info("counting paths gives better lists here; --decoder pair adds them to this run")

@@ -1,6 +1,5 @@
 """Start, resume or extend a run."""
 
-import time
 from contextlib import nullcontext
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -84,7 +83,7 @@ def train_run(
             raise BiggaeError(
                 "the GPU is out of memory; lower --batch-size, --fanout or --dim"
             ) from None
-        summary = summarise(loop, output)
+        summary, preset = summarise(loop, output, settings), trainer.preset
         del trainer, loop  # a fold needs their memory
         if preset.decoder == "pair":
             _second_stage(graph, preset, output, ranks, settings)
@@ -184,7 +183,7 @@ def _resumed_or_begun(
     callback: Callback | None,
     deadline: Deadline,
 ) -> Loop:
-    started = time.monotonic()
+    spent_before = deadline.spent
     mend_controls(trainer, checkpoints, carried=settings.init_from is not None)
     stored, lost_best = restore(trainer, checkpoints)
     if run:
@@ -193,9 +192,9 @@ def _resumed_or_begun(
     trainer.ranks.exchange(None)  # no rank writes while rank 0 clears away
     if stored is None:
         _begin(trainer, run, checkpoints, settings, deadline)
-    else:  # the limit is on the whole run, however often it was stopped
-        deadline = replace(deadline, began=deadline.began - stored.seconds)
-    progress = stored or Progress(seconds=time.monotonic() - started)
+    else:
+        deadline.spend(stored.seconds)
+    progress = stored or Progress(seconds=deadline.spent - spent_before)
     if settings.steps is not None and settings.steps < progress.step:
         raise UserError(
             f"--steps {settings.steps} is fewer than the {progress.step:,} already taken; choose "
@@ -219,7 +218,8 @@ def _resumed_or_begun(
     elif progress.finished and pair and run and not run.has_ranker(progress.kept_step):
         log.info("the encoder is finished; going on with the pair decoder")
     elif progress.finished:
-        log.info("this run is already finished; a larger --steps trains it further")
+        more = "a longer --time-limit" if progress.timed_out_at else "a larger --steps"
+        log.info(f"this run is already finished; {more} trains it further")
     else:
         log.info(f"resuming from step {progress.step:,}")
     return loop
@@ -233,7 +233,12 @@ def _begin(
     deadline: Deadline,
 ) -> None:
     if settings.init_from is None:
-        initialise(trainer, checkpoints, deadline)
+        if rounds := initialise(trainer, checkpoints, deadline).cut_to:
+            # So that a fold, or a step 0 that is made again, starts alike.
+            cut: dict[str, Any] = {"smoothing": rounds}
+            trainer.preset = replace(trainer.preset, **cut)
+            if run:
+                run.set_preset(trainer.preset)
     else:
         if run:
             _carry_over(Run.open(settings.init_from), trainer, run)

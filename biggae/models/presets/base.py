@@ -91,8 +91,8 @@ class Preset(ABC):
     near_negatives = False  # each edge has negatives of its own, beside the pools
     smoothing = 0  # most rounds of propagating the noise that a table starts from
 
-    @classmethod
-    def check(cls, settings: TrainSettings) -> None:  # noqa: B027
+    @classmethod  # noqa: B027
+    def check(cls, settings: TrainSettings) -> None:
         """Refuse flags that make no sense for it, before any graph is read."""
 
     @classmethod

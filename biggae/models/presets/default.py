@@ -40,6 +40,8 @@ class Default(Preset):
     self_weight: float = 0.0  # outside training, the table is read by Â + self_weight·I
     trained_self_weight: float = 0.0  # and in training
     hub_negatives: int = 0  # further nodes per pool, drawn by degree
+    # At 1 it is as if each row had met a few edges, so that its first step keeps most of the start.
+    table_floor: float = 1e-3
     near_negatives: bool = False
     # As in `Softmax`.
     least_temperature: float = 0.0
@@ -90,6 +92,7 @@ class Default(Preset):
             table_temperature=settings.temperature or _table_temperature(shape),
             self_weight=0.2,
             hub_negatives=negatives * large_table,
+            table_floor=1.0,
             near_negatives=True,
             least_temperature=0.02 * (large_table and not settings.temperature),
             prior_weight=0.7 if discounts_hubs else 1.0,
@@ -118,7 +121,7 @@ class Default(Preset):
         return UniformNegatives(a_hat, graph.node_types, self.negatives, self.hub_negatives)
 
     def table_optimiser(self, table: Tensor) -> RowAdagrad:
-        return RowAdagrad(table, self.table_lr, self.batch_size)
+        return RowAdagrad(table, self.table_lr, self.table_floor / (2 * self.batch_size) ** 2)
 
     def table_bound(self, nodes: int) -> float:
         return math.sqrt(3 / self.table_width)  # rows of about unit length

@@ -32,6 +32,8 @@ class Relational(Default):
             preset = replace(preset, temperature=preset.table_temperature)
         every = max(10, preset.validate_every)
         patience = max(preset.patience, TURNING_STEPS // every)
+        # Its decoder has its own loss.
+        preset = replace(preset, least_temperature=0.0, prior_weight=1.0, degree_discount=0.0)
         preset = replace(preset, near_negatives=False)
         return replace(preset, relation_lr=4 * preset.lr, validate_every=every, patience=patience)
 
