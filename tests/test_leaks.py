@@ -14,7 +14,7 @@ from tests.helpers import cli, communities, id_pairs, prepared, read_embeddings
 @pytest.mark.parametrize("bipartite", [False, True])
 @pytest.mark.parametrize("ids", [2000, 30_000])
 def test_a_random_graph_scores_a_half(tmp_path, ids, bipartite, table):
-    rng = np.random.default_rng(0)
+    rng = np.random.default_rng(7)  # the split's own seed would draw its negatives like the edges
     edges, flags = rng.integers(ids, size=(2, 30_000)), {"val": 0.1, "test": 0.2}
     if table:
         linked = np.unique(edges[1] if bipartite else edges)

@@ -48,7 +48,9 @@ def test_a_score_is_the_inner_product_of_the_written_vectors(typed_runs, tmp_pat
             [src[row["src"]] @ dst[row["dst"]] for row in own], abs=1e-3
         )
     assert kind == "directed" or [row["relation"] for row in rows] == pairs["kind"].to_pylist()
-    assert np.mean([row["probability"] for row in rows]) > 0.55
+    shuffled = pairs.set_column(1, "dst", pairs["dst"][::-1])
+    of_others = biggae.load(run).score(shuffled)["probability"].to_numpy()
+    assert np.mean([row["probability"] for row in rows]) > of_others.mean() + 0.1
     if kind != "two-sided":
         there, back = (
             biggae.load(run)

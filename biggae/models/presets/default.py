@@ -65,7 +65,7 @@ class Default(Preset):
         large_table = table and shape.edges >= LARGE_EDGES
         # On a small or two-sided graph, less regard for hubs costs AUC and gives nothing back.
         discounts_hubs = large_table and not shape.schema.bipartite
-        rounds = between(8, round(200 / shape.mean_degree), 32) if large_table else 128
+        rounds = between(8, round(200 / shape.mean_degree), 32 if large_table else 128)
         # A quarter of the edges a step, since they are hidden from the encoder meanwhile.
         batch_size = settings.batch_size or between(1, shape.edges // (4 * shape.ranks), BATCH_SIZE)
         epoch = math.ceil(shape.edges / (batch_size * shape.ranks))
