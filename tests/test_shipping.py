@@ -242,10 +242,10 @@ def test_without_its_reasons_an_answers_score_falls(runs, graphs, models, tmp_pa
     edges = {
         (graph.ids(graph.sides[0])[u].as_py(), v - graph.sides[1].start) for u, v in ends.T.tolist()
     }
-    answers = model.recommend(list(range(25)), top=1, explain=True)
+    answers = model.recommend(list(range(60)), top=1, explain=True)
     reasons = {(row["src"], node) for row in answers.to_pylist() for node in row["because"]}
     assert len(reasons) > 50 and reasons <= edges
-    others = {e for u in range(25) for e in sorted(e for e in edges - reasons if e[0] == u)[:3]}
+    others = {e for u in range(60) for e in sorted(e for e in edges - reasons if e[0] == u)[:3]}
 
     def scores(own):
         found = (own.recommend([u], candidates=[v], popularity=0) for u, v in pairs_of(answers))
