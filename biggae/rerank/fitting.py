@@ -16,7 +16,7 @@ from biggae.rerank.paths import WIDTH
 from biggae.rerank.scorer import BY_EMBEDDING, PairScorer
 from biggae.rerank.walks import END
 
-QUERIES, SEARCHED_SCORES = (4000, 12_000), 3_000_000_000  # of one fold, in a graph large or small
+QUERIES, SEARCHED_SCORES = (4000, 12_000), 10_000_000_000  # of one fold, in a graph large or small
 NON_EDGES_PER_EDGE, NON_EDGES_DRAWN = 4, (10_000, 30_000)
 MOST_NODES = 2_000_000  # more than those lists and pairs can hold
 LISTS, EDGES, NON_EDGES = 64, 256, 1024  # of one step
