@@ -5,6 +5,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -244,8 +245,7 @@ def search() -> str:
         with TemporaryDirectory(dir=WORK) as folder:
             shutil.rmtree(graph_of("gowalla", 0) / "derived/paths-all", ignore_errors=True)
             dot = shutil.copytree(run, run.with_name("dot"), dirs_exist_ok=True)
-            (copied := Run.open(dot)).set_decoder("dot", "dot")
-            copied.point_at(copied.graph)
+            (copied := Run.open(dot)).set_preset(replace(copied.preset, decoder="dot"))
             for name, own in {"dot": dot, "pair": run}.items():
                 found[name] = watched(alone("recommend", own, "-o", f"{folder}/links.parquet"))
         return found

@@ -28,7 +28,7 @@ def exact_ndcg(graph, edges, scores):
     return ndcg_score(targets[asking], scores[asking], k=top.TOP, ignore_ties=True)
 
 
-@pytest.mark.parametrize(("large", "tolerance"), [(False, 1e-5), (True, 0.05)])
+@pytest.mark.parametrize(("large", "tolerance"), [(False, 2e-5), (True, 0.1)])
 @pytest.mark.parametrize("noise", [0.05, 0.2, 0.4])
 def test_it_follows_the_exact_ndcg(graph, monkeypatch, large, tolerance, noise):
     if large:
@@ -42,7 +42,7 @@ def test_it_follows_the_exact_ndcg(graph, monkeypatch, large, tolerance, noise):
     pairs, ndcg = estimate.shortlists(scorer)
     assert bool(estimate.near.size) == large
     expected = exact_ndcg(graph, edges, (z @ z.T).numpy())
-    assert ndcg(scorer.pairs(*pairs)) == approx(expected, rel=2 * tolerance, abs=tolerance / 5)
+    assert ndcg(scorer.pairs(*pairs)) == approx(expected, rel=tolerance, abs=tolerance / 10)
 
 
 @pytest.mark.parametrize(

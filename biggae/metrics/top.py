@@ -46,6 +46,10 @@ class TopOfRanking:
             self.candidates = sorted_set(np.append(hubs, rng.choice(warm, UNIFORM, False)))
             self._stands_for = np.where(np.isin(self.candidates, hubs), 1, len(warm) / UNIFORM)
 
+    @staticmethod
+    def most_nodes(edges: int) -> int:
+        return NEAR * min(QUERIES[1], 2 * edges) + UNIFORM * bool(edges)
+
     @property
     def nodes(self) -> Nodes:
         """All that a scorer is asked about."""

@@ -5,7 +5,6 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -142,18 +141,19 @@ class Run:
             with new_file(self.path / "inherited.parquet") as partial:
                 write_table(pa.table({"pair_hash": inherited}), partial)
 
-    def set_preset(self, preset: Preset) -> None:
+    def set_preset(self, preset: Preset, **asked: Any) -> None:
+        """With any flags that have changed. The weights must stay valid under it."""
         self.preset, self.manifest["plan"] = preset, preset.as_json()
-        write_json(self.path / MANIFEST, self.manifest)
-
-    def set_decoder(self, asked: str, planned: str) -> None:
-        """The encoder's training does not depend on it. `point_at` stores the change."""
-        self.manifest["asked"]["decoder"], self.manifest["plan"]["decoder"] = asked, planned
-        self.preset = replace(self.preset, decoder=planned)
+        self.manifest["asked"] |= asked
+        self._store()
 
     def point_at(self, graph: Graph) -> None:
-        """Follow a GRAPH that has moved, and store the manifest in today's format."""
+        """Follow a GRAPH that has moved."""
         self.manifest["graph"]["path"] = _relative(graph.path, self.path)
+        self._store()
+
+    def _store(self) -> None:
+        """In today's format."""
         if self.manifest != read_manifest(self.path / MANIFEST, "run", FORMAT_VERSION):
             write_json(self.path / MANIFEST, self.manifest)
 

@@ -8,11 +8,10 @@ import torch
 from biggae.errors import UserError
 from biggae.graph import Graph
 from biggae.kernels import SPILL_BYTES
-from biggae.metrics.top import NEAR, QUERIES, UNIFORM
 from biggae.models.presets.base import Preset
 from biggae.process import available_bytes
 from biggae.training.smoothing import count_phases
-from biggae.training.validation import MAX_EDGES, NODES_AT_ONCE, WIDE_FANOUT
+from biggae.training.validation import NODES_AT_ONCE, WIDE_FANOUT, Validator
 
 BASE_BYTES = 500 << 20  # Python, torch and DGL
 
@@ -49,9 +48,8 @@ class Needs:
 
         step = max(step, bool(preset.smoothing) * table // count_phases(graph.schema))
 
-        held = graph.summary["val_edges"]
-        rows = 4 * min(MAX_EDGES, held) + NEAR * min(QUERIES[1], 2 * held) + UNIFORM * bool(held)
-        rows, validation = min(nodes, rows, NODES_AT_ONCE), 12 * min(nodes, rows) * preset.dim
+        rows = Validator.most_nodes(graph)
+        rows, validation = min(rows, NODES_AT_ONCE), 12 * rows * preset.dim
         for fanout in (WIDE_FANOUT, *preset.sampled_fanouts[1:]):
             entries = rows * (1 + min(edges // nodes, fanout if fanout > 0 else edges))
             rows = min(nodes, entries)

@@ -30,7 +30,7 @@ class Start:
     """How far it has come."""
 
     rounds: int = 0
-    qualities: list[float] = field(default_factory=list)  # after 2, 4, 8, … rounds
+    qualities: list[float] = field(default_factory=list)  # after 4, 8, 16, … rounds
     seconds: float = 0.0
     cut_to: int = 0  # the preset's `smoothing` that gives the same, if --time-limit ended it
 
@@ -112,11 +112,12 @@ def _smooth(
             report = [max(signals, default=0), clock.overdue, is_late]
             stop, overdue, is_late = map(max, zip(*ranks.exchange(report), strict=True))
             start.cut_to = divisor * rounds * is_late
-            if is_late or rounds == most or (rounds > 1 and rounds.bit_count() == 1):
+            is_last = is_late or rounds == most
+            if is_last or (rounds > 1 and rounds.bit_count() == 1):
                 # Whitened rows are sharper, but mostly noise where a graph has few communities.
                 matrix = whitening(table) if trainer.validates else None
                 mix(mixture.rows, table.rows, NEWEST_SHARE if rounds > 2 else 1, matrix)
-                if trainer.validates:
+                if trainer.validates and (is_last or rounds > 2):
                     start.qualities.append(_keep_the_better(trainer, mixture, table))
             start.seconds = time.monotonic() - began
             if checkpoints and (stop or overdue):
@@ -143,7 +144,7 @@ def _keep_the_better(trainer: Trainer, mixture: Table, newest: Table) -> float:
 
 
 def _has_levelled(qualities: list[float]) -> bool:
-    return len(qualities) > 2 and qualities[-1] < qualities[-2] + WORTHWHILE_GAIN
+    return len(qualities) > 1 and qualities[-1] < qualities[-2] + WORTHWHILE_GAIN
 
 
 def _restore(tables: Tensors, checkpoints: JointCheckpoints | None, ranks: Ranks) -> Start:

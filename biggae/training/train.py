@@ -71,7 +71,7 @@ def train_run(
                 encoder = find_encoder(settings.encoder)
                 run = Run.create(output, graph, preset, transform, _asked(settings), encoder)
             if run:
-                run.set_decoder(settings.decoder, preset.decoder)
+                run.set_preset(preset, decoder=settings.decoder)
                 run.point_at(graph)
                 launch.record(output)
             ranks.exchange(None)  # the folder exists

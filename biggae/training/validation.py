@@ -91,6 +91,12 @@ class Validator:
         self._sampler = sampler
         self._sampled_once: tuple[Subgraph, list[Any]] | None = None  # if one chunk holds all
 
+    @staticmethod
+    def most_nodes(graph: Graph) -> int:
+        """Roughly, of those that it encodes."""
+        held = graph.summary["val_edges"]
+        return min(graph.num_nodes, 4 * min(MAX_EDGES, held) + TopOfRanking.most_nodes(held))
+
     def _sampled(self, at: slice) -> tuple[Subgraph, list[Any]]:
         """The same blocks at every look: at home, and on the device with seeds and degrees."""
         a_hat, (first, *inner) = self._sampler.a_hat, self._sampler.sampling.fanouts

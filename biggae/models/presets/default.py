@@ -63,8 +63,6 @@ class Default(Preset):
         fits = shape.nodes * (free // 2) * (2 if settings.half_table else 4) <= shape.room
         table = not featured or (not settings.no_table and fits and free >= 2)
         large_table = table and shape.edges >= LARGE_EDGES
-        # On a small or two-sided graph, less regard for hubs costs AUC and gives nothing back.
-        discounts_hubs = large_table and not shape.schema.bipartite
         rounds = between(8, round(200 / shape.mean_degree), 32 if large_table else 128)
         # A quarter of the edges a step, since they are hidden from the encoder meanwhile.
         batch_size = settings.batch_size or between(1, shape.edges // (4 * shape.ranks), BATCH_SIZE)
@@ -93,11 +91,19 @@ class Default(Preset):
             self_weight=0.2,
             hub_negatives=negatives * large_table,
             table_floor=1.0,
-            near_negatives=True,
-            least_temperature=0.02 * (large_table and not settings.temperature),
-            prior_weight=0.7 if discounts_hubs else 1.0,
-            degree_discount=0.5 * discounts_hubs,
+            **cls._of_the_loss(settings, shape, large_table),
         )
+
+    @classmethod
+    def _of_the_loss(cls, settings: TrainSettings, shape: Shape, large_table: bool) -> dict:
+        # On a small or two-sided graph, less regard for hubs costs AUC and gives nothing back.
+        discounts_hubs = large_table and not shape.schema.bipartite
+        return {
+            "near_negatives": True,
+            "least_temperature": 0.02 * (large_table and not settings.temperature),
+            "prior_weight": 0.7 if discounts_hubs else 1.0,
+            "degree_discount": 0.5 * discounts_hubs,
+        }
 
     def build_encoder(self, schema: Schema) -> LinearEncoder:
         features, width = None, self.dim - self.popularity - self.table_width

@@ -32,9 +32,6 @@ class Relational(Default):
             preset = replace(preset, temperature=preset.table_temperature)
         every = max(10, preset.validate_every)
         patience = max(preset.patience, TURNING_STEPS // every)
-        # Its decoder has its own loss.
-        preset = replace(preset, least_temperature=0.0, prior_weight=1.0, degree_discount=0.0)
-        preset = replace(preset, near_negatives=False)
         return replace(preset, relation_lr=4 * preset.lr, validate_every=every, patience=patience)
 
     @classmethod
@@ -54,6 +51,10 @@ class Relational(Default):
             patience=preset.patience + 1,
             smoothing=min(preset.smoothing, 16),
         )
+
+    @classmethod
+    def _of_the_loss(cls, settings: TrainSettings, shape: Shape, large_table: bool) -> dict:
+        return {}  # its decoder has its own
 
     def build_decoder(self, schema: Schema) -> RelationalDecoder:
         table = 0 if self.encoder else self.table_width
