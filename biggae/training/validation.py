@@ -34,8 +34,8 @@ FIGURES = {"auc": "AUC", "auc_direction": "direction AUC", "mrr": "MRR", "ndcg":
 # In the quality, beside the AUC.
 NDCG_WEIGHT, SHORTFALL_WEIGHT, AUC_SLACK = 0.5, 3, 0.002
 # Where direction trades against both, NDCG would outweigh it.
-# LEAD is over the degree baselines, and in direction over the untrained model too.
-DIRECTED_NDCG_WEIGHT, DIRECTION_WEIGHT, BEHIND_WEIGHT, LEAD = 0.2, 0.05, 0.4, 0.02
+DIRECTED_NDCG_WEIGHT, DIRECTION_WEIGHT = 0.2, 0.05
+LEAD, OWN_LEAD = 0.02, 0.015  # over the degree baselines, and in direction over the untrained model
 
 Aucs = tuple[float, float]  # of existence and of direction
 
@@ -176,8 +176,8 @@ def quality(
     found = auc - SHORTFALL_WEIGHT * max(0, untrained[0] - AUC_SLACK - auc)
     if floors is None:
         return found + NDCG_WEIGHT * ndcg**0.5
+    found += min(OWN_LEAD, direction - untrained[1]) if untrained[1] else 0
     shortfall = float((floors - [auc, direction]).clip(min=0).sum())
-    shortfall += BEHIND_WEIGHT * max(0, untrained[1] + LEAD - direction)
     return found + DIRECTED_NDCG_WEIGHT * ndcg**0.5 + DIRECTION_WEIGHT * direction - shortfall
 
 

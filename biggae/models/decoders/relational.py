@@ -34,7 +34,7 @@ from biggae.sampling import EdgeBatch, Pools
 from biggae.scoring import LearnedDegrees, Operators, RelationalScorer, degree_term
 
 DEGREE_WEIGHTS = (1.0, 0.25, 0.5, 0.75, 1.5, 2.5, 4.0)
-CONTRASTS = (1.0, 1.25, 1.5, 1.75, 2.0, 2.5, 3.0, 3.5, 4.0, 5.5, 8.0, 12.0)
+CONTRASTS = (1.0, 1.25, 1.5, 1.75, 2.0, 2.5, 3.0, 3.5, 4.0, 4.5, 5.0, 6.0, 8.0, 12.0)
 PENALTY = 0.07  # on a query's squared length. Without it the table memorises the training edges
 
 
