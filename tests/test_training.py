@@ -18,6 +18,7 @@ from biggae.runs.folder import Run
 from biggae.sampling.negatives import POOL_WORTH
 from biggae.training.loop import count_staleness
 from biggae.training.trainer import Trainer, prefetched
+from biggae.training.validation import quality
 from tests.helpers import (
     SAMPLERS,
     assert_learned,
@@ -113,10 +114,18 @@ def test_the_default_stops_early_and_embeds_its_best_step(graphs, tmp_path):
 @pytest.mark.parametrize(("kept_step", "stale"), [(0, 1), (4, 3)])
 def test_only_a_climb_back_to_the_untrained_model_postpones_the_stop(kept_step, stale):
     progress = Progress(kept_step=kept_step)
-    for quality in (0.9, 0.8, 0.82, 0.84):
-        count_staleness(progress, quality, validate_every=4)
+    for found in (0.9, 0.8, 0.82, 0.84):
+        count_staleness(progress, found, validate_every=4)
         progress.step += 4
     assert progress.stale == stale
+
+
+def test_a_directed_model_gives_up_some_existence_to_lead_its_start_in_direction():
+    def of(auc, direction):
+        return quality(auc, direction, 0.2, untrained=(0.92, 0.88), floors=np.zeros(2))
+
+    assert of(0.930, 0.89) > of(0.935, 0.88) > of(0.940, 0.87)
+    assert of(0.930, 0.90) > of(0.925, 0.92)  # a lead that is clear buys no more
 
 
 def plain_shape(edges, ranks=1):
