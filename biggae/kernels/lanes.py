@@ -21,6 +21,7 @@ LANES = 32
 CACHE_LINE = 64
 _INT, _FLOAT = ir.IntType(32), ir.FloatType()
 _FLOATS, _INTS, _HALVES = (ir.VectorType(kind, LANES) for kind in (_FLOAT, _INT, ir.IntType(16)))
+_PAIRS = ir.VectorType(_INT, LANES // 2)
 _lanes = type("Lanes", (types.Type,), {})("lanes")
 register_model(type(_lanes))(lambda manager, kind: models.PrimitiveModel(manager, kind, _FLOATS))
 
@@ -34,19 +35,27 @@ def _call(builder: Any, name: str, result: Any, *given: Any, **flags: Any) -> An
     return builder.call(get_or_insert_function(builder.module, kind, name), given, **flags)
 
 
-def _all(builder: Any, value: Any) -> Any:
-    first = builder.insert_element(ir.VectorType(value.type, LANES)(None), value, _INT(0))
-    return builder.shuffle_vector(first, first, _INTS(None))
+def _all(builder: Any, value: Any, lanes: int = LANES) -> Any:
+    first = builder.insert_element(ir.VectorType(value.type, lanes)(None), value, _INT(0))
+    return builder.shuffle_vector(first, first, ir.VectorType(_INT, lanes)(None))
 
 
-def _place(context: Any, builder: Any, kind: Any, row: Any, start: Any) -> tuple[Any, Any, str]:
-    """The address of a row's lanes, the mask of those within it, and LLVM's name for their type."""
-    array, half = context.make_array(kind)(context, builder, row), kind.dtype == types.uint16
-    left = _all(builder, builder.trunc(builder.sub(array.nitems, start), _INT))
-    pointer = (_HALVES if half else _FLOATS).as_pointer()
-    address = builder.bitcast(builder.gep(array.data, [start]), pointer)
-    mask = builder.icmp_signed("<", _INTS(list(range(LANES))), left)
-    return address, mask, f"v{LANES}{'i16' if half else 'f32'}.p0"
+def _row(context: Any, builder: Any, kind: Any, row: Any, start: Any) -> tuple[Any, Any]:
+    """The address of a row's lanes, and how many of its numbers are left from there."""
+    array = context.make_array(kind)(context, builder, row)
+    return builder.gep(array.data, [start]), builder.trunc(builder.sub(array.nitems, start), _INT)
+
+
+def _first(builder: Any, count: Any, lanes: int) -> Any:
+    """A mask."""
+    numbers = ir.VectorType(_INT, lanes)(list(range(lanes)))
+    return builder.icmp_signed("<", numbers, _all(builder, count, lanes))
+
+
+def _load_first(builder: Any, address: Any, count: Any, kind: Any) -> Any:
+    name = f"llvm.masked.load.v{kind.count}{kind.element.intrinsic_name}.p0"
+    address, mask = builder.bitcast(address, kind.as_pointer()), _first(builder, count, kind.count)
+    return _call(builder, name, kind, address, _INT(1), mask, kind(None))
 
 
 def _is_row(kind: Any) -> bool:
@@ -56,13 +65,16 @@ def _is_row(kind: Any) -> bool:
 @_intrinsic
 def load(_: Any, row: Any, start: Any) -> Any:
     def code(context: Any, builder: Any, signature: Any, given: Any) -> Any:
-        address, mask, name = _place(context, builder, row, *given)
-        kind = address.type.pointee
-        stored = _call(
-            builder, f"llvm.masked.load.{name}", kind, address, _INT(1), mask, kind(None)
-        )
-        if kind == _FLOATS:
-            return stored
+        address, left = _row(context, builder, row, *given)
+        if row.dtype == types.float32:
+            return _load_first(builder, address, left, _FLOATS)
+        # AVX2 has no masks for 16 bits, so these are read in pairs, and an odd last one by itself.
+        pairs = _load_first(builder, address, builder.ashr(left, _INT(1)), _PAIRS)
+        final = builder.sub(left, _INT(1))
+        last = _all(builder, builder.load(builder.gep(address, [final])))
+        places = _INTS(list(range(LANES))), _all(builder, final)
+        is_last = builder.icmp_signed("==", *places)
+        stored = builder.select(is_last, last, builder.bitcast(pairs, _HALVES))
         return builder.bitcast(builder.shl(builder.zext(stored, _INTS), _INTS(16)), _FLOATS)
 
     return (_lanes(row, types.intp), code) if _is_row(row) else None
@@ -71,11 +83,19 @@ def load(_: Any, row: Any, start: Any) -> Any:
 @_intrinsic
 def store(_: Any, row: Any, start: Any, lanes: Any) -> Any:
     def code(context: Any, builder: Any, signature: Any, given: Any) -> Any:
-        (address, mask, name), value = _place(context, builder, row, *given[:2]), given[2]
+        (address, left), value = _row(context, builder, row, *given[:2]), given[2]
         if row.dtype == types.uint16:
             rounded = builder.add(builder.bitcast(value, _INTS), _INTS(0x8000))
             value = builder.trunc(builder.lshr(rounded, _INTS(16)), _HALVES)
-        _call(builder, f"llvm.masked.store.{name}", ir.VoidType(), value, address, _INT(1), mask)
+        address = builder.bitcast(address, value.type.as_pointer())
+        name = f"llvm.masked.store.v{LANES}{value.type.element.intrinsic_name}.p0"
+        # Before AVX-512 a masked store is many times slower than a plain one.
+        with builder.if_else(builder.icmp_signed(">=", left, _INT(LANES))) as (whole, partly):
+            with whole:
+                builder.store(value, address, align=1)
+            with partly:
+                mask = _first(builder, left, LANES)
+                _call(builder, name, ir.VoidType(), value, address, _INT(1), mask)
 
     return (types.void(row, types.intp, _lanes), code) if _is_row(row) else None
 

@@ -10,10 +10,8 @@ from biggae.kernels.a_hat import AHat
 from biggae.kernels.compiled import Array, arrays, compiled
 from biggae.kernels.functional import unit
 from biggae.kernels.lanes import LANES, dot, filled, load, prefetch, prefetch_row, store
-from biggae.kernels.rows import TINY_NORM, normalise_row
+from biggae.kernels.rows import AHEAD, TINY_NORM, normalise_row
 from biggae.kernels.sparse import Csr, take
-
-AHEAD = 24  # edges
 
 
 def relax(a_hat: AHat, nodes: Tensor, table: Tensor, share: float, into: Tensor) -> None:
@@ -51,21 +49,24 @@ def _relax(
     for row, node in enumerate(nodes):
         prefetch_row(table, nodes[min(row + 4, last)])
         prefetch(np.intp(indices.ctypes.data) + 8 * indptr[nodes[min(coming_row + 4, last)]])
-        for at in range(0, len(sums), LANES):
-            store(sums, at, load(table[node], at) * scale[node])
-        for eid in range(indptr[node], indptr[node + 1]):
-            while lead < AHEAD and (coming < stop or coming_row < last):
-                if coming == stop:
-                    coming_row += 1
-                    coming, stop = indptr[nodes[coming_row]], indptr[nodes[coming_row] + 1]
-                    continue
-                prefetch_row(table, indices[coming])
-                prefetch(np.intp(scale.ctypes.data) + 4 * indices[coming])
-                coming, lead = coming + 1, lead + 1
-            lead, other = lead - 1, np.uint64(indices[eid])
-            value = filled(scale[other] * weights[eid] if len(weights) else scale[other])
-            for at in range(0, len(sums), LANES):
-                store(sums, at, load(sums, at) + load(table[other], at) * value)
+        for at in range(0, len(sums), 2 * LANES):
+            own = table[node]
+            first, second = load(own, at) * scale[node], load(own, at + LANES) * scale[node]
+            for eid in range(indptr[node], indptr[node + 1]):
+                while lead < AHEAD and (coming < stop or coming_row < last):
+                    if coming == stop:
+                        coming_row += 1
+                        coming, stop = indptr[nodes[coming_row]], indptr[nodes[coming_row] + 1]
+                        continue
+                    prefetch_row(table, indices[coming])
+                    prefetch(np.intp(scale.ctypes.data) + 4 * indices[coming])
+                    coming, lead = coming + 1, lead + 1
+                lead, other = lead - (at == 0), np.uint64(indices[eid])
+                value = filled(scale[other] * weights[eid] if len(weights) else scale[other])
+                first += load(table[other], at) * value
+                second += load(table[other], at + LANES) * value
+            store(sums, at, first)
+            store(sums, at + LANES, second)
         factor = share / max(np.sqrt(dot(sums, sums)), TINY_NORM)
         for at in range(0, len(sums), LANES):
             store(sums, at, load(sums, at) * factor + load(table[node], at) * (1 - share))
