@@ -1,11 +1,13 @@
 """Arrays on disk, for work that may not fit in memory."""
 
 import itertools
+import mmap
 import os
 import tempfile
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
@@ -26,11 +28,19 @@ def allocate(path: Path, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray
     return np.asarray(array)
 
 
-def scratch_array(folder: Path | None, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
-    """Zeros, backed by a file that has no name and vanishes with the array."""
+def scratch_array(
+    folder: Path | None, shape: tuple[int, ...], dtype: DTypeLike, huge_pages: bool = False
+) -> np.ndarray:
+    """Zeros, backed by a file that has no name and vanishes with the array.
+
+    Huge pages are ten times as quick to rewrite, but once paged out a random read loads 2 MB.
+    """
     with tempfile.TemporaryFile(dir=folder) as file:
-        array = np.memmap(file, dtype, "w+", shape=shape)
+        array: Any = np.memmap(file, dtype, "w+", shape=shape)
         _reserve(file.fileno())
+    if huge_pages:
+        with suppress(AttributeError, OSError):  # only Linux has them, and not every build
+            array.base.madvise(mmap.MADV_HUGEPAGE)
     return np.asarray(array)
 
 

@@ -43,14 +43,18 @@ def spare_like(tensor: Tensor, scratch: Path | None) -> Tensor:
     """Room on the host for a copy."""
     if tensor.ndim != 2:
         return torch.empty_like(tensor, device="cpu")
-    return spilling_matrix(len(tensor), tensor.shape[1], scratch, tensor.dtype)
+    return spilling_matrix(len(tensor), tensor.shape[1], scratch, tensor.dtype, huge_pages=True)
 
 
 def spilling_matrix(
-    rows: int, width: int, scratch: Path | None, dtype: torch.dtype = torch.float32
+    rows: int,
+    width: int,
+    scratch: Path | None,
+    dtype: torch.dtype = torch.float32,
+    huge_pages: bool = False,
 ) -> Tensor:
     """On the host. A large one is backed by a file in `scratch`, so the system can page it out."""
     if rows * width * dtype.itemsize <= SPILL_BYTES:
         return large_matrix(rows, width, dtype=dtype)
     shape = rows, width * dtype.itemsize
-    return torch.from_numpy(scratch_array(scratch, shape, np.uint8)).view(dtype)
+    return torch.from_numpy(scratch_array(scratch, shape, np.uint8, huge_pages)).view(dtype)
