@@ -104,12 +104,7 @@ def test_two_hubs_are_compared_on_a_sample_of_their_neighbours():
     leaves = np.arange(2, 50_002)
     src, dst = np.hstack([[0 * leaves, leaves], [1 + 0 * leaves[::2], leaves[::2]]])
     graph = Adjacency.of(50_002, np.append(src, dst), np.append(dst, src))
-    norms = profiles.row_norms(graph, graph)
-    found = profiles.profiles_of(graph, norms, graph, np.arange(50_002))
-    own, features = (
-        paths.Paths(graph, found._asdict() | {"norms": norms}),
-        np.zeros((1, paths.WIDTH), "f4"),
-    )
+    own, features = paths.SomePaths(graph, 2), np.zeros((1, paths.WIDTH), "f4")
     own.describe(own.nodes, np.array([0]), np.array([1]), features)
     assert features[0, 2 * paths.PER_END + 4] == approx(25_000, rel=0.01)
 

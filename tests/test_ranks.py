@@ -45,9 +45,8 @@ def check_ranks_agree(folder, world):
         assert [row["step"] for row in parts.metrics()] == [row["step"] for row in whole.metrics()]
 
 
-@pytest.mark.parametrize("world", [2, 3])
-def test_ranks_average_gradients_stay_identical_and_resume_exactly(learnable, tmp_path, world):
-    graph = learnable["dense"]
+def test_ranks_average_gradients_stay_identical_and_resume_exactly(learnable, tmp_path):
+    graph, world = learnable["dense"], 3  # whose shares are uneven; the other tests have two
     biggae.train(graph.path, tmp_path / "from-one", steps=6, **FLAGS)
     said = finish(torchrun(world, "-m", "tests.rank_worker", graph.path, tmp_path, "cpu")).stderr
     assert "resuming from step 6" in said
