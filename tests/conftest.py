@@ -17,6 +17,13 @@ settings.register_profile("quick", max_examples=25, deadline=None, derandomize=T
 settings.load_profile("quick")
 
 
+@pytest.fixture(autouse=True, scope="session")
+def no_waiting_for_the_disk():
+    """Only a power cut could tell, and it is a quarter of a small command's time."""
+    with patch("os.fsync", lambda descriptor: None):
+        yield
+
+
 @pytest.fixture(autouse=True)
 def messages():
     """So that `capsys` has what the functions say, as the command line would show it."""

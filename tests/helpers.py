@@ -3,6 +3,7 @@
 import contextlib
 import io
 import os
+import resource
 import subprocess
 import sys
 from dataclasses import replace
@@ -10,6 +11,7 @@ from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
+from unittest.mock import patch
 
 import numpy as np
 import pyarrow as pa
@@ -241,3 +243,15 @@ def finish(process, status=0):
 def torchrun(ranks, *arguments):
     launcher = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node"
     return start(*launcher.split(), ranks, *arguments)
+
+
+@contextlib.contextmanager
+def files_cut_at(size):
+    """As on a full disk. Python would keep the cut bytecode of a module that it imports then."""
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+    try:
+        with patch("sys.dont_write_bytecode", True):
+            yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)

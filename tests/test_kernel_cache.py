@@ -1,7 +1,6 @@
 """Whatever befalls Numba's cache costs a recompilation, and no more."""
 
 import importlib
-import resource
 import sys
 from pathlib import Path
 
@@ -9,6 +8,7 @@ import pytest
 from numba.core.caching import IndexDataCacheFile
 
 from biggae.kernels import kernel_cache
+from tests.helpers import files_cut_at
 
 KERNEL = """
 import sys
@@ -74,12 +74,9 @@ def test_two_ranks_that_save_at_once_keep_their_own_code(fresh, monkeypatch):
 
 
 def test_a_full_disk(fresh):
-    kernel, limits = fresh(), resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (2000, limits[1]))
-    try:
+    kernel = fresh()
+    with files_cut_at(2000):
         assert kernel(1) == 2
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert not cached(kernel, "nbc") and fresh()(1) == 2
 
 

@@ -6,6 +6,7 @@ import pytest
 from pytest import approx
 
 import biggae
+from biggae.metrics import top
 from biggae.metrics.heldout import HeldOut
 from tests.helpers import cli, communities, id_pairs, prepared, read_embeddings
 
@@ -13,7 +14,9 @@ from tests.helpers import cli, communities, id_pairs, prepared, read_embeddings
 @pytest.mark.parametrize("table", [None, "of the linked ids", "of more ids"])
 @pytest.mark.parametrize("bipartite", [False, True])
 @pytest.mark.parametrize("ids", [2000, 30_000])
-def test_a_random_graph_scores_a_half(tmp_path, ids, bipartite, table):
+def test_a_random_graph_scores_a_half(tmp_path, ids, bipartite, table, monkeypatch):
+    for name, value in {"ALL_CANDIDATES_TO": 5000, "HUBS": 200, "UNIFORM": 1000}.items():
+        monkeypatch.setattr(top, name, value)  # so that the larger is validated as a large graph
     rng = np.random.default_rng(7)  # the split's own seed would draw its negatives like the edges
     edges, flags = rng.integers(ids, size=(2, 30_000)), {"val": 0.1, "test": 0.2}
     if table:

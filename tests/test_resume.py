@@ -1,6 +1,5 @@
 """Checkpoints, and what happens to one process when things go wrong."""
 
-import resource
 import shutil
 import signal
 import time
@@ -10,7 +9,16 @@ import pytest
 
 import biggae
 from biggae.runs.folder import Run
-from tests.helpers import cli, communities, embedded_bytes, files_in, finish, refusal, start
+from tests.helpers import (
+    cli,
+    communities,
+    embedded_bytes,
+    files_cut_at,
+    files_in,
+    finish,
+    refusal,
+    start,
+)
 
 
 def history(run):
@@ -122,12 +130,9 @@ def test_a_full_disk_leaves_the_earlier_output_whole(tmp_path, monkeypatch, comm
     biggae.prepare("data/edges.parquet", "graph")
     biggae.train("graph", "run", dim=16, steps=5)
     biggae.embed("run", "z.parquet")
-    before, limits = files_in(tmp_path), resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (4000, limits[1]))
-    try:
+    before = files_in(tmp_path)
+    with files_cut_at(4000):
         found = cli(*command.split())
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert found.status == 1 and "File too large" in found.stderr
     after = files_in(tmp_path)
     assert after.keys() == before.keys()
