@@ -49,8 +49,9 @@ def _relax(
     for row, node in enumerate(nodes):
         prefetch_row(table, nodes[min(row + 4, last)])
         prefetch(np.intp(indices.ctypes.data) + 8 * indptr[nodes[min(coming_row + 4, last)]])
+        own = table[node]
+        # A slab's sums stay in registers. Only the first slab uses up the rows that were asked for.
         for at in range(0, len(sums), 2 * LANES):
-            own = table[node]
             first, second = load(own, at) * scale[node], load(own, at + LANES) * scale[node]
             for eid in range(indptr[node], indptr[node + 1]):
                 while lead < AHEAD and (coming < stop or coming_row < last):
@@ -69,5 +70,5 @@ def _relax(
             store(sums, at + LANES, second)
         factor = share / max(np.sqrt(dot(sums, sums)), TINY_NORM)
         for at in range(0, len(sums), LANES):
-            store(sums, at, load(sums, at) * factor + load(table[node], at) * (1 - share))
+            store(sums, at, load(sums, at) * factor + load(own, at) * (1 - share))
         normalise_row(sums, into[row])

@@ -139,7 +139,7 @@ def _keep_the_better(trainer: Trainer, mixture: Table, newest: Table) -> float:
     model = _table_alone(trainer)  # afresh, since validation leaves its choices there
     alone, mixed = (trainer.validate(model, table).quality for table in (newest, mixture))
     if alone > mixed:
-        mix(mixture.rows, newest.rows, 1, None)
+        mixture.rows.copy_(newest.rows)
     return max(alone, mixed)
 
 
