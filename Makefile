@@ -25,7 +25,7 @@ reference: .venv/.installed-dev
 gpu-check: .venv/.installed-dev
 	$(BIN)/python -c "import torch; print(torch.cuda.device_count(), 'x', torch.cuda.get_device_name())"
 	$(BIN)/pytest -m cuda
-	BIGGAE_DEVICE=cuda BIGGAE_RESULTS=results/cuda $(BIN)/python -m benchmarks.speed throughput
+	BIGGAE_DEVICE=cuda BIGGAE_RESULTS=results/cuda $(BIN)/python -m benchmarks.speed throughput table
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

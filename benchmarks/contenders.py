@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from benchmarks.harness import Row, peak_mebibytes
-from benchmarks.peers.inputs import DIM, FANOUT, HIDDEN
+from benchmarks.peers.inputs import DEVICE, DIM, FANOUT, HIDDEN
 from biggae.graph.folder import Graph
 from biggae.metrics import estimates
 
@@ -54,7 +54,7 @@ class Biggae:
         self.graph = opened = Graph.open(graph)
         asked = TrainSettings(**self.settings, batch_size=batch_size, seed=seed)
         preset = replace(resolve(asked, Shape.of(opened, opened.transform)), **self.changes)
-        with join_ranks(os.environ.get("BIGGAE_DEVICE", "cpu")) as ranks:
+        with join_ranks(DEVICE) as ranks:
             home = place(Needs.of(preset, opened), ranks.device, "auto")
             self.trainer = Trainer(opened, preset, ranks, home=home, sampler=asked.sampler)
         initialise(self.trainer)
@@ -103,6 +103,8 @@ class BiggaeTable(Biggae):
 
     settings = {"dim": 65, "fanout": str(FANOUT)}  # noqa: RUF012
     changes = {"smoothing": 0, "hub_negatives": 0, "self_weight": 0, "table_lr": 0.4}  # noqa: RUF012
+    changes |= {"near_negatives": False, "least_temperature": 0}
+    changes |= {"prior_weight": 1.0, "degree_discount": 0}
 
 
 class BiggaeWide(Biggae):

@@ -29,6 +29,7 @@ from benchmarks.harness import (
     run_parts,
     split_of,
 )
+from benchmarks.peers.inputs import DEVICE
 from benchmarks.pipelines import PEERS, WIDTH, whole_job
 
 REPEATS, WINDOW_SECONDS = 3, 10
@@ -109,8 +110,8 @@ def throughput() -> str:
     """The same VGAE on 1M nodes."""
     ways = ", single edges", ", single edges, float32", ""
     entrants = [(f"biggae VGAE{way}", True) for way in ways]
-    if os.environ.get("BIGGAE_DEVICE", "cpu") != "cpu":
-        note = "\nThe peers are written for the CPU, so none is raced against a GPU.\n"
+    if DEVICE != "cpu":
+        note = "\nThese peers are written for the CPU, so none is raced against a GPU.\n"
         return _race("throughput", *_million(), entrants, BATCH_SIZE) + note
     names, missing = _present(["DGL, ÂX precomputed", "DGL", "PyG"])
     entrants += [(name, True) for name in names] + [("DGL", False)] * ("DGL" in names)

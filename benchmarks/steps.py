@@ -26,7 +26,8 @@ def main(edges: str, nodes: str | None, fanout: str) -> None:
         return step(*arguments)
 
     trainer.Trainer.step = timed  # type: ignore[assignment]
-    changes = {"smoothing": 0, "hub_negatives": 0}  # so that all versions do the same work
+    # So that all versions do the same work.
+    changes = {"smoothing": 0, "hub_negatives": 0, "near_negatives": False}
     if older := getattr(train, "Plan", None):
         changes = {f.name: changes[f.name] for f in fields(older) if f.name in changes}
     else:

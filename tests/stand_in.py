@@ -9,7 +9,7 @@ import torch._dynamo  # a dispatch mode imports it on first use, which fails amo
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-DEVICE = torch.device("meta")
+DEVICE, CPU = torch.device("meta"), torch.device("cpu")
 aten = torch.ops.aten
 
 
@@ -47,7 +47,7 @@ def run(operator, args, kwargs):
     if there and strays and operator is not aten.copy_.default:
         raise RuntimeError(f"{operator} got tensors on two devices")
     if (target := kwargs.get("device")) is not None:
-        there, kwargs = target == DEVICE, kwargs | {"device": torch.device("cpu")}
+        there, kwargs = target == DEVICE, kwargs | {"device": CPU}
     given = {id(getattr(tensor, "held", tensor)): tensor for tensor in tensors}
     args, kwargs = tree_map_only(Elsewhere, lambda tensor: tensor.held, (args, kwargs))
 
@@ -62,7 +62,7 @@ def standing_in(free_bytes):
     """Training takes `DEVICE` for a GPU with so much room."""
     on_host = torch.Generator
     patches = {
-        "biggae.kernels.devices.choose_device": lambda name: DEVICE,
+        "biggae.kernels.devices.choose_device": lambda name: CPU if name == "cpu" else DEVICE,
         "biggae.training.trainer.prefetched": lambda load, first: map(load, count(first)),
         "torch.cuda.mem_get_info": lambda device: (free_bytes, free_bytes),
         "torch.Generator": lambda device=None: on_host(),

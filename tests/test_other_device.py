@@ -6,9 +6,11 @@ from torch.testing import assert_close
 
 import biggae
 from biggae.config import TrainSettings
+from biggae.kernels import CPU, choose_device
 from biggae.runs.folder import Run
+from biggae.sampling import import_dgl
 from biggae.training.train import train_run
-from tests.helpers import read_embeddings
+from tests.helpers import needs_dgl, read_embeddings
 from tests.stand_in import DEVICE, standing_in
 
 
@@ -70,6 +72,28 @@ def test_a_device_without_room_is_passed_over_unless_it_was_named(runs):
         assert biggae.load(runs["bare"]).scorer.device.type == "cpu"
         with pytest.raises(biggae.UserError, match="give --device cpu"):
             biggae.load(runs["bare"], device="cuda")
+
+
+def test_auto_takes_gpus_only_if_each_rank_can_have_one(monkeypatch):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: True)
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
+    monkeypatch.setenv("LOCAL_RANK", "1")
+    for ranks, expected in (("2", "cuda:1"), ("3", "cpu")):
+        monkeypatch.setenv("LOCAL_WORLD_SIZE", ranks)
+        assert str(choose_device("auto")) == expected
+
+
+@needs_dgl
+def test_an_encoder_stays_on_the_host_if_dgl_has_no_cuda(graphs, tmp_path):
+    if import_dgl().ndarray.gpu().exist:
+        pytest.skip("this DGL has CUDA")
+    own = {"encoder": "examples.graphsage:Sage"}
+    with standing_in(2**40):
+        with pytest.raises(biggae.UserError, match="built with CUDA"):
+            biggae.train(graphs["dense"].path, tmp_path / "run", device="cuda", **own)
+        assert not (tmp_path / "run").exists()
+        biggae.train(graphs["dense"].path, tmp_path / "run", steps=2, **own)
+        assert biggae.load(tmp_path / "run", **own).scorer.device == CPU
 
 
 @pytest.mark.parametrize("free_bytes", [0, 2**40], ids=["graph on the host", "graph on the device"])

@@ -1,5 +1,6 @@
 """What a peer reads: the training edges of biggae's split, and the user's own node table."""
 
+import os
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 HIDDEN, DIM, FANOUT, LR = 64, 32, 10, 0.01  # the VGAE that every contender trains
+DEVICE = os.environ.get("BIGGAE_DEVICE", "cpu")  # of biggae and of plain torch
 
 
 def training_edges(graph: Path) -> tuple[Tensor, Tensor, int]:

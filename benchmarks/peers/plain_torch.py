@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from benchmarks.peers.inputs import FANOUT, training_edges
+from benchmarks.peers.inputs import DEVICE, FANOUT, training_edges
 
 WIDTH, NEGATIVES, TEMPERATURE = 64, 256, 0.1
 
@@ -19,32 +19,33 @@ class PlainTorch:
     def __init__(self, graph: Path, nodes: None, batch_size: int, seed: int = 0) -> None:
         torch.manual_seed(seed)
         src, dst, count = training_edges(graph)
+        src, dst = src.to(DEVICE), dst.to(DEVICE)
         self.src, order = torch.cat([src, dst]).sort()
         self.dst = torch.cat([dst, src])[order]
         self.degrees = torch.bincount(self.src, minlength=count)
         self.starts = self.degrees.cumsum(0) - self.degrees
         self.scale = (self.degrees + 1).rsqrt()
         self.batch_size = batch_size
-        self.table = nn.Embedding(count, WIDTH, sparse=True)
+        self.table = nn.Embedding(count, WIDTH, sparse=True, device=DEVICE)
         nn.init.normal_(self.table.weight, std=WIDTH**-0.5)
         self._optimiser = torch.optim.Adagrad(self.table.parameters(), lr=0.05)
 
     def step(self) -> None:
         size = self.batch_size
-        edges = torch.randint(len(self.src), (size,))
+        edges = torch.randint(len(self.src), (size,), device=DEVICE)
         src, dst, pool = (
             self.src[edges],
             self.dst[edges],
-            torch.randint(len(self.degrees), (NEGATIVES,)),
+            torch.randint(len(self.degrees), (NEGATIVES,), device=DEVICE),
         )
         nodes, partners = torch.cat([src, dst, pool]), torch.cat([dst, src, -torch.ones_like(pool)])
         degrees = self.degrees[nodes]
         counts = degrees.clamp(max=FANOUT)
         rows = torch.repeat_interleave(counts)
         places = (
-            torch.arange(len(rows))
+            torch.arange(len(rows), device=DEVICE)
             - (counts.cumsum(0) - counts)[rows]
-            + torch.rand(len(nodes))[rows]
+            + torch.rand(len(nodes), device=DEVICE)[rows]
         )
         strides = (degrees / counts)[rows]
         offsets = torch.minimum((places * strides).long(), degrees[rows] - 1)

@@ -10,15 +10,18 @@ CPU = torch.device("cpu")
 
 
 def choose_device(name: str) -> torch.device:
-    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
-        return torch.device("cpu")
+    """`auto` takes GPUs only if each of this machine's ranks can have its own."""
+    gpus = torch.cuda.device_count() if name != "cpu" and torch.cuda.is_available() else 0
+    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    if name == "cpu" or (name == "auto" and gpus < ranks):
+        return CPU
     index = int(name.partition(":")[2] or os.environ.get("LOCAL_RANK", "0"))
-    if index >= torch.cuda.device_count():
+    if index >= gpus:
         raise UserError(
-            f"--device {name} needs GPU {index}, and torch sees {torch.cuda.device_count()} GPUs; "
+            f"--device {name} needs GPU {index}, and torch sees {gpus} GPUs; "
             "run one rank per GPU, or give --device cpu"
         )
-    if ":" in name and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > 1:
+    if ":" in name and ranks > 1:
         raise UserError(f"--device {name} would put every rank on one GPU; give --device cuda")
     return torch.device("cuda", index)
 

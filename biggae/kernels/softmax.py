@@ -12,7 +12,7 @@ from torch.nn.functional import pad, softplus
 from biggae.kernels.compiled import Array, arrays, compiled, compiles
 from biggae.kernels.functional import product_type, summed, tile_of
 from biggae.kernels.lanes import LANES, dot, exp, load, scale_into, store
-from biggae.kernels.sparse import Csr, expand, take
+from biggae.kernels.sparse import Csr, take
 from biggae.kernels.threads import in_threads
 
 TILE_TERMS = 1 << 18  # which stay in the cache from one product to the next
@@ -40,10 +40,11 @@ def sampled_softmax(
     terms = (queries @ pool.T).float().clamp(-60, 60).exp() * take(weights, rows.etypes)
     terms = pad(terms, (1, 0)).scatter(1, rows.excluded + 1, 0)
     masses, targets = terms.sum(dim=1).clamp(min=TINY_MASS).log(), rows.targets
-    offsets = targets.offsets
-    _, owners, entries = expand(offsets[:-1], offsets.diff())
-    losses = softplus(take(masses, owners) - take(scores, take(targets.columns, entries)))
-    return (losses * take(targets.values, entries)).sum()
+    # Entries outside these rows meet no mass. To leave them out, a GPU would wait for their count.
+    entries = torch.arange(len(targets.columns), device=scores.device)
+    owners = torch.searchsorted(targets.offsets, entries, right=True)
+    met = take(pad(masses, (1, 1), value=-torch.inf), owners)
+    return (softplus(met - take(scores, targets.columns)) * targets.values).sum()
 
 
 def merge_repeats(pool: Tensor, weights: Tensor, rows: int) -> tuple[Tensor, Tensor]:

@@ -9,6 +9,7 @@ from torch import Tensor
 from biggae.config import EdgeSet
 from biggae.graph import Graph
 from biggae.kernels import CPU, AHat, Csr, FeatureStore, WholeGraph, fitting_device
+from biggae.models.encoders.custom import device_with
 from biggae.models.layerwise import Layerwise, Reader
 from biggae.rerank.fitting import MOST_NODES
 from biggae.rerank.paths import Paths, SomePaths
@@ -25,9 +26,8 @@ def device_for(name: str, run: Run, graph: Graph) -> torch.device:
     preset, features = run.preset, graph.summary["feature_nonzeros"]
     width = preset.table_width + 3 * max(preset.dim, preset.hidden)
     width += preset.feature_width * (not preset.sparse_features)
-    return fitting_device(
-        name, 4 * graph.num_nodes * width + 32 * graph.summary["edges"] + 12 * features
-    )
+    needed = 4 * graph.num_nodes * width + 32 * graph.summary["edges"] + 12 * features
+    return fitting_device(device_with(run.encoder, name), needed)
 
 
 class Embeddings(Layerwise):

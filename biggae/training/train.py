@@ -11,8 +11,8 @@ from biggae.config import TrainSettings, flag, given_value
 from biggae.console import log
 from biggae.errors import BiggaeError, UserError
 from biggae.graph import Graph, Transform, inherit
-from biggae.kernels import choose_device
-from biggae.models.encoders.custom import find_encoder
+from biggae.kernels import CPU, choose_device
+from biggae.models.encoders.custom import device_with, find_encoder
 from biggae.models.presets.base import Preset, Shape
 from biggae.models.presets.registry import PRESETS, continued, resolve, stored_preset
 from biggae.runs.checkpoints import RANKER, START, UNTRAINED, Progress, load_into
@@ -49,7 +49,7 @@ def train_run(
     deadline = deadline or Deadline(settings.seconds)
     check_settings(settings)
     with (
-        join_ranks(settings.device) as ranks,
+        join_ranks(_device_name(settings)) as ranks,
         locked(output, overwrite) if ranks.leads else nullcontext(),
         repeatable(ranks.device),
     ):
@@ -106,15 +106,18 @@ def _second_stage(
 def check_settings(settings: TrainSettings) -> None:
     """Raise what `train_run` would refuse on any graph."""
     PRESETS[settings.preset].check(settings)
-    find_encoder(settings.encoder)
-    choose_device(settings.device)
+    choose_device(_device_name(settings))
 
 
 def check_trainable(graph: Graph, output: Path, settings: TrainSettings, overwrite: bool) -> Preset:
     """Raise what `train_run` would refuse, and change nothing."""
     preset, _ = _choose_preset(graph, settings, None if overwrite else Run.find(output), output, 1)
-    place(Needs.of(preset, graph), choose_device(settings.device), settings.sampler)
+    place(Needs.of(preset, graph), choose_device(_device_name(settings)), settings.sampler)
     return preset
+
+
+def _device_name(settings: TrainSettings) -> str:
+    return device_with(find_encoder(settings.encoder), settings.device)
 
 
 def _asked(settings: TrainSettings) -> dict[str, Any]:
@@ -169,6 +172,8 @@ def _trainer(
     log.info(preset.describe())
     memory = gibibytes(needs.on_host(ranks.world))
     log.info(f"{ranks.world} rank(s) on {ranks.device.type}; about {memory} of memory")
+    if settings.device == "auto" and ranks.device == CPU and torch.cuda.is_available():
+        log.warning("no GPU is used: that needs one for each rank, and for --encoder DGL with CUDA")
     encoder, sampler = find_encoder(settings.encoder), settings.sampler
     return Trainer(
         graph, preset, ranks, transform=transform, sampler=sampler, home=home, encoder=encoder

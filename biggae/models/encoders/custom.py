@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from biggae.errors import UserError
 from biggae.graph import Adjacency
-from biggae.kernels import FeatureRows, WholeGraph, project, take, unit
+from biggae.kernels import CPU, FeatureRows, WholeGraph, devices, project, take, unit
 from biggae.models.encoders.base import Encoder, Hop, LogStdHeads, State
 from biggae.sampling import import_dgl, to_dgl
 
@@ -55,6 +55,18 @@ def find_encoder(given: Any) -> EncoderClass | None:
             "in --encoder-args"
         )
     return found
+
+
+def device_with(encoder: Any, name: str) -> str:
+    """--device, as it holds for a user's encoder, if there is one."""
+    if not encoder or devices.choose_device(name) == CPU or import_dgl().ndarray.gpu().exist:
+        return name
+    if name == "auto":
+        return "cpu"
+    raise UserError(
+        "on a GPU --encoder needs a DGL that is built with CUDA, which PyPI's is not; install "
+        "one, or give --device cpu"
+    )
 
 
 class CustomEncoder(Encoder):
