@@ -2,6 +2,7 @@
 
 from statistics import mean
 
+import numpy as np
 import pytest
 import torch
 from torch.nn.functional import normalize
@@ -9,7 +10,8 @@ from torch.testing import assert_close
 
 import biggae
 from biggae.kernels import AHat, plain_relaxed, relax
-from tests.helpers import a_hat, communities, prepared
+from biggae.runs.folder import Run
+from tests.helpers import a_hat, communities, held_out_mrr, prepared
 
 
 @pytest.mark.parametrize("kind", ["bare", "weighted", "two-sided"])
@@ -35,3 +37,18 @@ def test_the_start_finds_groups_that_follow_a_pattern_in_the_ids(tmp_path, two_s
     graph = prepared(tmp_path / "graph", communities()[0], bipartite=two_sided)
     runs = (biggae.train(graph.path, tmp_path / str(s), steps=0, dim=dim, seed=s) for s in range(4))
     assert mean(run["validation"]["ndcg"] for run in runs) > 0.33
+
+
+def test_without_validation_the_start_is_nearly_as_good_on_a_large_grid(tmp_path):
+    nodes = np.arange(180 * 180).reshape(180, 180)
+    ends = [[nodes[:, :-1], nodes[:-1]], [nodes[:, 1:], nodes[1:]]]
+    edges = np.array([np.concatenate(end, axis=None) for end in ends])
+    edges = edges[:, np.random.default_rng(0).random(edges.shape[1]) < 0.85]
+
+    def mrr(val):
+        graph = prepared(tmp_path / f"graph-{val}", edges, val=val, test=0.01)
+        biggae.train(graph.path, tmp_path / str(val), steps=0, dim=16)
+        run = Run.open(tmp_path / str(val))
+        return held_out_mrr(run, run.checkpoints.weights(0))
+
+    assert mrr(0) > 0.8 * mrr(0.01)

@@ -32,6 +32,7 @@ class Shape:
     sparse_features: bool = False
     ranks: int = 1  # that share the work
     room: float = math.inf  # bytes that they have for a table beside the features
+    validated: bool = True
 
     @classmethod
     def of(cls, graph: Graph, transform: Transform | None, ranks: int = 1) -> Self:
@@ -40,7 +41,8 @@ class Shape:
         sparse = bool(transform and transform["sparse"])
         machines = max(1, ranks // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
         room = machines * available_bytes() / 3  # a spare copy and the graph need the rest
-        return cls(graph.schema, graph.summary["train_edges"], width, sparse, ranks, room)
+        edges, validated = graph.summary["train_edges"], graph.summary["val_edges"] > 0
+        return cls(graph.schema, edges, width, sparse, ranks, room, validated)
 
     @property
     def nodes(self) -> int:

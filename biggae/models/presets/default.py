@@ -63,8 +63,10 @@ class Default(Preset):
         fits = shape.nodes * (free // 2) * (2 if settings.half_table else 4) <= shape.room
         table = not featured or (not settings.no_table and fits and free >= 2)
         large_table = table and shape.edges >= LARGE_EDGES
-        # A power of two, since the start is judged at each doubling.
-        rounds = 2 ** between(3, round(math.log2(200 / shape.mean_degree)), 5 if large_table else 7)
+        # A power of two, since the start is judged at each doubling. Unjudged, it cannot drop its
+        # early rounds, and needs more to outweigh them.
+        doublings = 5 if large_table and shape.validated else 7
+        rounds = 2 ** between(3, round(math.log2(200 / shape.mean_degree)), doublings)
         # A quarter of the edges a step, since they are hidden from the encoder meanwhile.
         batch_size = settings.batch_size or between(1, shape.edges // (4 * shape.ranks), BATCH_SIZE)
         epoch = math.ceil(shape.edges / (batch_size * shape.ranks))
