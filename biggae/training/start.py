@@ -32,7 +32,7 @@ class Start:
     rounds: int = 0
     qualities: list[float] = field(default_factory=list)  # after 4, 8, 16, … rounds
     seconds: float = 0.0
-    cut_to: int = 0  # the preset's `smoothing` that gives the same, if --time-limit ended it
+    cut_to: int = 0  # the rounds, if --time-limit ended it
 
 
 def initialise(
@@ -91,8 +91,7 @@ def _smooth(
 
     Few rounds order a node's neighbourhood, and many place the neighbourhood in the graph.
     """
-    ranks, divisor = trainer.ranks, 1 if trainer.validates else 2
-    most = -(-trainer.preset.smoothing // divisor)
+    ranks, most = trainer.ranks, trainer.preset.smoothing
     scratch, on_host = checkpoints.scratch if checkpoints else None, table.rows.device == CPU
     spare = spare_like(table.rows, scratch) if on_host else torch.empty_like(table.rows)
     mixture = replace(table, rows=spare.copy_(table.rows))
@@ -111,7 +110,7 @@ def _smooth(
             is_late = time.monotonic() - began + 2 * (time.monotonic() - before) > allowed
             report = [max(signals, default=0), clock.overdue, is_late]
             stop, overdue, is_late = map(max, zip(*ranks.exchange(report), strict=True))
-            start.cut_to = divisor * rounds * is_late
+            start.cut_to = rounds * is_late
             is_last = is_late or rounds == most
             if is_last or (rounds > 1 and rounds.bit_count() == 1):
                 # Whitened rows are sharper, but mostly noise where a graph has few communities.

@@ -63,10 +63,6 @@ class Default(Preset):
         fits = shape.nodes * (free // 2) * (2 if settings.half_table else 4) <= shape.room
         table = not featured or (not settings.no_table and fits and free >= 2)
         large_table = table and shape.edges >= LARGE_EDGES
-        # A power of two, since the start is judged at each doubling. Unjudged, it cannot drop its
-        # early rounds, and needs more to outweigh them.
-        doublings = 5 if large_table and shape.validated else 7
-        rounds = 2 ** between(3, round(math.log2(200 / shape.mean_degree)), doublings)
         # A quarter of the edges a step, since they are hidden from the encoder meanwhile.
         batch_size = settings.batch_size or between(1, shape.edges // (4 * shape.ranks), BATCH_SIZE)
         epoch = math.ceil(shape.edges / (batch_size * shape.ranks))
@@ -88,7 +84,7 @@ class Default(Preset):
             patience=between(2, 30 // epoch + 2, 6),
             hide_targets=True,
             popularity=popularity,
-            smoothing=rounds * table,
+            smoothing=_rounds(shape, large_table) * table,
             temperature=settings.temperature or 0.1,
             table_temperature=settings.temperature or _table_temperature(shape),
             self_weight=0.2,
@@ -167,6 +163,14 @@ def _fanouts(shape: Shape, table: bool) -> tuple[int, ...]:
     if not shape.feature_width:
         return (20,) if shape.edges >= LARGE_EDGES and shape.nodes <= HUGE_NODES else (10,)
     return (20, 10) if shape.edges <= SMALL_EDGES else (10,) if table else (10, 5)
+
+
+def _rounds(shape: Shape, large_table: bool) -> int:
+    """A power of two, since the start is judged at each doubling."""
+    doublings = round(math.log2(200 / shape.mean_degree))
+    if not shape.validated:  # nothing ends it early, or drops the first rounds from its mixture
+        return 2 ** between(2, doublings - 1, 6)
+    return 2 ** between(3, doublings, 5 if large_table else 7)
 
 
 def _table_temperature(shape: Shape) -> float:

@@ -49,7 +49,7 @@ class Relational(Default):
             trained_self_weight=0.3,  # so that a neighbour can be matched with the node itself
             step_budget=max(preset.step_budget, between(600, 30 * epoch, 6000 // shape.ranks)),
             patience=preset.patience + 1,
-            smoothing=min(preset.smoothing, 16),
+            smoothing=min(preset.smoothing, 16 if shape.validated else 8),
         )
 
     @classmethod
