@@ -14,8 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from benchmarks.harness import Row, peak_mebibytes
-from benchmarks.peers.inputs import DEVICE, DIM, FANOUT, HIDDEN
+from benchmarks.harness import DEVICE, Row, peak_mebibytes
+from benchmarks.peers.inputs import DIM, FANOUT, HIDDEN
 from biggae.graph.folder import Graph
 from biggae.metrics import estimates
 

@@ -19,6 +19,7 @@ import biggae
 from benchmarks.commands import LOOPBACK, torchrun
 from benchmarks.contenders import CLASSES, VGAE
 from benchmarks.harness import (
+    DEVICE,
     ROOT,
     WORK,
     Results,
@@ -29,7 +30,6 @@ from benchmarks.harness import (
     run_parts,
     split_of,
 )
-from benchmarks.peers.inputs import DEVICE
 from benchmarks.pipelines import PEERS, WIDTH, whole_job
 
 REPEATS, WINDOW_SECONDS = 3, 10

@@ -9,7 +9,9 @@ import torch._dynamo  # a dispatch mode imports it on first use, which fails amo
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-DEVICE, CPU = torch.device("meta"), torch.device("cpu")
+from biggae.kernels import CPU
+
+DEVICE = torch.device("meta")
 aten = torch.ops.aten
 
 

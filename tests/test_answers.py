@@ -118,7 +118,7 @@ def test_blockwise_search_equals_a_full_sort(seed, k, block):
     barred = rng.random((2500, 2500)) < 0.3
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(search, "CANDIDATES_AT_ONCE", block)
-        patch.setattr(search, "QUERIES_AT_ONCE", 16)
+        patch.setattr(search.Scorer, "queries_at_once", 16)
         top = DotScorer(z).top(queries, np.arange(2500), lambda n, _: barred[n].nonzero(), k)
     scores = (z[queries] @ z.T).numpy()
     scores[barred[queries]] = scores[np.arange(40), queries] = -np.inf

@@ -1,6 +1,5 @@
 """What a peer reads: the training edges of biggae's split, and the user's own node table."""
 
-import os
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +8,6 @@ import torch
 from torch import Tensor
 
 HIDDEN, DIM, FANOUT, LR = 64, 32, 10, 0.01  # the VGAE that every contender trains
-DEVICE = os.environ.get("BIGGAE_DEVICE", "cpu")  # of biggae and of plain torch
 
 
 def training_edges(graph: Path) -> tuple[Tensor, Tensor, int]:

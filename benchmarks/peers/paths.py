@@ -8,8 +8,7 @@ from scipy.sparse import diags_array
 from torch import Tensor
 
 from biggae.graph.adjacency import Adjacency
-from biggae.io.spill import chunks
-from biggae.scoring.base import Scorer, Top
+from biggae.scoring.base import Scorer
 
 COUNTS_AT_ONCE = 1 << 27
 
@@ -25,6 +24,7 @@ class PathCounts(Scorer):
         forms = {"A": a, "M": inverse @ a, "N": root @ a @ root}
         self._factors = [forms[letter].tocsr() for letter in self.KINDS[kind]]
         self._latest = b"", np.empty((0, 0))
+        self.queries_at_once = 1 + COUNTS_AT_ONCE // graph.num_nodes  # each has a dense row
 
     def rows(self, queries: np.ndarray) -> np.ndarray:
         if self._latest[0] != queries.tobytes():
@@ -34,14 +34,6 @@ class PathCounts(Scorer):
             )
             self._latest = queries.tobytes(), dense
         return self._latest[1]
-
-    def top(
-        self, queries: np.ndarray, candidates: np.ndarray, excluded: Any, k: int, etypes: Any = 0
-    ) -> Top:
-        """A few queries at a time, since each has a dense row of all nodes."""
-        parts = chunks(len(queries), 1 + COUNTS_AT_ONCE // self._factors[0].shape[1])
-        found = [Scorer.top(self, queries[at], candidates, excluded, k) for at in parts]
-        return Top(*map(np.vstack, zip(*found, strict=True)))
 
     def pairs(self, src: np.ndarray, dst: np.ndarray, etypes: Any = 0) -> np.ndarray:
         queries, places = np.unique(src, return_inverse=True)

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from benchmarks.peers.inputs import DEVICE, FANOUT, training_edges
+from benchmarks.harness import DEVICE
+from benchmarks.peers.inputs import FANOUT, training_edges
 
 WIDTH, NEGATIVES, TEMPERATURE = 64, 256, 0.1
 

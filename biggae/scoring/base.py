@@ -15,7 +15,6 @@ from biggae.kernels import CPU, keep_best
 if TYPE_CHECKING:
     from biggae.scoring.embeddings import EmbeddingScorer
 
-QUERIES_AT_ONCE = 1024
 CANDIDATES_AT_ONCE = 8192
 
 # What queries may not be answered with, as `Adjacency.neighbours` gives it.
@@ -34,6 +33,7 @@ class Scorer(ABC):
 
     device = CPU  # of `matrix`
     costly = False  # whether a pair takes microseconds, so that `evaluate` must rank fewer
+    queries_at_once = 1024  # in `top`
 
     @abstractmethod
     def pairs(self, src: Nodes, dst: Nodes, etypes: Etypes = 0) -> np.ndarray:
@@ -51,7 +51,7 @@ class Scorer(ABC):
         """Each query's best of the sorted candidates, but for itself and the `excluded`."""
         k, etypes = min(k, len(candidates)), np.broadcast_to(etypes, len(queries))
         found = Top(np.empty((len(queries), k), np.int64), np.empty((len(queries), k), np.float32))
-        for part in chunks(len(queries), QUERIES_AT_ONCE):
+        for part in chunks(len(queries), self.queries_at_once):
             nodes = queries[part]
             rows, columns = _cells(nodes, candidates, *excluded(nodes, etypes[part]))
             best: tuple[Tensor, Tensor] | None = None
