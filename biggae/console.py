@@ -74,6 +74,11 @@ def listed(values: Iterable[Any], most: int = 8) -> str:
 class _Bar(tqdm):
     monitor_interval = 0  # tqdm's watching thread would outlive the call
 
+    @property
+    def format_dict(self) -> dict[str, Any]:
+        """1.2M for large counts only: tqdm would write 63 as 63.0."""
+        return super().format_dict | {"unit_scale": (self.total or self.n) >= 100_000}
+
 
 class _PlainLines(_Bar):
     """A bar for log files: one whole line per update."""
@@ -90,7 +95,6 @@ def progress(label: str, total: int | None, unit: str, initial: int = 0) -> tqdm
         "total": total,
         "initial": initial,
         "unit": f" {unit}",
-        "unit_scale": total is None or total >= 100_000,
         "disable": not (is_speaker() and log.isEnabledFor(logging.INFO)),
         "leave": False,
         "file": sys.stderr,
