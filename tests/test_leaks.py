@@ -31,6 +31,7 @@ def test_a_random_graph_scores_a_half(tmp_path, ids, bipartite, table, monkeypat
     assert found["test"]["edges"] + found["test"]["cold"]["edges"] == found["test_edges"]
     if ids > 2000:
         assert found["test"]["cold"]["auc"] == approx(0.5, abs=0.03)
+        assert found["validation"]["ndcg"] < 0.01
 
 
 def test_drawn_negatives_are_warm_distinct_non_edges(tmp_path):

@@ -38,7 +38,8 @@ class TopOfRanking:
 
         self.candidates, self.near = train.warm_nodes(ntype), np.empty((len(chosen), 0), np.int64)
         self._stands_for = np.ones(len(self.candidates), np.float32)
-        if len(self.candidates) > ALL_CANDIDATES_TO:
+        self.is_sampled = len(self.candidates) > ALL_CANDIDATES_TO
+        if self.is_sampled:
             rng, warm = np.random.default_rng(0), self.candidates
             wanted = targets.of(chosen)
             self.near = _near_nodes(train, self.queries, self.etypes, ntype, wanted, rng)

@@ -54,7 +54,7 @@ def _say_gains(ndcg: float, controls: dict[str, float], can_add_pair: bool) -> N
     gains = [
         f"{ndcg / found - 1:+.1%} against {CONTROLS[name]} ({found:.3f})"
         for name, found in controls.items()
-        if found
+        if found >= 0.001  # a ratio to less is noise
     ]
     if gains:
         log.info(f"the embeddings' validation NDCG@{TOP} is {' and '.join(gains)}")

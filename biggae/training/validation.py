@@ -1,5 +1,6 @@
 """Validation during training: a fixed sample of the validation edges, on fixed blocks."""
 
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from functools import cache, cached_property
 from typing import Any
@@ -125,16 +126,28 @@ class Validator:
     @torch.no_grad()
     def __call__(self, model: GAE, table: Reader | None, untrained: Aucs = (0, 0)) -> Validation:
         """The model's quality under the best score weights that a short search finds."""
-        graph, parts = self._graph, self._parts(model.eval(), table)
-        decoder: Decoder = model.decoder
+        parts, decoder = self._parts(model.eval(), table), model.decoder
+        judge, before = self._judge(decoder, parts, untrained), decoder.chosen_weights()
+        best = judge(decoder.best_weights(lambda weights: judge(weights).quality))
+        decoder.score_weights.copy_(torch.tensor(best.blend))
+        if self._top.is_sampled and best.blend != before:
+            # Other weights have other rivals. Without them the targets, always listed, look good.
+            again = self._judge(decoder, parts, untrained)(best.blend)
+            best = max(judge(before), again, key=lambda found: found.quality)
+            decoder.score_weights.copy_(torch.tensor(best.blend))
+        return replace(best, mrr=float((1 / self._ranks(self._scorer(decoder, parts))).mean()))
 
-        def scorer() -> Scorer:
-            found = decoder.scorer(decoder.joined(parts), graph, "train", self._nodes)
-            return _OfNodes(found, self._rows)
+    def _scorer(self, decoder: Decoder, parts: list[Tensor]) -> Scorer:
+        found = decoder.scorer(decoder.joined(parts), self._graph, "train", self._nodes)
+        return _OfNodes(found, self._rows)
 
-        listed, ndcg_of = self._top.shortlists(scorer())
+    def _judge(
+        self, decoder: Decoder, parts: list[Tensor], untrained: Aucs
+    ) -> Callable[[list[float]], Validation]:
+        """Of any score weights, on the lists that the present ones give."""
+        listed, ndcg_of = self._top.shortlists(self._scorer(decoder, parts))
         groups = [*self._compared[0], *self._compared[1], listed]
-        terms = decoder.terms(parts, graph, self._nodes)
+        terms = decoder.terms(parts, self._graph, self._nodes)
         floors = self._floors if decoder.judges_direction else None
 
         @cache
@@ -149,9 +162,7 @@ class Validator:
             steering = quality(auc, direction, ndcg, untrained, floors)
             return Validation(auc, direction, ndcg, weights, steering)
 
-        best = judge(decoder.best_weights(lambda weights: judge(weights).quality))
-        decoder.score_weights.copy_(torch.tensor(best.blend))
-        return replace(best, mrr=float((1 / self._ranks(scorer())).mean()))
+        return judge
 
     @cached_property
     def _floors(self) -> np.ndarray:
