@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export BIGGAE_DATA
 
-.PHONY: demo test lint reference gpu-check
+.PHONY: demo test test-avx2 lint reference gpu-check
 
 demo: .venv/.installed
 	$(BIN)/biggae dataset synthetic -o demo --nodes 5000 --edges 6000 --communities 250 --features 1024
@@ -11,6 +11,11 @@ demo: .venv/.installed
 
 test: .venv/.installed-dev
 	$(BIN)/pytest -n 2
+
+# Without AVX-512, as on most processors, the kernels read and write rows in another way.
+test-avx2: .venv/.installed-dev
+	NUMBA_CPU_NAME=haswell NUMBA_CPU_FEATURES=+avx2,+fma,+bmi,+bmi2 \
+		$(BIN)/pytest -m hypothesis tests/test_twins.py tests/test_shards.py
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

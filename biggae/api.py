@@ -6,6 +6,7 @@ Imports are inside the functions, so that `import biggae` and `--help` need no t
 import os
 import shlex
 from collections.abc import Mapping
+from contextlib import nullcontext
 from copy import deepcopy
 from functools import partial
 from pathlib import Path
@@ -94,15 +95,21 @@ def embed(
 
 
 @shows_keywords(EvaluateSettings)
-def evaluate(run: PathLike, **settings: Unpack[kw.Evaluate]) -> Summary:
-    """Measure a RUN on its test edges, beside baselines."""
+def evaluate(run: PathLike, *, all_ranks: bool = False, **settings: Unpack[kw.Evaluate]) -> Summary:
+    """Measure a RUN on its test edges, beside baselines.
+
+    With `all_ranks`, every rank of a torchrun job must call it, and they divide the work.
+    """
     from biggae.evaluation.evaluate import evaluate_run
+    from biggae.metrics.team import ALONE
     from biggae.runs.embedding import EmbeddingCache
     from biggae.runs.folder import Run
+    from biggae.training.ranks import join_ranks
 
     chosen = EvaluateSettings.build(settings)
-    cache = EmbeddingCache(Run.open(run, chosen.encoder), device=chosen.device)
-    return evaluate_run(cache, chosen.ks, chosen.embeddings)
+    with join_ranks("cpu") if all_ranks else nullcontext(ALONE) as team:
+        cache = EmbeddingCache(Run.open(run, chosen.encoder), device=chosen.device, team=team)
+        return evaluate_run(cache, chosen.ks, chosen.embeddings)
 
 
 @shows_keywords(ScoreSettings)
@@ -180,10 +187,11 @@ def export(
     run: PathLike, output: PathLike, *, overwrite: bool = False, encoder: Any = None
 ) -> Summary:
     """Write a MODEL folder that answers by itself, with no GRAPH, no encoder and no DGL."""
+    from biggae.runs.embedding import EmbeddingCache
     from biggae.runs.folder import Run
     from biggae.serving.export import export_run
 
-    return export_run(Run.open(run, encoder), local_path(output), overwrite)
+    return export_run(EmbeddingCache(Run.open(run, encoder)), local_path(output), overwrite)
 
 
 @shows_keywords(ModelSettings)

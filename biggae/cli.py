@@ -70,15 +70,18 @@ def _command(
     names = {f"{name}_argument": name.upper() for name in arguments.split()}
 
     def call(as_json: bool, **given: Any) -> None:
-        if int(os.environ.get("WORLD_SIZE", 1)) > 1 and function not in (api.train, api.embed):
-            raise UserError(
-                f"only train and embed run under torchrun; run {function.__name__} alone"
-            )
+        if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+            if function not in (api.train, api.embed, api.evaluate):
+                raise UserError(
+                    "only train, embed and evaluate run under torchrun; run "
+                    f"{function.__name__} alone"
+                )
+            given |= {"all_ranks": True} if function is api.evaluate else {}
         positional = [given.pop(name) for name in names]
         result = function(*positional, **{k: v for k, v in given.items() if v not in (None, ())})
         if as_json and is_speaker():
             click.echo(json.dumps(result))
-        elif "baselines" in result:
+        elif "baselines" in result and is_speaker():
             click.echo(render(result))
 
     parameters: list = [click.Argument([name], metavar=metavar) for name, metavar in names.items()]

@@ -1,7 +1,6 @@
 """A second device without a GPU. Its tensors compute on the host, and refuse to meet the host's."""
 
 from contextlib import ExitStack, contextmanager, nullcontext
-from itertools import count
 from unittest.mock import patch
 
 import torch
@@ -9,7 +8,7 @@ import torch._dynamo  # a dispatch mode imports it on first use, which fails amo
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from biggae.kernels import CPU
+from biggae.kernels import CPU, Lookahead
 
 DEVICE = torch.device("meta")
 aten = torch.ops.aten
@@ -65,7 +64,7 @@ def standing_in(free_bytes):
     on_host = torch.Generator
     patches = {
         "biggae.kernels.devices.choose_device": lambda name: CPU if name == "cpu" else DEVICE,
-        "biggae.training.trainer.prefetched": lambda load, first: map(load, count(first)),
+        "biggae.training.trainer.Lookahead": lambda load, first, _: Lookahead(load, first, False),
         "torch.cuda.mem_get_info": lambda device: (free_bytes, free_bytes),
         "torch.Generator": lambda device=None: on_host(),
         "torch.autocast": lambda *args, **kwargs: nullcontext(),

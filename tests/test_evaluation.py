@@ -81,9 +81,11 @@ def test_evaluate_equals_brute_force_on_embeds_output(graphs, runs, tmp_path, ki
         open_ = np.array(sorted(side - {u, *whole[u]} | set(test[u])))
         wanted = np.isin(open_, list(test[u]))
         recalls.append(wanted[np.argsort(-scores[u, open_])[:10]].sum() / wanted.sum())
-        gains.append(ndcg_score([wanted], [scores[u, open_]], k=10))
+        nudged = (scores[u, open_] + nudge * wanted for nudge in (-1e-5, 1e-5))  # twins may tie
+        gains.append([ndcg_score([wanted], [row], k=10) for row in nudged])
     assert found["recall@10_all"] == approx(np.mean(recalls))
-    assert found["ndcg@10_all"] == approx(np.mean(gains))
+    least, most = np.mean(gains, axis=0)
+    assert least - 1e-9 < found["ndcg@10_all"] < most + 1e-9 < least + 0.005
     assert sum(band["edges"] for band in found["by_degree"]) == count
 
 

@@ -4,8 +4,9 @@ import pytest
 import torch
 from torch.autograd import Function, gradcheck
 
-from biggae.kernels import draws, etype_sums, first_layer, functional, softmax
+from biggae.kernels import draws, first_layer, functional, softmax
 from biggae.kernels.a_hat import Segments
+from biggae.kernels.segments import etype_sums
 from biggae.kernels.sparse import Csr
 
 pytestmark = pytest.mark.filterwarnings("ignore:Input #")  # kernels know no float64

@@ -1,6 +1,7 @@
 """`biggae.load`, `export`, callbacks and σ."""
 
 import json
+import re
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -84,9 +85,12 @@ def test_a_model_needs_no_graph_no_run_and_no_dgl(tmp_path):
     before = files_in(tmp_path)
     script = (
         "import sys, json, biggae; sys.modules['dgl'] = None; model = biggae.load(sys.argv[1])\n"
-        "print(json.dumps([model.recommend([5]).to_pylist(), model.score([(1, 2)]).to_pylist()]))"
+        "print(json.dumps([model.recommend([5]).to_pylist(), model.score([(1, 2)]).to_pylist()]))\n"
+        "import biggae.cli, biggae.serving.answers; print(*sys.modules)"
     )
-    found = json.loads(finish(start("-c", script, tmp_path / "model")).stdout)
+    answers, modules = finish(start("-c", script, tmp_path / "model")).stdout.splitlines()
+    found, of_training = json.loads(answers), "softmax|first_layer|updates|relaxation|draws|walks"
+    assert not re.findall(rf"biggae\.(?:models|sampling|runs|kernels\.(?:{of_training}))", modules)
     assert found == [model.recommend([5]).to_pylist(), model.score([(1, 2)]).to_pylist()]
     assert files_in(tmp_path) == before
 

@@ -7,7 +7,8 @@ from torch.nn.functional import normalize
 from torch.testing import assert_close
 
 from biggae.graph.adjacency import Adjacency
-from biggae.kernels import AHat, are_linked, walk
+from biggae.kernels import AHat
+from biggae.kernels.walks import are_linked, walk
 from biggae.models.decoders.softmax import Softmax
 from tests.helpers import a_hat, trainer_for
 from tests.test_twins import plain_torch, with_gradients

@@ -61,7 +61,7 @@ def test_full_fanout_gives_the_dense_output_and_gradients(graphs, sampler, kind,
     if read is None:
         assert_close(trainer.model.encoder.first.grad, twin.first.grad)
     else:
-        rows, matrix, grad = trainer.table.gradient(seen.blocks[0].inputs, read.grad)
+        rows, matrix, grad = trainer.table.ask(seen.blocks[0].entries).send_back(read.grad)()
         assert_close(matrix @ grad, twin.first.grad[rows])
 
 

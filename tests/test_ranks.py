@@ -7,10 +7,12 @@ from unittest.mock import patch
 import pyarrow.parquet as pq
 import pytest
 import torch
+from pytest import approx
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
 import biggae
+from biggae.kernels.shards import Shard
 from biggae.runs.folder import Run
 from biggae.training.ranks import Ranks
 from tests.helpers import (
@@ -22,16 +24,30 @@ from tests.helpers import (
     torchrun,
     trainer_for,
 )
-from tests.rank_worker import FLAGS, PRESETS, gradients_of
+from tests.rank_worker import FLAGS, PRESETS, WAYS, gradients_of, validation_of
+
+
+def leaves(found, path=""):
+    if not isinstance(found, dict | list | tuple):
+        return {path: found}
+    items = found.items() if isinstance(found, dict) else enumerate(found)
+    return {k: v for key, inner in items for k, v in leaves(inner, f"{path}/{key}").items()}
 
 
 def check_ranks_agree(folder, world):
-    weights = [load_file(folder / f"weights-{rank}") for rank in range(world)]
-    shares = [len(own.pop("table")) for own in weights]
-    nodes = Run.open(folder / "default-whole").graph.num_nodes
-    assert sum(shares) == nodes and max(shares) <= nodes // world + 1
-    for other in weights[1:]:
-        assert_close(other, weights[0], rtol=0, atol=0)
+    nodes, by_way = Run.open(folder / "default-whole").graph.num_nodes, []
+    for way in WAYS:
+        weights = [load_file(folder / way / f"weights-{rank}") for rank in range(world)]
+        tables = [own.pop("table") for own in weights]
+        assert sum(map(len, tables)) == nodes and max(map(len, tables)) <= nodes // world + 1
+        for other in weights[1:]:
+            assert_close(other, weights[0], rtol=0, atol=0)
+        by_way.append(tables)
+    assert_close(*by_way, atol=1e-3, rtol=0)
+    alone = leaves(biggae.evaluate(folder / "default-whole"))
+    for rank in range(world):
+        found = json.loads((folder / f"evaluated-{rank}").read_text())
+        assert leaves(found) == approx(alone, abs=1e-4)
     for name in PRESETS:
         parts, whole = (Run.open(folder / f"{name}-{way}") for way in ("parts", "whole"))
         assert_close(*(run.checkpoints.weights(24) for run in (parts, whole)), rtol=0, atol=0)
@@ -41,7 +57,7 @@ def check_ranks_agree(folder, world):
         )
         assert apart["id"].equals(one["id"])
         assert_close(*(torch.tensor(own["embedding"].to_pylist()) for own in (apart, one)))
-        assert len(list(whole.path.glob("checkpoints/weights-00000024.rows-*"))) == world
+        assert len(list(whole.path.glob("checkpoints/weights-00000024.shard-*"))) == world
         assert [row["step"] for row in parts.metrics()] == [row["step"] for row in whole.metrics()]
 
 
@@ -66,27 +82,40 @@ def test_ranks_average_gradients_stay_identical_and_resume_exactly(learnable, tm
         alone.append(gradients_of(trainer))
     assert not alone[0]["table"].equal(alone[1]["table"])
     mean = {name: sum(own[name] for own in alone) / world for name in alone[0]}
-    joined = {
-        name: torch.cat([load_file(tmp_path / f"{name}-{rank}")["table"] for rank in range(world)])
-        for name in ("start", "gradients")
-    }
-    assert_close(joined["start"], trainer.table.rows, atol=1e-4, rtol=1e-3)
-    found = load_file(tmp_path / "gradients-1") | {"table": joined["gradients"]}
-    assert_close(found, mean, atol=1e-4, rtol=1e-3)
+    validated = leaves(validation_of(trainer))
+    order = torch.cat([Shard(graph.num_nodes, r, world).nodes() for r in range(world)]).argsort()
+    for folder in map(tmp_path.joinpath, WAYS):
+        began, of_table = (
+            torch.cat([load_file(folder / f"{name}-{r}")["table"] for r in range(world)])[order]
+            for name in ("start", "gradients")
+        )
+        assert_close(began, trainer.table.rows, atol=1e-4, rtol=1e-3)
+        found = load_file(folder / "gradients-1") | {"table": of_table}
+        assert_close(found, mean, atol=1e-4, rtol=1e-3)
+        (found,) = {(folder / f"validation-{rank}").read_text() for rank in range(world)}
+        assert leaves(json.loads(found)) == approx(validated, abs=1e-3)
 
     resumed = tmp_path / "default-parts"
-    damaged = next(resumed.glob("checkpoints/weights-00000024.rows-0-*"))
+    damaged = next(resumed.glob("checkpoints/weights-00000024.shard-0-*"))
     damaged.write_bytes(damaged.read_bytes()[:-1])
     assert biggae.train(graph.path, resumed, steps=100, **FLAGS)["steps"] == 100
-    assert any(resumed.glob("checkpoints/weights-00000024.rows-0-*.set-aside-1"))
+    assert any(resumed.glob("checkpoints/weights-00000024.shard-0-*.set-aside-1"))
     assert_learned(resumed)
 
 
-def test_the_job_trains_with_fewer_edges_than_ranks(tmp_path):
-    graph = prepared(tmp_path / "g", [("a", "b")])
-    flags = "-o", tmp_path / "run", "--steps=12", "--device=cpu", "--json"
-    found = finish(torchrun(2, "jobs/train_ddp.py", graph.path, *flags))
-    assert json.loads(found.stdout)["steps"] == 12
+def test_the_jobs_run_with_fewer_edges_and_queries_than_ranks(tmp_path):
+    one = prepared(tmp_path / "one", [("a", "b")])
+    held = {"val_edges": [("a", "x")], "test_edges": [("b", "y")], "bipartite": True}
+    few = prepared(tmp_path / "few", [("a", "y"), ("b", "x"), ("c", "z"), ("c", "x")], **held)
+    script = tmp_path / "both.py"
+    script.write_text(
+        "import biggae, sys\nfor graph in sys.argv[1:]:\n"
+        "    assert biggae.train(graph, graph + '.run', steps=12, device='cpu')['steps'] == 12"
+    )
+    finish(torchrun(2, script, one.path, few.path))
+    found = finish(torchrun(2, "jobs/evaluate_ddp.py", f"{few.path}.run", "--json"))
+    assert leaves(json.loads(found.stdout)) == approx(leaves(biggae.evaluate(f"{few.path}.run")))
+    assert Run.open(f"{few.path}.run").progress.kept
 
 
 def test_the_ranks_parts_equal_one_file(tmp_path):

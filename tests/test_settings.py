@@ -55,8 +55,7 @@ def test_a_high_temperature_flattens_the_softmax(graphs, typed_graphs, typed):
     def steepness(temperature):
         graph = typed_graphs["symmetric"] if typed else graphs["dense"]
         trainer = trainer_for(graph, temperature=temperature, dim=16)
-        _, (_, _, of_table) = trainer.gradients(*next(trainer.batches(0)))
-        return of_table.norm()
+        return trainer.gradients(*next(trainer.batches(0)))[1]().dense.norm()
 
     assert steepness(0.1) > 30 * steepness(10)
 

@@ -1,17 +1,24 @@
 """The table's start, against dense maths."""
 
+from contextlib import nullcontext
 from statistics import mean
 
 import numpy as np
 import pytest
 import torch
+from scipy.stats import kstest
 from torch.nn.functional import normalize
+from torch.nn.utils.rnn import pad_sequence
 from torch.testing import assert_close
 
 import biggae
-from biggae.kernels import AHat, plain_relaxed, relax
+from biggae.kernels import AHat
+from biggae.kernels.draws import noise_of
+from biggae.kernels.relaxation import move_towards, relax
+from biggae.kernels.shards import Shard
 from biggae.runs.folder import Run
 from tests.helpers import a_hat, communities, held_out_mrr, prepared
+from tests.test_twins import plain_torch
 
 
 @pytest.mark.parametrize("kind", ["bare", "weighted", "two-sided"])
@@ -24,10 +31,24 @@ def test_rows_move_past_their_neighbours_mean(graphs, kind, width, dtype):
     table = normalize(torch.randn(graph.num_nodes, width)).to(dtype)
     exact = table.float()
     expected = normalize(1.5 * normalize(a_hat(graph) @ exact) - 0.5 * exact)[3::4]
-    relax(rows, nodes, table, 1.5, found := torch.empty(len(nodes), width, dtype=dtype))
-    assert_close(found.float(), expected, atol=1e-2 if dtype == torch.bfloat16 else 1e-5, rtol=0)
-    twin = plain_relaxed(rows, nodes, table[3::4], lambda entries: entries @ table, 1.5)
-    assert_close(twin, expected, atol=1e-5, rtol=0)
+    tolerance, moved = 1e-2 if dtype == torch.bfloat16 else 1e-5, torch.empty_like(table[3::4])
+    for world in (1, 3):
+        shards = [table[Shard(len(table), rank, world).nodes()] for rank in range(world)]
+        relax(rows, nodes, pad_sequence(shards, batch_first=True), 1.5, moved.zero_())
+        assert_close(moved.float(), expected, atol=tolerance, rtol=0)
+    for way in (nullcontext, plain_torch):
+        with way():
+            move_towards(exact[3::4], rows.rows(nodes).by_node @ table, 1.5, moved.zero_())
+        assert_close(moved.float(), expected, atol=tolerance, rtol=0)
+
+
+def test_the_noise_is_uniform_and_follows_the_node_and_the_seed_alone():
+    noise = noise_of(torch.arange(3000), 33, 7, 0.5)
+    assert noise_of(torch.tensor([5, 2999]), 33, 7, 0.5).equal(noise[[5, 2999]])
+    assert kstest(noise.flatten(), "uniform", (-0.5, 1)).pvalue > 0.001
+    others = noise.roll(1, 0), noise_of(torch.arange(3000), 33, 8, 0.5)
+    correlations = torch.cat([noise, *others], dim=1).T.corrcoef()
+    assert (correlations - torch.eye(99)).abs().max() < 0.1
 
 
 @pytest.mark.parametrize("two_sided", [False, True])

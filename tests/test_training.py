@@ -9,6 +9,7 @@ from sklearn.metrics import ndcg_score
 import biggae
 from biggae.config import TrainSettings
 from biggae.graph import Schema
+from biggae.kernels import Lookahead
 from biggae.metrics.heldout import HeldOut
 from biggae.models.presets.base import Shape
 from biggae.models.presets.registry import resolve
@@ -17,7 +18,7 @@ from biggae.runs.embedding import EmbeddingCache
 from biggae.runs.folder import Run
 from biggae.sampling.negatives import POOL_WORTH
 from biggae.training.loop import count_staleness
-from biggae.training.trainer import Trainer, prefetched
+from biggae.training.trainer import Trainer
 from biggae.training.validation import quality
 from tests.helpers import (
     SAMPLERS,
@@ -194,11 +195,14 @@ def test_without_validation_edges_the_budget_runs_out(tmp_path):
     assert json.loads(json.dumps(found))["test"] is None
 
 
-def test_prefetching_keeps_the_order_and_passes_errors_on():
-    ahead = prefetched(lambda step: 6 // (3 - step), 0)
+@pytest.mark.parametrize("threaded", [False, True])
+def test_looking_ahead_keeps_the_order_and_passes_errors_on(threaded):
+    ahead = Lookahead(lambda step: 6 // (3 - step), 0, threaded)
+    assert ahead.peek() == 2
     assert [next(ahead) for _ in range(3)] == [2, 3, 6]
     with pytest.raises(ZeroDivisionError):
         next(ahead)
+    ahead.close()
 
 
 @pytest.mark.parametrize(("preset", "floor"), [("paper", 0.89), ("default", 0.955)])

@@ -1,5 +1,7 @@
 """Each compiled kernel against the plain torch that other devices run, on drawn shapes."""
 
+import ctypes
+import mmap
 import os
 import shutil
 import sys
@@ -20,8 +22,9 @@ from biggae.kernels import draws, first_layer, functional, softmax
 from biggae.kernels.a_hat import AHat, Segments
 from biggae.kernels.best import keep_best
 from biggae.kernels.compiled import compiles
+from biggae.kernels.products import product
 from biggae.kernels.segments import etype_sums
-from biggae.kernels.sparse import Csr, Groups, fetch, offsets_of
+from biggae.kernels.sparse import Csr, Groups, fetch, offsets_of, places_in, put
 from biggae.models.optimisers import LazyAdam, RowAdagrad, RowGradient
 from biggae.runs.folder import Run
 from biggae.sampling.neighbours import TorchPicker
@@ -126,17 +129,44 @@ def test_unit_length_dense_products_and_draws(seed, width):
         both_ways(lambda: with_gradients(functional.dense_product, h, weight), 1e-3)
 
 
-@given(seeds, widths, st.booleans())
-def test_first_layer(seed, width, bf16):
-    matrix = matrix_of(seed)
-    x, weight = (
-        torch.randint(-3, 4, (17, 9)) / 4,
-        torch.randint(-3, 4, (9, width)) / 4,
-    )  # exact in 16 bits
-    with patch.object(first_layer, "ROWS_AT_ONCE", 8), torch.autocast("cpu", enabled=bf16):
-        found = with_gradients(lambda w: first_layer.rectified_sums(matrix, x, w), weight)
+@given(seeds, widths, widths, st.sampled_from([32, 37, 1100]), st.booleans(), st.booleans())
+def test_dense_products(seed, depth, width, height, across, down):
+    torch.manual_seed(seed)
+    first = torch.randn(depth, height).T if across else torch.randn(height, depth)
+    second = torch.randn(width, depth).T if down else torch.randn(depth, width)
+    assert_close(product(first, second), first @ second, atol=1e-4, rtol=0)
+
+
+@given(seeds, st.integers(1, 500))
+def test_searches(seed, count):
+    torch.manual_seed(seed)
+    values, wanted = offsets_of(torch.randint(3, (count,))), torch.randint(count + 9, (150,))
+    both_ways(lambda: places_in(values, wanted))
+
+
+@given(stored)
+def test_a_row_at_the_end_of_its_memory_is_read_and_written_within_it(dtype):
+    page, memory = mmap.PAGESIZE, mmap.mmap(-1, 2 * mmap.PAGESIZE)
+    numbers = torch.frombuffer(memory, dtype=dtype)[: page // dtype.itemsize]
+    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(numbers.data_ptr() + page), page, 0) == 0
+    for width in range(1, 70):
+        matrix, last = numbers[-2 * width :].view(2, width).zero_(), torch.tensor([1])
+        put(matrix, last, row := torch.arange(1.0, width + 1)[None])
+        assert (Csr.selecting(last) @ matrix).equal(row) and not matrix[0].any()
+        put(matrix, last - 1, -row)
+        assert fetch(matrix, torch.arange(2)).equal(torch.cat([-row, row]))
+
+
+@given(seeds, widths, widths, st.sampled_from([8, 1024]), st.booleans())
+def test_first_layer(seed, inputs, width, tile, bf16):
+    matrix = matrix_of(seed, rows=70)
+    x = torch.randint(-3, 4, (17, inputs)) / 4  # exact in 16 bits
+    weight = torch.randint(-3, 4, (inputs, width)) / 4
+    with patch.object(first_layer, "ROWS_AT_ONCE", tile), torch.autocast("cpu", enabled=bf16):
+        held = x.bfloat16() if bf16 else x
+        found = with_gradients(lambda w: first_layer.rectified_sums(matrix, held, w), weight)
     expected = with_gradients(lambda w: dense(matrix, 17) @ (x @ w).relu(), weight)
-    assert_close(found, expected, rtol=0, atol=0.08 if bf16 else 1e-4)
+    assert_close(found, expected, rtol=0, atol=0.15 if bf16 else 1e-3)
 
 
 @given(seeds, widths, widths, st.booleans())

@@ -23,6 +23,7 @@ QUERIES_PER_PASS, PASSES_TO_PROFILE = 500, 10
 
 def evaluate_run(cache: EmbeddingCache, ks: list[int], embeddings: Any = None) -> dict[str, Any]:
     run, graph = cache.run, cache.run.graph
+    cache.team.check_same("run", [run.manifest, run.progress.kept_step, ks])
     foreign = None if embeddings is None else foreign_scorer(embeddings, graph)
     result: dict[str, Any] = {"val": None, "test": None, "baselines": {}, "labels": None}
     gains: dict[str, Any] = {}
@@ -32,7 +33,7 @@ def evaluate_run(cache: EmbeddingCache, ks: list[int], embeddings: Any = None) -
             result[f"{split}_edges_left_out"] = held.left_out
             if held.all_edges.size:
                 scorer = foreign or cache.scorer("train")
-                protocols = Protocols(graph, held, scorer.costly)
+                protocols = Protocols(graph, held, scorer.costly, cache.team)
                 if split == "test":
                     protocols.add_costly()
                 judged = protocols.judge(scorer, ks)

@@ -1,12 +1,13 @@
-"""The sparse matrix type and the tuned kernels, each with a twin in plain torch for any device."""
+"""The sparse matrix type and the tuned kernels, each with a twin in plain torch for any device.
+
+Those that only a model needs are left in their files, so that answering never loads them.
+"""
 
 from biggae.kernels.a_hat import AHat, ExcludedEdges, HopEdges, Rows, Segments
 from biggae.kernels.best import keep_best
 from biggae.kernels.common_neighbours import sum_over_common
 from biggae.kernels.devices import CPU, choose_device, fitting_device
-from biggae.kernels.draws import MAX_LOGSTD, reparametrise
 from biggae.kernels.features import AllRows, FeatureRows, FeatureStore
-from biggae.kernels.first_layer import rectified_sums
 from biggae.kernels.functional import (
     Pairs,
     dense_product,
@@ -17,10 +18,8 @@ from biggae.kernels.functional import (
     unit,
 )
 from biggae.kernels.memory import SPILL_BYTES, as_tensor, large_matrix, spare_like, spilling_matrix
-from biggae.kernels.propagation import CHUNK_ROWS, WholeGraph
-from biggae.kernels.relaxation import plain_relaxed, relax
-from biggae.kernels.segments import etype_sums
-from biggae.kernels.softmax import SoftmaxRows, merge_repeats, sampled_softmax
+from biggae.kernels.products import product
+from biggae.kernels.propagation import CHUNK_ROWS, WholeGraph, chunks_by_edges
 from biggae.kernels.sparse import (
     ROWS_AT_ONCE,
     Compacted,
@@ -30,7 +29,7 @@ from biggae.kernels.sparse import (
     fetch,
     move,
     offsets_of,
+    put,
     take,
 )
-from biggae.kernels.threads import by_threads, in_threads, kernel_threads, thread_count
-from biggae.kernels.walks import are_linked, walk
+from biggae.kernels.threads import Lookahead, by_threads, in_threads, kernel_threads, thread_count

@@ -15,7 +15,10 @@ from biggae.graph import Adjacency, Schema
 from biggae.kernels.compiled import Array, arrays, compiled, compiles
 from biggae.kernels.lanes import prefetch
 from biggae.kernels.memory import as_tensor, held
-from biggae.kernels.sparse import Csr, expand, offsets_of, take
+from biggae.kernels.rows import Entries
+from biggae.kernels.sparse import Csr, expand, offsets_of, places_in, take
+
+EDGES_AHEAD = 128
 
 
 class HopEdges(NamedTuple):
@@ -50,6 +53,13 @@ class Rows:
         """Where each node's self loop is among the entries."""
         offsets = self.entries.offsets
         return offsets[:-1] if self.segments is None else take(offsets, self.segments.offsets[:-1])
+
+    @property
+    def by_node(self) -> Csr:
+        """With a row per node, whatever the etypes."""
+        if self.segments is None:
+            return self.entries
+        return replace(self.entries, offsets=take(self.entries.offsets, self.segments.offsets))
 
     def plus_identity(self, weight: float) -> Csr:
         """The entries of Â + weight·I."""
@@ -109,12 +119,12 @@ class AHat:
         """With `excluded`, the nodes must be sorted and include its ends."""
         degrees = take(self.indptr, nodes + 1) - take(self.indptr, nodes)
         if excluded is not None:
-            degrees.scatter_add_(0, torch.searchsorted(nodes, excluded.nodes), -excluded.counts)
+            degrees.scatter_add_(0, places_in(nodes, excluded.nodes), -excluded.counts)
         return degrees
 
     def find_edges(self, eids: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Their src, dst and etype."""
-        src = torch.searchsorted(self.indptr, eids, right=True) - 1
+        src = places_in(self.indptr, eids)
         return src, take(self.indices, eids), self._etypes_at(eids)
 
     def _etypes_at(self, eids: Tensor) -> Tensor:
@@ -190,10 +200,15 @@ class AHat:
     ) -> list[Tensor]:
         count, typed = int(offsets[-1]), self.etypes is not None
         found = [torch.empty(count, dtype=torch.int64), torch.empty(count)]
-        found.append(torch.full([count * typed], self.num_etypes, dtype=torch.int32))
+        found.append(torch.empty(count * typed, dtype=torch.int32))
         weights = found[1][:0] if self.weights is None else self.weights
         graph = self.indptr, self.indices, weights, found[2] if self.etypes is None else self.etypes
-        _fill(*arrays(*graph, self.scale, nodes, offsets, picked, keys, *found), self.num_etypes)
+        _fill(*arrays(*graph, self.scale, nodes, offsets, picked, *found), self.num_etypes)
+        if len(keys):
+            matrix = Entries(*arrays(offsets, *found[:2]))
+            _exclude(
+                *arrays(keys, nodes), matrix, *arrays(found[2]), len(self.scale), self.num_etypes
+            )
         return found
 
     def _plain_entries(
@@ -231,42 +246,54 @@ def _fill(
     nodes: Array,
     offsets: Array,
     picked: Array,
-    excluded: Array,
     columns: Array,
     values: Array,
     entry_etypes: Array,
     num_etypes: int,
 ) -> None:
-    taken = low = high = 0
-    for row, node in enumerate(nodes):
-        coming = np.intp(indices.ctypes.data) + 8 * indptr[nodes[min(row + 8, len(nodes) - 1)]]
-        prefetch(coming)
-        prefetch(coming + 64)
-        first, degree = offsets[row] + 1, indptr[node + 1] - indptr[node]
-        count = offsets[row + 1] - first
-        columns[first - 1], values[first - 1] = node, scale[node] * scale[node]
-        factor = np.float32(scale[node] * degree / count)
+    """Each loop does one thing, so that its reads wait together. Indices are unsigned for speed."""
+    one, taken = np.uint64(1), np.uint64(0)
+    for row, node in enumerate(nodes):  # for now, the columns are edge ids
+        first, degree = np.uint64(offsets[row]), indptr[node + 1] - indptr[node]
+        count = np.uint64(offsets[row + 1]) - first - one
+        columns[first], factor = 0, np.float32(scale[node] * degree / count)
         for at in range(count):
-            eid = picked[taken + at] if count < degree else indptr[node] + at
-            columns[first + at] = indices[eid]
-            values[first + at] = factor * weights[eid] if len(weights) else factor
-            prefetch(np.intp(scale.ctypes.data) + 4 * indices[eid])
-            if len(entry_etypes):
-                entry_etypes[first + at] = etypes[eid]
-        taken += count * (count < degree)
+            eid = picked[taken + at] if count < degree else indptr[node] + np.int64(at)
+            columns[first + one + at], values[first + one + at] = eid, factor
+        taken += count * np.uint64(count < degree)
+    for place in range(len(columns) * bool(len(indices))):
+        eid = np.uint64(columns[place])
+        coming = columns[np.uint64(min(place + EDGES_AHEAD, len(columns) - 1))]
+        prefetch(np.intp(indices.ctypes.data) + 8 * coming)
+        columns[place] = indices[eid]
+        if len(weights):
+            values[place] *= weights[eid]
+        if len(entry_etypes):
+            entry_etypes[place] = etypes[eid]
+    for row, node in enumerate(nodes):
+        columns[offsets[row]], values[offsets[row]] = node, scale[node]
+        if len(entry_etypes):
+            entry_etypes[offsets[row]] = num_etypes
+    for place, column in enumerate(columns):
+        values[place] *= scale[np.uint64(column)]
 
-        base = node * len(scale) * num_etypes
+
+@compiled
+def _exclude(
+    excluded: Array, nodes: Array, matrix: Entries, etypes: Array, num_nodes: int, num_etypes: int
+) -> None:
+    offsets, columns, values = matrix
+    low = high = 0
+    for row, node in enumerate(nodes):
+        base = node * num_nodes * num_etypes
         while low < len(excluded) and excluded[low] < base:
             low += 1
-        while high < len(excluded) and excluded[high] < base + len(scale) * num_etypes:
+        while high < len(excluded) and excluded[high] < base + num_nodes * num_etypes:
             high += 1
-        for at in range(first, first + count * (high > low)):
-            key = base + columns[at] * num_etypes + (entry_etypes[at] if len(entry_etypes) else 0)
+        for at in range(np.uint64(offsets[row] + 1), np.uint64(offsets[row + 1] * (high > low))):
+            key = base + columns[at] * num_etypes + (etypes[at] if len(etypes) else 0)
             place, size = low, high - low
             while size > 1:
-                place += (size >> 1) * (excluded[place + (size >> 1)] <= key)
+                place += (size >> 1) * (excluded[np.uint64(place + (size >> 1))] <= key)
                 size -= size >> 1
-            values[at] *= excluded[place] != key
-    for row in range(len(nodes)):  # by now these have arrived
-        for at in range(offsets[row] + 1, offsets[row + 1]):
-            values[at] *= scale[columns[at]]
+            values[at] *= excluded[np.uint64(place)] != key

@@ -1,17 +1,38 @@
-"""A variational model's draw, z = μ + σ·ε, with its gradient."""
+"""Random rows: a table's noise, and a variational model's z = μ + σ·ε with its gradient."""
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from biggae.kernels.compiled import Array, compiled, compiles
+from biggae.graph import mix
+from biggae.kernels.compiled import Array, arrays, compiled, compiles
 from biggae.kernels.functional import by_rows
 from biggae.kernels.lanes import LANES, exp, filled, load, positive, relu, store, where
 from biggae.kernels.sparse import take
 
 MAX_LOGSTD = 10
+
+
+def noise_of(nodes: Tensor, width: int, seed: int, bound: float) -> Tensor:
+    """A row for each node, uniform within ±bound. It is the same whichever rank or thread asks."""
+    key = mix(np.array([seed], np.uint64))
+    noise, keys = torch.empty(len(nodes), width), mix(nodes.numpy().view(np.uint64) + key)
+    _fill_uniform(keys, *arrays(noise), bound)
+    return noise
+
+
+_mix = compiled(mix)
+
+
+@compiled
+def _fill_uniform(keys: Array, into: Array, bound: float) -> None:
+    for row, key in enumerate(keys):
+        for column in range(into.shape[1]):
+            bits = np.int32(_mix(key + np.uint64(column)) >> np.uint64(32))
+            into[row, column] = np.float32(bits) * np.float32(bound / 2**31)
 
 
 def reparametrise(

@@ -6,6 +6,7 @@ an input, to a gradient that it is handed, or to what it saved: other operations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,11 +17,13 @@ from torch.nn.functional import normalize
 from biggae.kernels import rows as kernels
 from biggae.kernels.compiled import arrays, compiles
 from biggae.kernels.features import FeatureRows, SparseRows
+from biggae.kernels.products import product
 from biggae.kernels.rows import TINY_NORM
-from biggae.kernels.sparse import Csr, Groups, fetch, offsets_of, take
+from biggae.kernels.sparse import Csr, Groups, fetch, put, take
 from biggae.kernels.threads import by_threads, in_threads
 
 TILE_ROWS = 2048
+THIN_WEIGHTS = 1 << 13  # up to here, rounding the rows to bfloat16 costs more than it saves
 
 
 @dataclass(frozen=True)
@@ -69,8 +72,8 @@ def project(x: FeatureRows, weight: Tensor) -> Tensor:
     if isinstance(x, Tensor):
         return dense_product(x, weight)
     assert isinstance(x, SparseRows)
-    product = sparse_product(x.matrix, x.transposed, weight)
-    return product if x.chosen is None else distinct_rows(product, x.chosen)
+    mapped = sparse_product(x.matrix, x.transposed, weight)
+    return mapped if x.chosen is None else distinct_rows(mapped, x.chosen)
 
 
 def distinct_rows(h: Tensor, rows: Tensor) -> Tensor:
@@ -93,18 +96,12 @@ def product_type() -> torch.dtype:
     return torch.bfloat16 if torch.is_autocast_enabled("cpu") else torch.float32
 
 
-def padded(rows: int, width: int, dtype: torch.dtype) -> Tensor:
-    """Room for these rows, then rows of zeros. oneDNN compiles a product for each new shape."""
-    matrix = torch.empty(rows + -rows % 64, width, dtype=dtype)
-    arrays(matrix)[0][rows:] = 0
-    return matrix
-
-
 def tile_of(rows: Tensor, dtype: torch.dtype) -> Tensor:
+    """In another precision they get rows of zeros: oneDNN compiles a product for each new shape."""
     if dtype == rows.dtype:
         return rows.detach()
-    tile = padded(len(rows), rows.shape[1], dtype)
-    tile[: len(rows)] = rows
+    tile = torch.empty(len(rows) + -len(rows) % 64, rows.shape[1], dtype=dtype)
+    tile[: len(rows)], tile[len(rows) :] = rows, 0
     return tile
 
 
@@ -130,11 +127,12 @@ class _SparseProduct(Function):
 class _DenseProduct(Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
-        result, ctx.weight = x.new_empty(len(x), weight.shape[1]), weight.to(product_type())
+        result = x.new_empty(len(x), weight.shape[1])
+        ctx.weight = weight.to(product_type() if weight.numel() > THIN_WEIGHTS else torch.float32)
 
         def tile(at: slice) -> Tensor:
             rows = tile_of(x[at], ctx.weight.dtype)
-            result[at] = (rows @ ctx.weight)[: at.stop - at.start]
+            product(rows, ctx.weight, result[at])
             return rows
 
         ctx.tiles = in_threads(tile, len(x), TILE_ROWS)
@@ -149,8 +147,8 @@ class _DenseProduct(Function):
         def tile(at: slice) -> Tensor:
             incoming = tile_of(grad[at], weight.dtype)
             if of_x is not None:
-                of_x[at] = (incoming @ weight.T)[: at.stop - at.start]
-            return ctx.tiles[at.start // TILE_ROWS].T @ incoming
+                product(incoming, weight.T, of_x[at])
+            return product(ctx.tiles[at.start // TILE_ROWS].T, incoming)
 
         return of_x, summed(in_threads(tile, len(grad), TILE_ROWS))
 
@@ -163,9 +161,8 @@ class _DistinctRows(Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        chosen = ctx.rows.new_zeros(ctx.height).index_fill_(0, ctx.rows, 1)
-        each = Csr.selecting(ctx.rows)
-        return Csr(offsets_of(chosen), each.offsets[:-1], each.values) @ grads[0], None
+        put(of_h := grads[0].new_zeros(ctx.height, grads[0].shape[1]), ctx.rows, grads[0])
+        return of_h, None
 
 
 class _Unit(Function):
@@ -191,8 +188,8 @@ class _PairScores(Function):
         if not compiles(z):
             return take(z, pairs.src).mul_(take(z, pairs.dst)).sum(dim=1), take(z, pool)
         scores = torch.empty(len(pairs.src))
-        kernels.pair_dots(*arrays(z, pairs.src, pairs.dst, scores))
-        return scores, take(z, pool)
+        by_rows(partial(kernels.pair_dots, *arrays(z)), pairs.src, pairs.dst, scores)
+        return scores, fetch(z, pool)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:

@@ -32,6 +32,10 @@ class KernelCache(FunctionCache):
         version = _digest(_HELPERS.encode(), stamp.encode())
         self._cache_file = _Files(Path(self.cache_path), self._impl.filename_base, version)
 
+    def load_overload(self, sig: Any, target_context: Any) -> Any:
+        """Numba's own first imports all that its compiler knows, for a third of a second."""
+        return self._load_overload(sig, target_context)
+
     def save_overload(self, sig: Any, data: Any) -> None:
         with suppress(OSError):  # as on a full disk
             super().save_overload(sig, data)

@@ -19,19 +19,22 @@ CHUNK_EDGES = 1 << 20
 ByChunk = Callable[[slice], Tensor]  # a matrix over all nodes, computed chunk by chunk
 
 
+def chunks_by_edges(a_hat: AHat, offsets: np.ndarray) -> list[slice]:
+    """Of rows whose edges lie at these offsets, so that none has many rows or many edges."""
+    edges = CHUNK_EDGES if a_hat.etypes is None else CHUNK_EDGES // 8  # a row per segment
+    by_edges, count = (
+        offsets.searchsorted(np.arange(edges + 1, offsets[-1], edges)),
+        len(offsets) - 1,
+    )
+    cuts = sorted({*range(0, count, CHUNK_ROWS), *by_edges.tolist(), count})
+    return list(itertools.starmap(slice, itertools.pairwise(cuts)))
+
+
 class WholeGraph:
     def __init__(self, edges: Adjacency | AHat, scratch: Path | None = None) -> None:
         self.a_hat = edges if isinstance(edges, AHat) else AHat(edges)
         self.num_nodes, self.scratch = edges.num_nodes, scratch
-        self.chunks = self.chunks_of(slice(0, self.num_nodes))
-
-    def chunks_of(self, nodes: slice) -> list[slice]:
-        indptr = self.a_hat.adjacency.indptr
-        edges = CHUNK_EDGES if self.a_hat.etypes is None else CHUNK_EDGES // 8  # a row per segment
-        marks = np.arange(indptr[nodes.start] + 1, indptr[nodes.stop], edges)[1:]
-        by_edges = indptr.searchsorted(marks)
-        cuts = sorted({*range(nodes.start, nodes.stop, CHUNK_ROWS), *by_edges.tolist(), nodes.stop})
-        return list(itertools.starmap(slice, itertools.pairwise(cuts)))
+        self.chunks = chunks_by_edges(self.a_hat, self.a_hat.adjacency.indptr)
 
     def chunk(self, rows: slice) -> "Chunk":
         nodes = torch.arange(rows.start, rows.stop, device=self.a_hat.device)

@@ -1,74 +1,89 @@
 """Rows of a table, moved towards their neighbours', straight from the adjacency."""
 
-from collections.abc import Callable
-
 import numpy as np
 import torch
 from torch import Tensor
 
 from biggae.kernels.a_hat import AHat
-from biggae.kernels.compiled import Array, arrays, compiled
-from biggae.kernels.functional import unit
-from biggae.kernels.lanes import LANES, dot, filled, load, prefetch, prefetch_row, store
-from biggae.kernels.rows import AHEAD, TINY_NORM, normalise_row
-from biggae.kernels.sparse import Csr, take
+from biggae.kernels.compiled import Array, arrays, compiled, compiles
+from biggae.kernels.functional import by_rows, unit
+from biggae.kernels.lanes import LANES, filled, load, prefetch, store, total
+from biggae.kernels.rows import TINY_NORM, Entries, sum_row
+from biggae.kernels.shards import place_of
+from biggae.kernels.sparse import ROWS_AT_ONCE, offsets_of
+from biggae.kernels.threads import in_threads
 
 
-def relax(a_hat: AHat, nodes: Tensor, table: Tensor, share: float, into: Tensor) -> None:
-    """`plain_relaxed`, for a whole table on the host. It never builds the rows of Â."""
+def relax(a_hat: AHat, nodes: Tensor, shards: Tensor, share: float, into: Tensor) -> None:
+    """`move_towards` the nodes' rows of ÂT. `shards` is ranks × rows × width, on the host."""
     weights = torch.empty(0) if a_hat.weights is None else a_hat.weights
-    given = a_hat.indptr, a_hat.indices, weights, a_hat.scale, table, torch.empty(table.shape[1])
-    _relax(*arrays(*given, nodes, into), share)
+    graph = arrays(a_hat.indptr, a_hat.indices, weights, a_hat.scale)
+    table, wanted, moved = arrays(shards.flatten(0, 1), nodes, into)
+
+    def move(at: slice) -> None:
+        offsets = offsets_of(a_hat.degrees(nodes[at]) + 1).numpy()
+        room = Entries(offsets, np.empty(offsets[-1], np.int64), np.empty(offsets[-1], np.float32))
+        _fill(*graph, wanted[at], room, *shards.shape[:2])
+        _relax(room, table, *arrays(torch.empty(table.shape[1])), share, moved[at])
+
+    in_threads(move, len(nodes), 4 * ROWS_AT_ONCE)
 
 
-def plain_relaxed(
-    a_hat: AHat, nodes: Tensor, own: Tensor, product: Callable[[Csr], Tensor], share: float
-) -> Tensor:
-    """The nodes' `own` rows of T, moved this share of the way to unit(ÂT), at unit length."""
-    rows = a_hat.rows(nodes)
-    entries = rows.entries
-    if rows.segments:  # a row per node, whatever the etypes
-        entries = Csr(take(entries.offsets, rows.segments.offsets), entries.columns, entries.values)
-    return unit(own.float().lerp(unit(product(entries)), share))
+def move_towards(rows: Tensor, aims: Tensor, share: float, into: Tensor) -> None:
+    """The rows, moved this share of the way to unit(aims), at unit length."""
+    if compiles(rows):
+        by_rows(lambda *given: _move_rows(*given, share), rows, aims, into)
+    else:
+        into.copy_(unit(rows.float().lerp(unit(aims), share)))
 
 
 @compiled
-def _relax(
+def _move_row(own: Array, aim: Array, share: float, into: Array) -> None:
+    of_own, across, of_aim = filled(0), filled(0), filled(0)
+    for at in range(0, len(aim), LANES):
+        a, b = load(own, at), load(aim, at)
+        of_own, across, of_aim = of_own + a * a, across + a * b, of_aim + b * b
+    stays, goes = 1 - share, share / max(np.sqrt(total(of_aim)), TINY_NORM)
+    square = total(of_own * stays**2 + across * (2 * stays * goes) + of_aim * goes**2)
+    length = np.sqrt(max(square, TINY_NORM**2))
+    for at in range(0, len(aim), LANES):
+        store(into, at, load(own, at) * (stays / length) + load(aim, at) * (goes / length))
+
+
+@compiled
+def _move_rows(rows: Array, aims: Array, into: Array, share: float) -> None:
+    for row in range(len(rows)):
+        _move_row(rows[row], aims[row], share, into[row])
+
+
+@compiled
+def _fill(
     indptr: Array,
     indices: Array,
     weights: Array,
     scale: Array,
-    table: Array,
-    sums: Array,
     nodes: Array,
-    into: Array,
-    share: float,
+    into: Entries,
+    world: int,
+    height: int,
 ) -> None:
-    last = len(nodes) - 1
-    coming_row, coming, stop, lead = -1, 0, 0, 0
+    """Rows of Â, each but for a factor. A column is a place among the shards."""
+    offsets, columns, values = into
     for row, node in enumerate(nodes):
-        prefetch_row(table, nodes[min(row + 4, last)])
-        prefetch(np.intp(indices.ctypes.data) + 8 * indptr[nodes[min(coming_row + 4, last)]])
-        own = table[node]
-        # A slab's sums stay in registers. Only the first slab uses up the rows that were asked for.
-        for at in range(0, len(sums), 2 * LANES):
-            first, second = load(own, at) * scale[node], load(own, at + LANES) * scale[node]
-            for eid in range(indptr[node], indptr[node + 1]):
-                while lead < AHEAD and (coming < stop or coming_row < last):
-                    if coming == stop:
-                        coming_row += 1
-                        coming, stop = indptr[nodes[coming_row]], indptr[nodes[coming_row] + 1]
-                        continue
-                    prefetch_row(table, indices[coming])
-                    prefetch(np.intp(scale.ctypes.data) + 4 * indices[coming])
-                    coming, lead = coming + 1, lead + 1
-                lead, other = lead - (at == 0), np.uint64(indices[eid])
-                value = filled(scale[other] * weights[eid] if len(weights) else scale[other])
-                first += load(table[other], at) * value
-                second += load(table[other], at + LANES) * value
-            store(sums, at, first)
-            store(sums, at + LANES, second)
-        factor = share / max(np.sqrt(dot(sums, sums)), TINY_NORM)
-        for at in range(0, len(sums), LANES):
-            store(sums, at, load(sums, at) * factor + load(own, at) * (1 - share))
-        normalise_row(sums, into[row])
+        prefetch(np.intp(indices.ctypes.data) + 8 * indptr[nodes[min(row + 8, len(nodes) - 1)]])
+        at = np.uint64(offsets[row])
+        columns[at], values[at] = node, 1
+        for eid in range(np.uint64(indptr[node]), np.uint64(indptr[node + 1])):
+            at += np.uint64(1)
+            columns[at], values[at] = indices[eid], weights[eid] if len(weights) else 1
+    for place, column in enumerate(columns):
+        values[place] *= scale[np.uint64(column)]
+    for place in range(len(columns) * (world > 1)):
+        columns[place] = place_of(columns[place], world, height)
+
+
+@compiled
+def _relax(matrix: Entries, table: Array, sums: Array, share: float, into: Array) -> None:
+    for row in range(len(into)):
+        sum_row(matrix, row, table, sums, False)
+        _move_row(table[matrix.columns[matrix.offsets[row]]], sums, share, into[row])

@@ -19,6 +19,7 @@ from biggae.kernels.lanes import (
 
 TINY_NORM = 1e-6
 AHEAD = 16  # rows asked for before they are needed
+CACHED_NUMBERS = 1 << 16  # unless their matrix is this small
 
 
 class Entries(NamedTuple):
@@ -31,19 +32,34 @@ class Entries(NamedTuple):
 
 @inlined
 def sum_row(matrix: Entries, row: int, dense: Array, into: Array, add: bool) -> None:
-    """One row of `matrix @ dense`. Unsigned indices spare Numba a test for negative ones."""
-    offsets, columns, values = matrix
+    """One row of `matrix @ dense`."""
     for at in range(0, len(into), 2 * LANES):
-        first, second = (load(into, at), load(into, at + LANES)) if add else (filled(0), filled(0))
-        for entry in range(offsets[row], offsets[row + 1]):
-            coming = columns[np.uint64(min(entry + AHEAD, len(columns) - 1))]
-            address = np.intp(dense.ctypes.data) + coming * dense.strides[0] + at * dense.itemsize
-            for offset in range(0, 2 * LANES * dense.itemsize + 1, CACHE_LINE):
+        if at + LANES < len(into):
+            _sum_slab(matrix, row, dense, into, add, at, 2 * LANES)
+        else:
+            _sum_slab(matrix, row, dense, into, add, at, LANES)
+
+
+@inlined
+def _sum_slab(
+    matrix: Entries, row: int, dense: Array, into: Array, add: bool, at: int, width: int
+) -> None:
+    """Its sums stay in registers. Unsigned indices spare Numba a test for negative ones."""
+    offsets, columns, values = matrix
+    first, second = (load(into, at), load(into, at + LANES)) if add else (filled(0), filled(0))
+    slab, last = np.intp(dense.ctypes.data) + at * dense.itemsize, len(columns) - 1
+    for entry in range(offsets[row], offsets[row + 1]):
+        if dense.size > CACHED_NUMBERS:
+            address = slab + columns[np.uint64(min(entry + AHEAD, last))] * dense.strides[0]
+            for offset in range(0, width * dense.itemsize, CACHE_LINE):
                 prefetch(address + offset)
-            source, value = dense[np.uint64(columns[np.uint64(entry)])], values[np.uint64(entry)]
-            first += load(source, at) * value
+            prefetch(address + min(width, len(into) - at) * dense.itemsize - 1)
+        source, value = dense[np.uint64(columns[np.uint64(entry)])], values[np.uint64(entry)]
+        first += load(source, at) * value
+        if width > LANES:
             second += load(source, at + LANES) * value
-        store(into, at, first)
+    store(into, at, first)
+    if width > LANES:
         store(into, at + LANES, second)
 
 
@@ -88,3 +104,10 @@ def gather(dense: Array, rows: Array, into: Array) -> None:
     for place in range(len(rows)):
         prefetch_row(dense, rows[min(place + 2 * AHEAD, len(rows) - 1)])
         scale_into(into[place], dense[rows[place]], np.float32(1))
+
+
+@compiled
+def scatter(dense: Array, rows: Array, into: Array) -> None:
+    for place in range(len(rows)):
+        prefetch_row(into, rows[min(place + AHEAD, len(rows) - 1)])
+        scale_into(into[rows[place]], dense[place], np.float32(1))

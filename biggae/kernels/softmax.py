@@ -12,6 +12,7 @@ from torch.nn.functional import pad, softplus
 from biggae.kernels.compiled import Array, arrays, compiled, compiles
 from biggae.kernels.functional import product_type, summed, tile_of
 from biggae.kernels.lanes import LANES, dot, exp, load, scale_into, store
+from biggae.kernels.products import product
 from biggae.kernels.sparse import Csr, take
 from biggae.kernels.threads import in_threads
 
@@ -65,15 +66,14 @@ class _Softmax(Function):
         learned, across = ctx.needs_input_grad[2], pool.T.contiguous()
 
         def tile(at: slice) -> tuple[float, Tensor, Tensor]:
-            count = at.stop - at.start
             vectors = tile_of(queries[at], pool.dtype)
-            terms, present = vectors @ across, etypes[at]
+            terms, present = product(vectors, across), etypes[at]
             # Only the rows of the weights that this tile's queries have.
             of_weights = torch.zeros(present.max() - present.min() + 1 if learned else 0, len(pool))
             room = arrays(terms, of_weights, torch.empty(len(pool) + 1))
             loss = _choose(targets(at), present, present.min(), excluded[at], *shared, *room)
-            of_queries[at] = (terms @ pool)[:count]
-            return loss, vectors.T @ terms, of_weights
+            product(terms, pool, of_queries[at])
+            return loss, product(vectors.T, terms), of_weights
 
         height = max(256, TILE_TERMS // len(pool) // 64 * 64)
         losses, of_pool, parts = zip(*in_threads(tile, len(queries), height), strict=True)
@@ -85,7 +85,7 @@ class _Softmax(Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        return *(grad * grads[0] for grad in ctx.grads), None
+        return *(grad if grads[0] == 1 else grad * grads[0] for grad in ctx.grads), None
 
 
 @compiled

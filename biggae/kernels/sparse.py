@@ -14,6 +14,7 @@ from biggae.kernels.threads import by_threads
 
 ROWS_AT_ONCE = 1024
 RADIX_BITS = 11
+SEARCHES_AT_ONCE = 64
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,11 @@ class Csr:
         offsets, _, entries = expand(starts, take(self.offsets, chosen + 1) - starts)
         return type(self)(offsets, take(self.columns, entries), take(self.values, entries))
 
+    def chunk(self, rows: slice) -> Self:
+        offsets = self.offsets[rows.start : rows.stop + 1]
+        entries = slice(int(offsets[0]), int(offsets[-1]))
+        return type(self)(offsets - entries.start, self.columns[entries], self.values[entries])
+
     def compacted(self) -> "Compacted":
         groups = Groups.of(self.columns)
         if compiles(self.columns):
@@ -111,14 +117,58 @@ def take(values: Tensor, positions: Tensor) -> Tensor:
     return values.index_select(0, positions)
 
 
-def fetch(matrix: Tensor, rows: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
-    """`take` for scattered rows of a large matrix, with no gradient."""
+def fetch(matrix: Tensor, rows: Tensor, result: Tensor | None = None) -> Tensor:
+    """`take` for scattered rows of a large matrix, as float32 or into a `result`. No gradient."""
+    if result is None:
+        result = torch.empty(len(rows), matrix.shape[1], device=matrix.device)
     if not compiles(matrix):
-        return take(matrix.detach(), rows).to(dtype)
-    result = torch.empty(len(rows), matrix.shape[1], dtype=dtype)
+        return result.copy_(take(matrix.detach(), rows))
     source, wanted, into = arrays(matrix, rows, result)
-    by_threads(lambda at: kernels.gather(source, wanted[at], into[at]), len(rows), 8 * ROWS_AT_ONCE)
+    by_threads(lambda at: kernels.gather(source, wanted[at], into[at]), len(rows), 2 * ROWS_AT_ONCE)
     return result
+
+
+def put(matrix: Tensor, rows: Tensor, values: Tensor) -> None:
+    """`matrix[rows] = values`, for rows that do not repeat."""
+    if not compiles(matrix):
+        matrix.index_copy_(0, rows, values)
+        return
+    into, places, source = arrays(matrix, rows, values)
+    by_threads(
+        lambda at: kernels.scatter(source[at], places[at], into), len(rows), 2 * ROWS_AT_ONCE
+    )
+
+
+def last_up_to(values: Tensor, wanted: Tensor, low: Tensor, sizes: Tensor) -> Tensor:
+    """On the host. In each sorted run of `values`, the place of the last that is at most `wanted`.
+
+    It spoils the runs' starts and sizes.
+    """
+    _search(*arrays(values, wanted, low, sizes))
+    return low
+
+
+def places_in(values: Tensor, wanted: Tensor) -> Tensor:
+    """Of the last sorted value that is at most each `wanted`. The first must be."""
+    if not compiles(values):
+        return torch.searchsorted(values, wanted, right=True) - 1
+    return last_up_to(
+        values, wanted, torch.zeros_like(wanted), torch.full_like(wanted, len(values))
+    )
+
+
+@compiled
+def _search(values: Array, wanted: Array, low: Array, sizes: Array) -> None:
+    """Many binary searches take each step together, so that their reads wait together."""
+    for first in range(0, len(low), SEARCHES_AT_ONCE):
+        searching = True
+        while searching:
+            searching = False
+            for at in range(np.uint64(first), np.uint64(min(first + SEARCHES_AT_ONCE, len(low)))):
+                half = sizes[at] >> 1
+                low[at] += half * (values[np.uint64(low[at] + half)] <= wanted[at])
+                sizes[at] -= half
+                searching |= sizes[at] > 1
 
 
 def offsets_of(counts: Tensor) -> Tensor:

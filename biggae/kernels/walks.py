@@ -1,15 +1,11 @@
 """Random walks, and tests for an edge, on the device of an adjacency without etypes."""
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from biggae.kernels.a_hat import AHat
-from biggae.kernels.compiled import Array, arrays, compiled, compiles
-from biggae.kernels.lanes import prefetch
-from biggae.kernels.sparse import take
-
-AHEAD = 8
+from biggae.kernels.compiled import compiles
+from biggae.kernels.sparse import last_up_to, take
 
 
 def walk(a_hat: AHat, nodes: Tensor, draws: Tensor) -> Tensor:
@@ -33,22 +29,10 @@ def are_linked(a_hat: AHat, src: Tensor, dst: Tensor) -> Tensor:
     """By a binary search among each src's neighbours, of which it must have one."""
     low, sizes = take(a_hat.indptr, src), a_hat.degrees(src)
     if compiles(src):
-        _search(*arrays(a_hat.indices, dst, sizes, low))
+        low = last_up_to(a_hat.indices, dst, low, sizes)
     else:
         for _ in range(a_hat.largest_degree.bit_length()):
             half = sizes >> 1
             low += half * (take(a_hat.indices, low + half) <= dst)
             sizes -= half
     return take(a_hat.indices, low) == dst
-
-
-@compiled
-def _search(indices: Array, wanted: Array, sizes: Array, low: Array) -> None:
-    for at in range(len(low)):
-        coming = min(at + AHEAD, len(low) - 1)
-        prefetch(np.intp(indices.ctypes.data) + 8 * (low[coming] + (sizes[coming] >> 1)))
-        place, size = low[at], sizes[at]
-        while size > 1:
-            place += (size >> 1) * (indices[place + (size >> 1)] <= wanted[at])
-            size -= size >> 1
-        low[at] = place

@@ -11,6 +11,7 @@ from biggae.metrics.estimates import Estimate, reported
 from biggae.metrics.heldout import Comparison, HeldOut, sample_of
 from biggae.metrics.ranks import TIE, FilteredRanks
 from biggae.metrics.targets import Targets
+from biggae.metrics.team import ALONE, Team
 from biggae.scoring import Scorer, Top
 
 HARD_EDGES = 1000
@@ -35,12 +36,14 @@ class Judged(NamedTuple):
 
 
 class Protocols:
-    def __init__(self, graph: Graph, held: HeldOut, costly: bool = False) -> None:
+    def __init__(
+        self, graph: Graph, held: HeldOut, costly: bool = False, team: Team = ALONE
+    ) -> None:
         """A `costly` scorer takes microseconds a pair."""
-        self.schema, self.held = graph.schema, held
+        self.schema, self.held, self._team = graph.schema, held, team
         self._all, self._train = graph.adjacency("all"), graph.adjacency("train")
         limits = (COSTLY_RANKED_SCORES, COSTLY_RANKED_EDGES) if costly else (RANKED_SCORES, 2**62)
-        self.ranks = FilteredRanks.of(graph, held, *limits)
+        self.ranks = FilteredRanks.of(graph, held, *limits, team=team)
         self.targets = Targets(self.schema, held.all_edges, self._train.degrees > 0)
         self._catalogue, none = self._train.warm_nodes(self.schema.dst), np.empty(0, np.int64)
         self._hard, self._queries, self._cold_queries = (none, none), none, none
@@ -139,8 +142,10 @@ class Protocols:
         return 1 + np.bincount(places, beaten_by)[np.unique(places)]
 
     def _retrieval(self, scorer: Scorer, queries: Nodes, ks: list[int]) -> tuple[ByQuery, Top]:
-        nodes, etypes = self.targets.nodes[queries], self.targets.etypes[queries]
+        own = queries[self._team.share(len(queries))]
+        nodes, etypes = self.targets.nodes[own], self.targets.etypes[own]
         top = scorer.top(nodes, self._catalogue, self.known_before, max(ks), etypes)
+        top = Top(*map(self._team.joined, top))
         hits, counts = self.targets.hits(queries, top.nodes), self.targets.counts[queries]
         return _named(estimates.retrieval_metrics(hits, counts, ks), "all"), top
 

@@ -10,6 +10,7 @@ from biggae.graph import Adjacency, Graph, Nodes, locate, pack, unpack
 from biggae.io.spill import chunks
 from biggae.metrics import estimates
 from biggae.metrics.heldout import HeldOut, sample_of
+from biggae.metrics.team import ALONE, Team
 from biggae.scoring import Scorer
 
 TIE = 1e-6  # a product computed twice, in two ways, agrees only this closely
@@ -18,11 +19,19 @@ LEAST_RANKED = 200
 
 
 class FilteredRanks:
-    def __init__(self, graph: Graph, edges: np.ndarray, candidates: Nodes, both_ends: bool) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        edges: np.ndarray,
+        candidates: Nodes,
+        both_ends: bool,
+        team: Team = ALONE,
+    ) -> None:
         """It ranks each dst among the sorted candidates of its type, and perhaps each src."""
         self.edges, self.candidates, self.both_ends = edges, candidates, both_ends
         self._schema, self._known = schema, known = graph.schema, graph.adjacency("all")
-        self._queries = np.hstack([edges, *[schema.reversed(edges)] * both_ends])
+        self._team, self.own_edges = team, edges[:, team.share(edges.shape[1])]
+        self._queries = np.hstack([self.own_edges, *[schema.reversed(self.own_edges)] * both_ends])
         if len(candidates) < graph.num_nodes // 2:  # a hub that asks then costs no more than others
             rows, eids = known.eids(candidates)
             etypes = None if known.etypes is None else schema.reverse(known.etypes[eids])
@@ -37,6 +46,7 @@ class FilteredRanks:
         most_scores: int,
         most_edges: int,
         among: Nodes | None = None,
+        team: Team = ALONE,
     ) -> Self:
         """As each literature ranks: knowledge graphs both ends of every edge against all nodes, or
         those `among`, and plain graphs one end of a warm edge against a uniform sample.
@@ -47,21 +57,26 @@ class FilteredRanks:
             candidates = np.arange(graph.num_nodes) if among is None else among
         affordable = most_scores // ((1 + both_ends) * max(1, len(candidates)))
         most = np.clip(affordable, LEAST_RANKED, most_edges)
-        return cls(graph, edges[:, np.sort(sample_of(edges.shape[1], most))], candidates, both_ends)
+        edges = edges[:, np.sort(sample_of(edges.shape[1], most))]
+        return cls(graph, edges, candidates, both_ends, team)
 
     def __call__(self, scorer: Scorer) -> np.ndarray:
         """Ends × edges. A tie counts half."""
         src, dst, etypes = self._queries
-        true, ranks = np.tile(scorer.pairs(*self.edges), 1 + self.both_ends), np.ones(len(src))
-        order = np.argsort(keys := pack(etypes, src))
-        tiles = list(self._tiles(order, dst))
+        true, ranks = np.tile(scorer.pairs(*self.own_edges), 1 + self.both_ends), np.ones(len(src))
+        tiles = list(self._tiles(np.argsort(keys := pack(etypes, src)), dst))
+
+        def beaten_by(at: slice) -> np.ndarray:
+            edges, candidates = tiles[at.start]
+            distinct, rows = np.unique(keys[edges], return_inverse=True)
+            rivals = self._rivals(scorer, *unpack(distinct), candidates)
+            bar.update()
+            return estimates.ranks(true[edges], rivals[rows], TIE) - 1
+
         with progress("rank", len(tiles), "tiles") as bar:
-            for edges, candidates in tiles:
-                distinct, rows = np.unique(keys[edges], return_inverse=True)
-                rivals = self._rivals(scorer, *unpack(distinct), candidates)
-                ranks[edges] += estimates.ranks(true[edges], rivals[rows], TIE) - 1
-                bar.update()
-        return ranks.reshape(1 + self.both_ends, -1)
+            for (edges, _), more in zip(tiles, scorer.each(beaten_by, len(tiles), 1), strict=True):
+                ranks[edges] += more
+        return self._team.joined(ranks.reshape(1 + self.both_ends, -1).T).T
 
     def _tiles(self, order: np.ndarray, dst: Nodes) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         for ntype in self._schema.node_types:

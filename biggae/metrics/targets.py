@@ -1,5 +1,7 @@
 """Held-out edges as a retrieval task."""
 
+from functools import cached_property
+
 import numpy as np
 
 from biggae.graph import Adjacency, Etypes, Nodes, Schema, locate, pack, sorted_set, unpack
@@ -28,7 +30,11 @@ class Targets:
 
     def of(self, queries: Nodes) -> tuple[np.ndarray, Nodes]:
         """Every target of these queries, after the position of its query."""
-        return Adjacency.of(len(self), *unpack(self._keys)).neighbours(queries)
+        return self._by_query.neighbours(queries)
+
+    @cached_property
+    def _by_query(self) -> Adjacency:
+        return Adjacency.of(len(self), *unpack(self._keys))
 
     def hits(self, queries: Nodes, listed: np.ndarray) -> np.ndarray:
         """Which nodes of each query's list are its targets."""

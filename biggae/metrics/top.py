@@ -9,9 +9,11 @@ from functools import partial
 
 import numpy as np
 
-from biggae.graph import Adjacency, Etypes, Graph, Nodes, NodeType, pack, sorted_set, unpack
+from biggae.graph import Adjacency, Graph, Nodes, NodeType, pack, sorted_set, unpack
+from biggae.kernels import in_threads
 from biggae.metrics.heldout import sample_of
 from biggae.metrics.targets import Targets
+from biggae.metrics.team import ALONE, Team
 from biggae.scoring import Scorer
 
 TOP = 20
@@ -21,17 +23,21 @@ SHORTLIST = 50  # of the candidates that all queries share
 # With far fewer near nodes or uniform ones, it would favour a blurred model.
 NEAR, NEAR_TARGETS, HUBS, UNIFORM = 64, 16, 2000, 30_000
 WALKS, HOPS, GOING_ON = 256, 12, 0.8
+WALKED_TOGETHER = 64  # queries
 NONE = -1
 
 
 class TopOfRanking:
     """Some queries with held-out edges, and the warm nodes that they rank."""
 
-    def __init__(self, graph: Graph, edges: np.ndarray) -> None:
+    def __init__(self, graph: Graph, edges: np.ndarray, team: Team = ALONE) -> None:
+        """Each member of the team has its own queries. Together they have the same in any team."""
         self._train = train = graph.adjacency("train")
         ntype, targets = graph.schema.dst, Targets(graph.schema, edges)
         affordable = graph.summary["train_edges"] // TRAINING_EDGES_PER_QUERY
-        chosen = targets.by_etype(sample_of(len(targets), np.clip(affordable, *QUERIES)))
+        every = targets.by_etype(sample_of(len(targets), np.clip(affordable, *QUERIES)))
+        self._team, self._count, own = team, len(every), team.share(len(every))
+        chosen = every[own]
         self.queries, self.etypes = targets.nodes[chosen], targets.etypes[chosen]
         self._hits = partial(targets.hits, chosen)
         self._ideal = _gain(np.arange(TOP) + 1).cumsum()[targets.counts[chosen].clip(max=TOP) - 1]
@@ -41,15 +47,22 @@ class TopOfRanking:
         self.is_sampled = len(self.candidates) > ALL_CANDIDATES_TO
         if self.is_sampled:
             rng, warm = np.random.default_rng(0), self.candidates
-            wanted = targets.of(chosen)
-            self.near = _near_nodes(train, self.queries, self.etypes, ntype, wanted, rng)
+            first = own.start - own.start % WALKED_TOGETHER
+
+            def near(at: slice) -> np.ndarray:
+                start = first + at.start
+                asking = every[start : start + WALKED_TOGETHER]
+                return _near_nodes(train, targets, asking, ntype, np.random.default_rng([1, start]))
+
+            found = in_threads(near, max(1, own.stop - first), WALKED_TOGETHER)
+            self.near = np.vstack(found)[own.start - first : own.stop - first]
             hubs = warm[np.argpartition(train.degrees_of(warm), -HUBS)[-HUBS:]]
             self.candidates = sorted_set(np.append(hubs, rng.choice(warm, UNIFORM, False)))
             self._stands_for = np.where(np.isin(self.candidates, hubs), 1, len(warm) / UNIFORM)
 
     @staticmethod
-    def most_nodes(edges: int) -> int:
-        return NEAR * min(QUERIES[1], 2 * edges) + UNIFORM * bool(edges)
+    def most_nodes(edges: int, members: int) -> int:
+        return NEAR * min(QUERIES[1], 2 * edges) // members + UNIFORM * bool(edges)
 
     @property
     def nodes(self) -> Nodes:
@@ -81,10 +94,8 @@ class TopOfRanking:
             rivals, own = table[rows], table[rows, columns, None]
             beaten = (rivals > own) + np.float32(0.5) * (rivals == own)  # a tie counts half
             ranks = 0.5 + (counts * beaten).sum(axis=1)
-            return float(
-                (_gain(ranks) * np.isfinite(own[:, 0]) / self._ideal[rows]).sum()
-                / len(self.queries)
-            )
+            gains = _gain(ranks) * np.isfinite(own[:, 0]) / self._ideal[rows]
+            return float(self._team.joined(gains).sum() / self._count)
 
         owners = real.nonzero()[0]
         return np.stack([self.queries[owners], listed[real], self.etypes[owners]]), ndcg
@@ -101,14 +112,10 @@ def _gain(ranks: np.ndarray) -> np.ndarray:
 
 
 def _near_nodes(
-    train: Adjacency,
-    queries: Nodes,
-    etypes: Etypes,
-    ntype: NodeType,
-    targets: tuple[np.ndarray, Nodes],
-    rng: np.random.Generator,
+    train: Adjacency, held: Targets, asking: np.ndarray, ntype: NodeType, rng: np.random.Generator
 ) -> np.ndarray:
     """A row per query: some of its targets, and the non-neighbours that its walks visit most."""
+    queries, etypes, targets = held.nodes[asking], held.etypes[asking], held.of(asking)
     rows = np.flatnonzero(train.degrees_of(queries)).repeat(WALKS)
     nodes, visited, worth = train.walk(queries[rows], 1, rng), [], []
     for hop in range(1, HOPS):
@@ -125,7 +132,7 @@ def _near_nodes(
     visits = np.bincount(places, np.concatenate(worth)) + 0.5**HOPS * rng.random(len(keys))
     order = np.argsort((keys >> 32) * 3.0 * WALKS - visits)
     rows, nodes = unpack(keys[order])
-    new = (nodes != queries[rows]) & ~train.contains(queries[rows], nodes, np.asarray(etypes)[rows])
+    new = (nodes != queries[rows]) & ~train.contains(queries[rows], nodes, etypes[rows])
     rows, nodes = rows[new], nodes[new]
     near, columns = np.full((len(queries), NEAR), NONE), _places(rows)
     near[rows[columns < NEAR], columns[columns < NEAR]] = nodes[columns < NEAR]

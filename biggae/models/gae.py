@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import softplus
 
-from biggae.kernels import MAX_LOGSTD, reparametrise
+from biggae.kernels.draws import MAX_LOGSTD, reparametrise
 from biggae.models.decoders.inner_product import InnerProduct
 from biggae.sampling import Pools
 

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from biggae.errors import BiggaeError
-from biggae.kernels import MAX_LOGSTD, Csr, FeatureStore, WholeGraph
+from biggae.kernels import Csr, FeatureStore, WholeGraph
+from biggae.kernels.draws import MAX_LOGSTD
 from biggae.models.decoders.base import Decoder
 from biggae.models.encoders.base import Encoder, State
 from biggae.models.gae import GAE

@@ -1,10 +1,9 @@
 """Sparse features as they are. A rare word that two nodes share is lost in a narrow embedding."""
 
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 import numpy as np
-from scipy.sparse import csr_array
 
 from biggae.config import EdgeSet
 from biggae.graph import Adjacency, Graph, Nodes, Transform, digest
@@ -12,6 +11,9 @@ from biggae.io.spill import allocate, chunks
 from biggae.kernels import in_threads
 from biggae.kernels.compiled import Array, compiled
 from biggae.rerank.walks import END, find_common, read_only
+
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
 
 LENGTH = 64
 COSINES = 3
@@ -26,6 +28,8 @@ class Words(NamedTuple):
     @classmethod
     def of(cls, graph: Graph, transform: Transform, edges: EdgeSet) -> Self:
         def write(folder: Path, _: Path) -> None:
+            from scipy.sparse import csr_array
+
             x, shape = csr_array(graph.features(transform)), (graph.num_nodes, 2, LENGTH)
             columns = allocate(folder / "columns.npy", shape, np.int32)
             words = cls(columns, allocate(folder / "values.npy", shape, np.float32))
@@ -66,12 +70,14 @@ class Words(NamedTuple):
         node_columns, node_values = self.columns[nodes, 0], self.values[nodes, 0]
         real = node_columns != END
         shape = len(nodes), node_columns[real].max(initial=0) + 1
+        from scipy.sparse import csr_array
+
         matrix = csr_array((node_values[real], (real.nonzero()[0], node_columns[real])), shape)
         sums = csr_array((np.ones(len(rows), np.float32), (rows, places)), (len(ids), len(nodes)))
         _keep_heaviest(sums @ matrix, columns, values)
 
 
-def _keep_heaviest(matrix: csr_array, columns: np.ndarray, values: np.ndarray) -> None:
+def _keep_heaviest(matrix: "csr_array", columns: np.ndarray, values: np.ndarray) -> None:
     rows = np.repeat(np.arange(len(columns)), np.diff(matrix.indptr))
     order = np.lexsort([matrix.indices, -np.abs(matrix.data), rows])
     kept = order[np.arange(len(rows)) - matrix.indptr[rows] < LENGTH]

@@ -5,8 +5,9 @@ import os
 import re
 import shutil
 import zlib
+from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,9 @@ from torch import Tensor
 
 from biggae.errors import BiggaeError, UserError
 from biggae.files import entries, new_file
-from biggae.kernels import spilling_matrix
+from biggae.io.spill import chunks
+from biggae.kernels import CHUNK_ROWS, spilling_matrix
+from biggae.kernels.shards import Shard
 from biggae.models.gae import GAE
 
 Tensors = dict[str, Tensor]
@@ -26,7 +29,7 @@ UNTRAINED = "untrained"  # after --init-from, the first run's step 0, carried ov
 START = "start"  # a table's start, while it is being computed
 RANKER = "ranker"  # the pair decoder's network
 NAMES = UNTRAINED, START, RANKER
-_PART = r"\.rows-\d+-\d+-[0-9a-f]{8}"
+_PART = r"\.(?:shard|rows)-\d+-\d+-[0-9a-f]{8}"  # before RUN 6 a part had consecutive rows
 
 
 class Damaged(UserError):
@@ -93,19 +96,19 @@ class Checkpoints:
     def has(self, name: str) -> bool:
         return self._path(name).exists()
 
-    def read(self, name: str, rows: slice = slice(None)) -> tuple[Tensors, dict[str, Any]]:
-        """Its tensors and facts. Of the table, only these rows, from the parts that hold them."""
+    def read(self, name: str, shard: Shard | None = None) -> tuple[Tensors, dict[str, Any]]:
+        """Its tensors and facts. Of the table, only this shard, from the parts that hold it."""
         tensors, stored = _read(self._path(name))
-        pieces = [_in_rows(tensors, rows)]
-        if parts := stored.get("parts"):
-            first, stop, _ = rows.indices(parts[-1]["stop"])
-            wanted = [p for p in parts if p["start"] < stop and first < p["stop"]] or parts[:1]
-            pieces = [
-                _in_rows(self._part(p), slice(max(0, first - p["start"]), stop - p["start"]))
-                for p in wanted
-            ]
-        joined = {key: self._joined([piece[key] for piece in pieces]) for key in pieces[0]}
-        return tensors | joined, stored["facts"]
+        parts, table = stored.get("parts", []), table_part(tensors)
+        if shard and (own := [part for part in parts if part.get("shard") == asdict(shard)]):
+            table = self._part(own[0])
+        elif parts:
+            count = parts[-1].get("stop") or parts[-1]["shard"]["num_nodes"]
+            pieces = ((self._part(part), _nodes_of(part)) for part in parts)
+            table = self._dealt_out(pieces, shard or Shard(count))
+        elif table and shard and shard.world > 1:
+            table = self._dealt_out([(table, torch.arange(shard.num_nodes))], shard)
+        return tensors | table, stored["facts"]
 
     def write(
         self,
@@ -123,12 +126,12 @@ class Checkpoints:
             if path.stem not in listed:
                 path.unlink()
 
-    def write_part(self, name: str, tensors: Tensors, rows: slice) -> dict[str, Any]:
+    def write_part(self, name: str, tensors: Tensors, shard: Shard) -> dict[str, Any]:
         """Its name follows its bytes, so that it never replaces one that is still listed."""
         checksum = _checksum(tensors := _on_host(tensors))
-        name = f"{name}.rows-{rows.start}-{rows.stop}-{checksum:08x}"
+        name = f"{name}.shard-{shard.rank}-{shard.world}-{checksum:08x}"
         _write(self._path(name), tensors, {"facts": {}}, checksum)
-        return {"name": name, "start": rows.start, "stop": rows.stop}
+        return {"name": name, "shard": asdict(shard)}
 
     def remove(self, name: str) -> None:
         for path in [self._path(name), *self._parts(name)]:
@@ -182,11 +185,20 @@ class Checkpoints:
         found = map(re.compile(rf"{name}{_PART}\.safetensors").fullmatch, entries(self.folder))
         return [self.folder / match[0] for match in found if match]
 
-    def _joined(self, pieces: list[Tensor]) -> Tensor:
-        if len(pieces) == 1 or pieces[0].ndim == 1:
-            return torch.cat(pieces) if pieces[1:] else pieces[0]
-        shape = sum(map(len, pieces)), pieces[0].shape[1]
-        return torch.cat(pieces, out=spilling_matrix(*shape, self.scratch, pieces[0].dtype))
+    def _dealt_out(self, pieces: Iterable[tuple[Tensors, Tensor]], shard: Shard) -> Tensors:
+        """The shard's rows, from tensors that come with the node of each of their rows."""
+        found: Tensors = {}
+        for tensors, nodes in pieces:
+            for key, stored in tensors.items():
+                if key not in found:
+                    width = stored.shape[1:].numel()
+                    room = spilling_matrix(len(shard), width, self.scratch, stored.dtype)
+                    found[key] = room.view(len(shard), *stored.shape[1:])
+                for at in chunks(len(nodes), CHUNK_ROWS):
+                    own = shard.holds(nodes[at])
+                    rows = stored[at] if own.all() else stored[at][own]
+                    found[key].index_copy_(0, nodes[at][own] // shard.world, rows)
+        return found
 
     def _after(self, step: int) -> list[Path]:
         return [
@@ -221,13 +233,15 @@ def state_name(step: int) -> str:
     return f"state-{step:08}"
 
 
-def of_table(name: str) -> bool:
-    """Whether a tensor has a row per node: the table, or its optimiser's state."""
-    return name.partition(".")[0] == "table"
+def table_part(tensors: Tensors) -> Tensors:
+    """Those with a row per node: the table, and its optimiser's state."""
+    return {name: tensor for name, tensor in tensors.items() if name.partition(".")[0] == "table"}
 
 
-def _in_rows(tensors: Tensors, rows: slice) -> Tensors:
-    return {name: tensor[rows] for name, tensor in tensors.items() if of_table(name)}
+def _nodes_of(part: dict[str, Any]) -> Tensor:
+    if "shard" in part:
+        return Shard(**part["shard"]).nodes()
+    return torch.arange(part["start"], part["stop"])
 
 
 def load_into(live: Tensors, stored: Tensors) -> None:

@@ -8,7 +8,9 @@ from torch import Tensor
 
 from biggae.config import EdgeSet
 from biggae.graph import Graph
-from biggae.kernels import CPU, AHat, Csr, FeatureStore, WholeGraph, fitting_device
+from biggae.io.spill import chunks
+from biggae.kernels import CPU, AHat, Csr, FeatureStore, WholeGraph, fitting_device, spilling_matrix
+from biggae.metrics.team import ALONE, Team
 from biggae.models.encoders.custom import device_with
 from biggae.models.layerwise import Layerwise, Reader
 from biggae.rerank.fitting import MOST_NODES
@@ -57,6 +59,17 @@ class Embeddings(Layerwise):
         whole = WholeGraph(AHat(graph.adjacency(edges), device), run.checkpoints.scratch)
         super().__init__(run.model(graph, tensors).to(device), whole, x, reader)
 
+    def matrix_by(self, team: Team) -> Tensor:
+        """Its members take the chunks by turns, and each gets the whole."""
+        if team.world == 1:
+            return self.matrix()
+        none = self.embeddings(slice(0, 1))[:0]
+        z = spilling_matrix(self.graph.num_nodes, none.shape[1], self.graph.scratch)
+        for turn in map(self.chunks.__getitem__, chunks(len(self.chunks), team.world)):
+            own = torch.cat([none, *map(self.embeddings, turn[team.share(len(turn))])])
+            z[turn[0].start : turn[-1].stop] = torch.from_numpy(team.joined(own.numpy()))
+        return z
+
     def scorer(self, z: Tensor, nodes: np.ndarray | None = None) -> EmbeddingScorer:
         """`z` has the embeddings of these nodes, or of all."""
         return self.decoder.scorer(z, self._graph, self._edges, nodes)
@@ -65,7 +78,10 @@ class Embeddings(Layerwise):
 class EmbeddingCache:
     """A run's scorers for one command, each computed once. `other` is a later graph."""
 
-    def __init__(self, run: Run, other: Graph | None = None, device: str = "cpu") -> None:
+    def __init__(
+        self, run: Run, other: Graph | None = None, device: str = "cpu", team: Team = ALONE
+    ) -> None:
+        self.team = team
         self.run, self.graph, self._other = run, other or run.graph, other
         self.device = device_for(device, run, self.graph)
         self._first_stages: dict[tuple[EdgeSet, str], EmbeddingScorer] = {}
@@ -76,7 +92,7 @@ class EmbeddingCache:
         """By the embeddings alone. `weights` names another stored model than the kept one."""
         if (key := self._key(edges, weights)) not in self._first_stages:
             layers = self.layers(edges, weights)
-            self._first_stages[key] = layers.scorer(layers.matrix())
+            self._first_stages[key] = layers.scorer(layers.matrix_by(self.team))
         return self._first_stages[key]
 
     def layers(self, edges: EdgeSet, weights: str | None = None) -> Embeddings:

@@ -26,6 +26,7 @@ from biggae.files import (
 )
 from biggae.graph import Graph, Schema, Transform, checked_parquet
 from biggae.graph.store import write_table
+from biggae.kernels.shards import Shard
 from biggae.models.encoders.custom import EncoderClass, find_encoder
 from biggae.models.encoders.fingerprint import computes_alike, fingerprint, reads_alike
 from biggae.models.gae import GAE
@@ -190,11 +191,11 @@ class Run:
             log.warning(f"training of {self.path} is unfinished, at step {progress.step:,}")
         return progress
 
-    def weights(self, name: str | None = None, rows: slice = slice(None)) -> Tensors:
-        """The kept model, or one that `controls` names, with these rows of its table."""
+    def weights(self, name: str | None = None, shard: Shard | None = None) -> Tensors:
+        """The kept model, or one that `controls` names, with this shard of its table."""
         if name != UNTRAINED:
             name = weights_name(self.progress.kept_step if name is None else int(name))
-        return self.checkpoints.read(name, rows)[0]
+        return self.checkpoints.read(name, shard)[0]
 
     def has_ranker(self, kept_step: int | None = None) -> bool:
         return self._current_ranker(kept_step) is not None

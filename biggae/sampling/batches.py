@@ -1,7 +1,9 @@
 """All that one step needs: edges, negatives, and the blocks and features of their nodes."""
 
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 import torch
@@ -75,6 +77,13 @@ class BatchSampler:
         self.blocks, self.negatives, self.a_hat = blocks, negatives, blocks.a_hat
         sizes = len(self.a_hat.indices), sampling.batch_size, sampling.run_length
         self._order = EdgeOrder(*sizes, sampling.seed, rank, world)
+
+    def without_gradients(self) -> Self:
+        """Only a gradient needs to know the distinct rows of a table that is the sole input."""
+        sampler = copy(self)
+        if not (self.features or self.sampling.input_degrees):
+            sampler.sampling = replace(self.sampling, in_place=True)
+        return sampler
 
     def batch(self, step: int) -> Batch:
         sampling, schema, a_hat = self.sampling, self.schema, self.a_hat

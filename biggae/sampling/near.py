@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from biggae.graph import Schema
-from biggae.kernels import AHat, Pairs, are_linked, move, walk
+from biggae.kernels import AHat, Pairs, move
+from biggae.kernels.walks import are_linked, walk
 
 TRIES = 3  # for a walk to end at a non-neighbour
 

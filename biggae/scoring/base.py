@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 import torch
@@ -10,12 +10,13 @@ from torch import Tensor
 
 from biggae.graph import Adjacency, Etypes, Nodes, locate
 from biggae.io.spill import chunks
-from biggae.kernels import CPU, keep_best
+from biggae.kernels import CPU, in_threads, keep_best, kernel_threads
 
 if TYPE_CHECKING:
     from biggae.scoring.embeddings import EmbeddingScorer
 
-CANDIDATES_AT_ONCE = 8192
+CANDIDATES_AT_ONCE, CACHED_SCORES = 8192, 1 << 19
+T = TypeVar("T")
 
 # What queries may not be answered with, as `Adjacency.neighbours` gives it.
 Excluded = Callable[[np.ndarray, Etypes], tuple[np.ndarray, np.ndarray]]
@@ -33,7 +34,8 @@ class Scorer(ABC):
 
     device = CPU  # of `matrix`
     costly = False  # whether a pair takes microseconds, so that `evaluate` must rank fewer
-    queries_at_once = 1024  # in `top`
+    queries_at_once = 512  # in `top`
+    is_dense = False  # whether `matrix` is a dense product, which any thread may ask for
 
     @abstractmethod
     def pairs(self, src: Nodes, dst: Nodes, etypes: Etypes = 0) -> np.ndarray:
@@ -51,11 +53,14 @@ class Scorer(ABC):
         """Each query's best of the sorted candidates, but for itself and the `excluded`."""
         k, etypes = min(k, len(candidates)), np.broadcast_to(etypes, len(queries))
         found = Top(np.empty((len(queries), k), np.int64), np.empty((len(queries), k), np.float32))
-        for part in chunks(len(queries), self.queries_at_once):
-            nodes = queries[part]
+
+        def search(part: slice) -> None:
+            nodes, at_once = queries[part], CANDIDATES_AT_ONCE
+            if self.is_dense and self.device == CPU:
+                at_once = min(at_once, CACHED_SCORES // len(nodes))
             rows, columns = _cells(nodes, candidates, *excluded(nodes, etypes[part]))
             best: tuple[Tensor, Tensor] | None = None
-            for block in chunks(len(candidates), max(CANDIDATES_AT_ONCE, k)):
+            for block in chunks(len(candidates), max(at_once, k)):
                 matrix = self.matrix(nodes, candidates[block], etypes[part]).contiguous()
                 within = slice(*columns.searchsorted([block.start, block.stop]))
                 cells = rows[within] * matrix.shape[1] + columns[within] - block.start
@@ -64,7 +69,16 @@ class Scorer(ABC):
             assert best
             scores, places = (column.cpu().numpy() for column in best)
             found.nodes[part], found.scores[part] = candidates[places], scores
+
+        self.each(search, len(queries), self.queries_at_once)
         return found
+
+    def each(self, work: Callable[[slice], T], count: int, at_once: int) -> list[T]:
+        """`work` with this scorer on each chunk of range(count), in threads where it allows."""
+        if not (self.is_dense and self.device == CPU and count > at_once):
+            return list(map(work, chunks(count, at_once)))
+        with kernel_threads():
+            return in_threads(work, count, at_once)
 
 
 class Histories(NamedTuple):

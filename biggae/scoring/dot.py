@@ -5,8 +5,7 @@ import torch
 from torch import Tensor
 
 from biggae.graph import Etypes, Nodes
-from biggae.io.spill import chunks
-from biggae.kernels import take
+from biggae.kernels import in_threads, product, take
 from biggae.scoring.base import Excluded, Top
 from biggae.scoring.embeddings import EmbeddingScorer
 from biggae.scoring.quantised import Quantised
@@ -15,6 +14,7 @@ from biggae.scoring.quantised import Quantised
 class DotScorer(EmbeddingScorer):
     """Search may index, quantise and bound it, so a subclass must stay an inner product."""
 
+    is_dense = True
     _quantised: Quantised | None = None
 
     def serve(self) -> None:
@@ -28,14 +28,18 @@ class DotScorer(EmbeddingScorer):
 
     def pairs(self, src: Nodes, dst: Nodes, etypes: Etypes = 0) -> np.ndarray:
         scores, etypes = np.empty(len(src), np.float32), np.broadcast_to(etypes, len(src))
-        for part in chunks(len(src), 2048):
+
+        def score(part: slice) -> None:
             ends = self.query_vectors(src[part], etypes[part]), self.z.numpy()[dst[part]]
             scores[part] = np.einsum("ij,ij->i", *ends, dtype=np.float64)
+
+        in_threads(score, len(src), 2048)
         return scores
 
     def matrix(self, queries: Nodes, candidates: Nodes, etypes: Etypes = 0) -> Tensor:
         vectors = torch.from_numpy(self.query_vectors(queries, etypes)).to(self.device)
-        return vectors @ take(self._on_device, torch.from_numpy(candidates).to(self.device)).T
+        rows = take(self._on_device, torch.from_numpy(candidates).to(self.device))
+        return product(vectors, rows.T)
 
     def top(
         self, queries: Nodes, candidates: Nodes, excluded: Excluded, k: int, etypes: Etypes = 0

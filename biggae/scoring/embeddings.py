@@ -11,6 +11,8 @@ from biggae.graph import Adjacency, EtypeDegrees, Etypes, Nodes, Schema
 from biggae.kernels import as_tensor, take
 from biggae.scoring.base import Histories, ModelScorer, prefixed, unprefixed
 
+OFFSET = 4.0  # c in that coordinate, c + term/c
+
 
 class EmbeddingScorer(ModelScorer):
     """A decoder's. Only `pairs` must be written, from `query_vectors`, `z` and `weights`."""

@@ -3,7 +3,7 @@
 import re
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
@@ -25,13 +25,14 @@ from biggae.graph.derived import file_checksum, list_arrays, map_checked
 from biggae.graph.store import write_table
 from biggae.kernels import fitting_device
 from biggae.rerank.scorer import PairScorer
-from biggae.runs.embedding import EmbeddingCache
-from biggae.runs.folder import Run
 from biggae.scoring import EmbeddingScorer, ModelScorer, prefixed, unprefixed
 from biggae.serving.calibration import Calibration
 from biggae.serving.directory import Directory
 from biggae.serving.model import TrainedModel
 from biggae.serving.sums import NeighbourSums
+
+if TYPE_CHECKING:
+    from biggae.runs.embedding import EmbeddingCache
 
 FORMAT_VERSION = 3  # earlier ones lack some files, and need no migration
 MANIFEST = "model.json"
@@ -51,10 +52,7 @@ def open_model(
     """From a RUN or a MODEL."""
     path = local_path(given)
     if not is_exported(path):
-        run = Run.open(given, settings.encoder)
-        other = None if settings.graph is None else Graph.open(settings.graph)
-        cache = EmbeddingCache(run, other, settings.device)
-        return TrainedModel.of(cache, settings.edges, calibrated, detailed)
+        return TrainedModel.of(_cache_of(given, settings), settings.edges, calibrated, detailed)
     if settings.edges != "all" or settings.graph:
         raise UserError(
             f"{path} has one graph's embeddings; --edges train and --graph need the RUN"
@@ -63,27 +61,37 @@ def open_model(
     return model.on(fitting_device(settings.device, model.z.nbytes))
 
 
+def _cache_of(given: PathLike, settings: ModelSettings) -> "EmbeddingCache":
+    """The imports are here, since a MODEL answers without the encoder."""
+    from biggae.runs.embedding import EmbeddingCache
+    from biggae.runs.folder import Run
+
+    run = Run.open(given, settings.encoder)
+    other = None if settings.graph is None else Graph.open(settings.graph)
+    return EmbeddingCache(run, other, settings.device)
+
+
 def is_exported(path: Path) -> bool:
     """Whether it is a MODEL, whole or not."""
     restore_folder(path)
     return bool(_manifest(path)) or all((path / name).exists() for name in _ALWAYS_WRITTEN)
 
 
-def export_run(run: Run, output: Path, overwrite: bool) -> dict[str, Any]:
+def export_run(cache: "EmbeddingCache", output: Path, overwrite: bool) -> dict[str, Any]:
     ours = is_exported(output)
     refuse_strangers(output, "a MODEL", lambda path: ours and _is_own(path))
     if ours and not overwrite:
         raise UserError(
             f"{output} holds a model, which may be in use; give --overwrite to replace it"
         )
-    model = TrainedModel.of(EmbeddingCache(run), calibrated=True, detailed=True)
+    model = TrainedModel.of(cache, calibrated=True, detailed=True)
     sums = dict(vars(model.sums))
     arrays = model.scorer.arrays() | prefixed("edges", model.known.arrays())
     arrays |= {file: sums.pop(name) for name, file in _FILES_OF_SUMS.items()}
     manifest = {
         "format": "biggae.model",
         "version": FORMAT_VERSION,
-        **run.schema.as_json(),
+        **cache.run.schema.as_json(),
         "scorer": type(model.scorer.first_stage).__name__,
         "has_degree_term": model.has_degree_term,
         "dropped_rows": model.dropped_rows,

@@ -9,7 +9,7 @@ import pyarrow as pa
 from biggae.config import TableSettings
 from biggae.errors import UserError
 from biggae.graph import Adjacency, Nodes, locate
-from biggae.models.decoders.popularity import OFFSET
+from biggae.scoring.embeddings import OFFSET
 from biggae.serving.directory import Labels
 
 if TYPE_CHECKING:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Self, Unpack
+from typing import TYPE_CHECKING, Any, Self, Unpack
 
 import numpy as np
 import pyarrow as pa
@@ -18,7 +18,6 @@ from biggae.io.id_lists import read_ids
 from biggae.kernels import sum_over_common, unit
 from biggae.keywords import shows_keywords
 from biggae.metrics.heldout import HeldOut
-from biggae.runs.embedding import EmbeddingCache
 from biggae.scoring import DotScorer, Latest, ModelScorer
 from biggae.serving.calibration import Calibration
 from biggae.serving.directory import Directory, Side
@@ -26,6 +25,9 @@ from biggae.serving.links import Links, LinkSearch
 from biggae.serving.matching import match_nodes
 from biggae.serving.requests import Recommendation, Similarity
 from biggae.serving.sums import NeighbourSums
+
+if TYPE_CHECKING:  # a MODEL answers without the encoder
+    from biggae.runs.embedding import EmbeddingCache
 
 
 @dataclass(repr=False, eq=False)
@@ -45,7 +47,7 @@ class TrainedModel:
     @classmethod
     def of(
         cls,
-        cache: EmbeddingCache,
+        cache: "EmbeddingCache",
         edges: EdgeSet = "all",
         calibrated: bool = False,
         detailed: bool = False,
@@ -58,7 +60,7 @@ class TrainedModel:
             model.sums = NeighbourSums.of(cache.layers(edges))
             model.columns = {ntype.name: graph.columns(ntype) for ntype in graph.node_types}
         if calibrated and (compared := HeldOut.of(run.graph, "val", run.inherited).warm):
-            scorer = (cache if graph is run.graph else EmbeddingCache(run)).scorer("train")
+            scorer = (cache if graph is run.graph else type(cache)(run)).scorer("train")
             fitted = Calibration.fit(compared, scorer, run.schema)
             model.calibration = fitted.carried(run.schema.relations, graph.schema.relations)
         return model

@@ -4,14 +4,17 @@ Summing over other edges gives a history's vector, and the largest terms are an 
 """
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 
 from biggae.graph import Adjacency
 from biggae.kernels.rows import TINY_NORM
-from biggae.runs.embedding import Embeddings
 from biggae.scoring import Histories
+
+if TYPE_CHECKING:
+    from biggae.runs.embedding import Embeddings
 
 REASONS = 3
 
@@ -27,7 +30,7 @@ class NeighbourSums:
     lengths: np.ndarray | None = None  # nodes × parts, before they were scaled to unit length
 
     @classmethod
-    def of(cls, layers: Embeddings) -> "NeighbourSums":
+    def of(cls, layers: "Embeddings") -> "NeighbourSums":
         decoder, encoder = layers.decoder, layers.encoder
         weights = decoder.part_weights(decoder.score_weights.tolist())[: len(layers.widths)]
         scales = encoder.message_scales()

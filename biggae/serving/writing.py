@@ -68,7 +68,7 @@ def write_parts(given: PathLike, output: Path, settings: EmbedSettings) -> dict[
         if not path.parent.is_dir():
             raise UserError(f"rank {ranks.rank} cannot see {output}; write to shared storage")
         summary = _write(given, settings, path, ranks)
-        ranks.exchange(None)  # all parts are whole before the folder gets its name
+        ranks.meet()  # all parts are whole before the folder gets its name
     log.info(f"wrote {WROTE.format(**summary)} to {output}")
     return {"output": str(output)} | summary
 
@@ -105,8 +105,8 @@ def _of_run(given: PathLike, settings: EmbedSettings, ranks: Ranks, stack: ExitS
     sides = check_embedding(settings, directory := Directory.of(graph), run.preset.model)
     device = device_for(settings.device, run, graph)
     if ranks.world > 1 and not other and run.checkpoints.is_sharded(run.progress.kept_step):
-        weights = run.weights(rows=ranks.share(graph.num_nodes))
-        table = Table(weights["table"].to(device), graph.num_nodes, ranks)
+        weights = run.weights(shard=ranks.shard(graph.num_nodes))
+        table = Table.of(weights["table"].to(device), graph.num_nodes, ranks)
         stack.enter_context(table.shared())
         shared = weights, table.product
     layers = Embeddings(run, settings.edges, other, device=device, shared=shared)

@@ -14,7 +14,7 @@ from torch import Tensor
 from biggae.console import log
 from biggae.console import progress as progress_bar
 from biggae.errors import BiggaeError, Interrupted
-from biggae.kernels import kernel_threads, spare_like
+from biggae.kernels import spare_like
 from biggae.runs.checkpoints import Progress, Tensors, state_name, weights_name
 from biggae.runs.folder import Run
 from biggae.sampling import Batch
@@ -92,7 +92,7 @@ class Loop:
         progress, preset, last = self.progress, self.preset, self.last_step
         batches, first = self.trainer.batches(progress.step), progress.step
         with (
-            kernel_threads(preset.encoder is None),  # a user's layers are torch's to run
+            self.trainer.threads(),
             closing(batches),
             stop_signals() as signals,
             progress_bar("train", int(last) if last < math.inf else None, "steps", first) as meter,
@@ -214,7 +214,7 @@ class Loop:
         self.progress.finished = self.is_done
         with self.clock.saving():
             self._save(self._checkpoints)
-            self.trainer.ranks.exchange(None)  # no rank leaves before the checkpoint is safe
+            self.trainer.ranks.meet()  # no rank leaves before the checkpoint is safe
 
     def _save(self, checkpoints: JointCheckpoints) -> None:
         progress, weights = self.progress, self.trainer.weights()

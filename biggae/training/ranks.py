@@ -9,17 +9,22 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from datetime import timedelta
-from functools import cache, reduce
+from functools import cache, cached_property, reduce
 from importlib import import_module
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from biggae.errors import BiggaeError, UserError
 from biggae.kernels import devices
+from biggae.kernels.shards import Shard
+from biggae.metrics.team import Team
 from biggae.process import environment
+from biggae.training.mail import RANK_BYTES, Mail, SharedMail
+from biggae.training.sharing import shared_bytes
 
 # A dead rank is noticed at once. This is how long the others wait for a busy rank 0.
 TIMEOUT = timedelta(hours=2)
@@ -27,7 +32,7 @@ _CALLS = itertools.count()
 
 
 @dataclass(frozen=True)
-class Ranks:
+class Ranks(Team):
     rank: int = 0
     world: int = 1
     device: torch.device = torch.device("cpu")  # noqa: RUF009
@@ -65,14 +70,25 @@ class Ranks:
         if odd := [rank for rank, other in enumerate(values) if other != values[0]]:
             raise UserError(f"rank {odd[0]} sees another {what} than rank 0; give all the same")
 
-    def all_to_all(self, tensor: Tensor, sent: list[int], received: list[int]) -> Tensor:
-        """Deal out so many rows to each rank, and join what they deal to this one."""
-        result = tensor.new_empty(sum(received), *tensor.shape[1:], device=self.device)
-        dist.all_to_all_single(result, tensor.to(self.device), received, sent, self.group)
-        return result.to(tensor.device)
+    def joined(self, rows: np.ndarray) -> np.ndarray:
+        tensor = torch.from_numpy(np.ascontiguousarray(rows))
+        return torch.cat(self.gather(tensor, self.lengths(tensor))).numpy()
+
+    @cached_property
+    def mail(self) -> Mail:
+        """All ranks first ask for it together."""
+        if (memory := shared_bytes(self, self.world * RANK_BYTES)) is None:
+            return Mail(self.group, self.device)
+        return SharedMail(self.group, self.rank, memory)
+
+    def meet(self) -> None:
+        """Wait for all ranks."""
+        self.gather(torch.zeros(1))
+
+    def shard(self, num_nodes: int) -> Shard:
+        return Shard(num_nodes, self.rank, self.world)
 
     def share(self, count: int) -> slice:
-        """This rank's consecutive part of range(count)."""
         return slice(count * self.rank // self.world, count * (self.rank + 1) // self.world)
 
     def data_parallel(self, model: nn.Module, some_unused: bool) -> nn.Module:

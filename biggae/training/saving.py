@@ -4,14 +4,14 @@ from pathlib import Path
 from typing import Any
 
 from biggae.errors import UserError
-from biggae.runs.checkpoints import Checkpoints, Damaged, Tensors, of_table
+from biggae.runs.checkpoints import Checkpoints, Damaged, Tensors, table_part
 from biggae.training.ranks import Ranks
 
 
 class JointCheckpoints:
     def __init__(self, run: Path, ranks: Ranks, num_nodes: int) -> None:
         self.files, self._ranks = Checkpoints(run / "checkpoints"), ranks
-        self.scratch, self._rows = self.files.scratch, ranks.share(num_nodes)
+        self.scratch, self._shard = self.files.scratch, ranks.shard(num_nodes)
         if not all(seen := ranks.exchange(run.is_dir())):
             raise UserError(f"rank {seen.index(False)} cannot see {run}; write to shared storage")
 
@@ -22,17 +22,17 @@ class JointCheckpoints:
         return self._ranks.exchange(self.files.has(name))[0]
 
     def write(self, name: str, tensors: Tensors, facts: dict[str, Any]) -> None:
-        shard, parts = {key: tensor for key, tensor in tensors.items() if of_table(key)}, None
-        if shard and self._ranks.world > 1:
-            parts = self._ranks.exchange(self.files.write_part(name, shard, self._rows))
-            tensors = {key: tensors[key] for key in tensors.keys() - shard.keys()}
+        own, parts = table_part(tensors), None
+        if own and self._ranks.world > 1:
+            parts = self._ranks.exchange(self.files.write_part(name, own, self._shard))
+            tensors = {key: tensors[key] for key in tensors.keys() - own.keys()}
         if self._ranks.leads:
             self.files.write(name, tensors, facts, parts)
 
     def read(self, name: str) -> tuple[Tensors, dict[str, Any]]:
         """If one rank finds a file damaged, all do."""
         try:
-            found, problem = self.files.read(name, self._rows), None
+            found, problem = self.files.read(name, self._shard), None
         except Damaged as damaged:
             problem = damaged.path.name
         if problems := list(filter(None, self._ranks.exchange(problem))):

@@ -74,6 +74,6 @@ def train_pair_decoder(
             fit(ranker, examples, 2 * graph.summary["train_edges"] / graph.num_nodes)
             checkpoints.write(RANKER, ranker.state_dict(), {"step": step})
             log.info(f"it was fitted on {sum(len(e.edges) for e in examples):,} unseen edges")
-    ranks.exchange(None)
+    ranks.meet()
     if run:
         shutil.rmtree(checkpoints.folds, ignore_errors=True)

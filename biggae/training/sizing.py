@@ -23,7 +23,7 @@ class Needs:
     table: int  # its share, with the optimiser's state
     spare: int  # for smoothing, then for the best step. On the host a large one is a file
     step: int  # or a phase of the table's start, if that is more
-    validation: int  # rank 0's fixed blocks, and a pass over them
+    validation: int  # its fixed blocks, and a pass over them
     mapped: int  # adjacency and features, which the host pages from disk
 
     @classmethod
@@ -48,7 +48,7 @@ class Needs:
 
         step = max(step, bool(preset.smoothing) * table // count_phases(graph.schema))
 
-        rows = Validator.most_nodes(graph)
+        rows = Validator.most_nodes(graph, ranks)
         rows, validation = min(rows, NODES_AT_ONCE), 12 * rows * preset.dim
         for fanout in (WIDE_FANOUT, *preset.sampled_fanouts[1:]):
             entries = rows * (1 + min(edges // nodes, fanout if fanout > 0 else edges))
@@ -70,7 +70,7 @@ class Needs:
 
     def on_host(self, ranks: int) -> int:
         spare = self.spare * (self.spare <= SPILL_BYTES)
-        return ranks * (BASE_BYTES + self.table + spare + self.step) + self.validation
+        return ranks * (BASE_BYTES + self.table + spare + self.step + self.validation)
 
 
 def place(needs: Needs, device: torch.device, sampler: str) -> torch.device:

@@ -6,9 +6,10 @@ from torch import Tensor
 
 from biggae.graph import Schema
 from biggae.graph import mix as hashed
-from biggae.kernels import WholeGraph, in_threads, large_matrix, plain_relaxed, relax, take, unit
+from biggae.kernels import AHat, chunks_by_edges, fetch, in_threads, large_matrix, product, put
 from biggae.kernels.compiled import compiles
 from biggae.kernels.functional import TILE_ROWS
+from biggae.kernels.relaxation import move_towards, relax
 from biggae.training.table import Table
 
 PHASES, OVERSHOOT = 4, 1.5
@@ -23,18 +24,18 @@ class Smoother:
     a pattern in the ids could put all neighbours in one.
     """
 
-    def __init__(self, table: Table, graph: WholeGraph, schema: Schema) -> None:
-        self._table, self._a_hat, rows = table, graph.a_hat, table.rows
-        count = count_phases(schema)
+    def __init__(self, table: Table, a_hat: AHat, schema: Schema) -> None:
+        self._table, self._a_hat, rows = table, a_hat, table.rows
+        count, own = count_phases(schema), table.shard.nodes().numpy()
         self._share = OVERSHOOT if count > 1 else 1.0
-        self._phases: list[list[Tensor]] = [[] for _ in range(count)]
-        for chunk in graph.chunks_of(table.shard):
-            nodes = np.arange(chunk.start, chunk.stop)
-            phases = hashed(nodes.view(np.uint64)) % np.uint64(count)
-            for phase, chunks in enumerate(self._phases):
-                if (chosen := nodes[phases == phase]).size:
-                    chunks.append(torch.from_numpy(chosen).to(rows.device))
-        height = max(sum(map(len, chunks)) for chunks in self._phases)
+        phases = hashed(own.view(np.uint64)) % np.uint64(count)
+        self._phases: list[tuple[Tensor, list[slice]]] = []
+        for nodes in (own[phases == phase] for phase in range(count)):
+            chunks = chunks_by_edges(
+                a_hat, np.append(0, a_hat.adjacency.degrees_of(nodes).cumsum())
+            )
+            self._phases.append((torch.from_numpy(nodes).to(rows.device), chunks))
+        height = max(len(nodes) for nodes, _ in self._phases)
         self._moved = large_matrix(height, rows.shape[1], rows.device, rows.dtype)
 
     def round(self) -> None:
@@ -42,30 +43,19 @@ class Smoother:
         rows, matrix = self._table.rows, whitening(self._table)
         if matrix is not None:
             mix(rows, rows, 1, matrix)
-        for chunks in self._phases:
-            self._phase(chunks)
+        for phase in self._phases:
+            self._phase(*phase)
 
-    def _phase(self, chunks: list[Tensor]) -> None:
-        table, rows, first = self._table, self._table.rows, self._table.shard.start
-        whole = table.ranks.world == 1 and compiles(rows)
-        sizes = list(map(len, chunks))
-        work = list(zip(chunks, self._moved[: sum(sizes)].split(sizes), strict=True))
-
-        def move(at: slice) -> None:
-            for nodes, into in work[at]:
-                if whole:
-                    relax(self._a_hat, nodes, rows, self._share, into)
-                else:
-                    own = take(rows, nodes - first)
-                    into.copy_(plain_relaxed(self._a_hat, nodes, own, table.product, self._share))
-
-        def write(at: slice) -> None:
-            for nodes, moved in work[at]:
-                rows.index_copy_(0, nodes - first, moved)
-
-        with table.shared():  # whose exchanges must come from one thread
-            in_threads(move, len(work), 1 if whole else max(1, len(work)))
-        in_threads(write, len(work), 1)
+    def _phase(self, nodes: Tensor, chunks: list[slice]) -> None:
+        table, moved, own = self._table, self._moved[: len(nodes)], nodes // self._table.ranks.world
+        with table.shared():
+            if table.shards is not None and compiles(table.rows):
+                relax(self._a_hat, nodes, table.shards, self._share, moved)
+            else:
+                for at in chunks:
+                    sums = table.product(self._a_hat.rows(nodes[at]).by_node)
+                    move_towards(fetch(table.rows, own[at]), sums, self._share, moved[at])
+        put(table.rows, own, moved)
 
 
 def count_phases(schema: Schema) -> int:
@@ -79,8 +69,8 @@ def mix(rows: Tensor, others: Tensor, share: float, matrix: Tensor | None) -> No
     """Move each row this share of the way to unit(other·matrix), and give it unit length."""
 
     def move(at: slice) -> None:
-        aim = others[at].float() if matrix is None else unit(others[at].float() @ matrix)
-        rows[at] = aim if share == 1 else unit(rows[at].float().lerp(aim, share))
+        aims = others[at].float() if matrix is None else product(others[at].float(), matrix)
+        move_towards(rows[at], aims, share, rows[at])
 
     in_threads(move, len(rows), TILE_ROWS)
 
@@ -88,8 +78,11 @@ def mix(rows: Tensor, others: Tensor, share: float, matrix: Tensor | None) -> No
 def whitening(table: Table) -> Tensor | None:
     """Propagation alone would turn all rows one way. This matrix keeps the directions in use."""
     stride, rows = 1 + table.num_nodes // 20_000, table.rows
-    sample = rows[-table.shard.start % stride :: stride].float().cpu().contiguous()
-    products = torch.stack(table.ranks.gather(sample.T @ sample)).double().sum(dim=0)
+    nodes = torch.arange(0, table.num_nodes, stride)
+    sample = fetch(
+        rows, (nodes[table.shard.holds(nodes)] // table.ranks.world).to(rows.device)
+    ).cpu()
+    products = torch.stack(table.ranks.gather(product(sample.T, sample))).double().sum(dim=0)
     variances, directions = torch.linalg.eigh(products)
     if variances[-1] <= MAX_SKEW * variances.mean():
         return None

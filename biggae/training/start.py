@@ -3,12 +3,13 @@
 import time
 from dataclasses import asdict, dataclass, field, replace
 
-import numpy as np
 import torch
 
 from biggae.console import log, progress
 from biggae.errors import Interrupted
-from biggae.kernels import CPU, WholeGraph, in_threads, kernel_threads, spare_like
+from biggae.kernels import CPU, in_threads, kernel_threads, spare_like
+from biggae.kernels.draws import noise_of
+from biggae.kernels.functional import TILE_ROWS
 from biggae.models.gae import GAE
 from biggae.runs.checkpoints import START, Damaged, Tensors, load_into, set_aside
 from biggae.training.deadline import Deadline
@@ -22,7 +23,6 @@ from biggae.training.trainer import Trainer
 WORTHWHILE_GAIN = 0.001  # in quality, from twice the rounds
 NEWEST_SHARE = 1 / 3
 TIME_SHARE = 0.5  # of --time-limit, at most
-NOISE_ROWS = 1 << 14
 
 
 @dataclass
@@ -52,20 +52,12 @@ def initialise(
 
 
 def _fill_with_noise(trainer: Trainer, table: Table) -> None:
-    """Each chunk has its own seed, so that the ranks' shares make no difference."""
-    shard, width = table.shard, table.rows.shape[1]
-    bound, skipped = trainer.preset.table_bound(table.num_nodes), shard.start % NOISE_ROWS
+    seed, bound = trainer.preset.seed, trainer.preset.table_bound(table.num_nodes)
 
     def fill(at: slice) -> None:
-        number = (shard.start + at.start) // NOISE_ROWS
-        rng = np.random.default_rng([trainer.preset.seed, number, 0, 1])
-        noise = torch.from_numpy(rng.random((at.stop - at.start, width), np.float32))
-        first = at.start - skipped
-        table.rows[max(0, first) : at.stop - skipped].copy_(
-            noise[max(0, -first) :].mul_(2 * bound).sub_(bound)
-        )
+        table.rows[at].copy_(noise_of(table.shard.nodes(at), table.rows.shape[1], seed, bound))
 
-    in_threads(fill, len(table.rows) + skipped, NOISE_ROWS)
+    in_threads(fill, len(table.rows), TILE_ROWS)
 
 
 def _table_alone(trainer: Trainer) -> GAE:
@@ -94,12 +86,12 @@ def _smooth(
     ranks, most = trainer.ranks, trainer.preset.smoothing
     scratch, on_host = checkpoints.scratch if checkpoints else None, table.rows.device == CPU
     spare = spare_like(table.rows, scratch) if on_host else torch.empty_like(table.rows)
-    mixture = replace(table, rows=spare.copy_(table.rows))
+    mixture = Table.of(spare.copy_(table.rows), table.num_nodes, ranks)
     tables = {"table": table.rows, "table.mixture": mixture.rows}
     start, clock = _restore(tables, checkpoints, ranks), CheckpointClock()
     deadline.spend(start.seconds)
     allowed = TIME_SHARE * (deadline.left() + start.seconds)
-    smoother = Smoother(table, WholeGraph(trainer.sampler.a_hat), trainer.graph.schema)
+    smoother = Smoother(table, trainer.sampler.a_hat, trainer.graph.schema)
     began = time.monotonic() - start.seconds
     with stop_signals() as signals, progress("smooth", most, "rounds", start.rounds) as bar:
         while start.rounds < most and not (start.cut_to or _has_levelled(start.qualities)):

@@ -2,29 +2,26 @@
 
 A rank asks for a sparse matrix's product with the table. Each owner gets the entries of its rows,
 and returns their sums; the gradient goes back the same way. Sums are far fewer than rows.
+On one machine the ranks see each other's rows, and each makes its own sums.
 """
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from functools import cached_property
+from operator import matmul
+from typing import Self
 
 import torch
 from torch import Tensor
 
-from biggae.kernels import Compacted, Csr, Groups, fetch, offsets_of, take
+from biggae.io.spill import chunks
+from biggae.kernels import CHUNK_ROWS, Compacted, Csr, fetch, large_matrix, offsets_of
+from biggae.kernels.shards import Shard, by_owner, sums_of, times_shards
 from biggae.models.optimisers import RowGradient
 from biggae.training.ranks import Ranks
-
-
-class Exchange(NamedTuple):
-    """One product's traffic, as this rank sees it."""
-
-    rows: Tensor  # of the product, for each sum that it asked for
-    asked: list[int]  # how many sums, by owner
-    served: Csr  # a row for each sum that it makes
-    made: list[int]  # how many of those, by the rank that asked
-    finished: bool  # whether no rank wants more
+from biggae.training.sharing import shared_bytes
 
 
 @dataclass(frozen=True)
@@ -32,72 +29,129 @@ class Table:
     rows: Tensor  # this rank's
     num_nodes: int
     ranks: Ranks
+    shards: Tensor | None = None  # ranks × rows × width, if this rank sees them all
     sent_as: torch.dtype = torch.float32  # of sums and gradients between ranks
 
-    @property
-    def shard(self) -> slice:
-        return self.ranks.share(self.num_nodes)
+    @classmethod
+    def empty(
+        cls, num_nodes: int, width: int, dtype: torch.dtype, home: torch.device, ranks: Ranks
+    ) -> Self:
+        """All ranks do this together."""
+        shape, own = (ranks.world, -(-num_nodes // ranks.world), width), len(ranks.shard(num_nodes))
+        size = math.prod(shape) * dtype.itemsize
+        if ranks.world == 1 or (memory := shared_bytes(ranks, size)) is None:
+            return cls.of(large_matrix(own, width, home, dtype), num_nodes, ranks)
+        shards = memory.view(dtype).view(shape)
+        return cls(shards[ranks.rank, :own], num_nodes, ranks, shards)
 
-    def read(self, entries: Csr) -> tuple[Tensor, Exchange | None]:
-        """`entries @ table`. All ranks read together, or wait at the end of `shared`."""
+    @classmethod
+    def of(cls, rows: Tensor, num_nodes: int, ranks: Ranks) -> Self:
+        """With rows that no other rank sees."""
+        return cls(rows, num_nodes, ranks, rows[None] if ranks.world == 1 else None)
+
+    @property
+    def shard(self) -> Shard:
+        return self.ranks.shard(self.num_nodes)
+
+    def ask(self, entries: Csr, compacted: Compacted | None = None) -> "Read | Exchange":
+        """Begin a step's `entries @ table`. It reads the rows as they are when `sums` is called.
+
+        All ranks do each part of it together.
+        """
         if self.ranks.world == 1:
-            return entries @ self.rows, None
-        exchange = self._exchange(entries)
-        sums = self._serve(exchange)
-        return Csr.selecting(exchange.rows).transposed(entries.height) @ sums, exchange
+            return Read(self, entries, compacted)
+        return Exchange(self, entries) if self.shards is None else SharedRead(self, entries)
 
     def product(self, entries: Csr) -> Tensor:
-        return self.read(entries)[0]
-
-    def gradient(self, route: Compacted | Exchange, grad: Tensor) -> RowGradient:
-        """Of this rank's rows, as the mean over the ranks. `grad` is that of the product."""
-        if isinstance(route, Compacted):
-            return RowGradient(route.used, route.transposed, grad)
-        grads = self.ranks.all_to_all(
-            fetch(grad, route.rows, self.sent_as), route.asked, route.made
-        )
-        compact = replace(route.served, values=route.served.values / self.ranks.world).compacted()
-        return RowGradient(compact.used, compact.transposed, grads)
+        """`entries @ table`, within `shared`."""
+        if self.shards is not None:
+            return times_shards(entries, self.shards)
+        parts = list(map(entries.chunk, chunks(entries.height, CHUNK_ROWS))) or [entries]
+        return torch.cat([Exchange(self, part).sums(for_step=False) for part in parts])
 
     @contextmanager
     def shared(self) -> Iterator[None]:
-        """Within this, each rank reads as often as it likes."""
+        """Within this, each rank reads as often as it likes, and none writes."""
+        if self.shards is not None:
+            self.ranks.meet()
+            yield
+            self.ranks.meet()
+            return
         yield
         none = Csr.selecting(torch.arange(0, device=self.rows.device))
-        while self.ranks.world > 1 and not (exchange := self._exchange(none, True)).finished:
-            self._serve(exchange)
+        while not (serving := Exchange(self, none, True)).all_finished:
+            serving.sums(for_step=False)
 
-    def _serve(self, exchange: Exchange) -> Tensor:
-        sums = self.rows.new_empty(exchange.served.height, self.rows.shape[1], dtype=self.sent_as)
-        return self.ranks.all_to_all(
-            exchange.served.times(self.rows, sums), exchange.made, exchange.asked
-        )
 
-    def _exchange(self, entries: Csr, finished: bool = False) -> Exchange:
-        ranks, each, device = self.ranks, [1] * self.ranks.world, self.rows.device
-        owners = ((entries.columns + 1) * ranks.world - 1) // self.num_nodes
-        by_owner = Groups.of(owners).order
-        sums = take(owners * entries.height + entries.entry_rows, by_owner)
-        sums, lengths = sums.unique_consecutive(return_counts=True)
-        firsts = torch.searchsorted(
-            sums, torch.arange(ranks.world + 1, device=device) * entries.height
-        )
-        counts = [firsts.diff(), take(offsets_of(lengths), firsts).diff()]
-        sent = torch.stack([*counts, torch.full_like(counts[0], finished)], dim=1)
-        asked, posted, _ = sent.T.tolist()
-        made, received, done = ranks.all_to_all(sent, each, each).T.tolist()
-        # One message per owner: its sums' lengths, then their columns, then their values.
-        columns, values = take(entries.columns, by_owner).int(), take(entries.values, by_owner)
-        fields = lengths.int(), columns, values.view(torch.int32)
-        split = map(Tensor.split, fields, (asked, posted, posted))
-        both_ways = (asked, posted), (made, received)
-        sizes = [[a + 2 * b for a, b in zip(*pair, strict=True)] for pair in both_ways]
-        messages = torch.cat([part for message in zip(*split, strict=True) for part in message])
-        mail = ranks.all_to_all(messages, *sizes)
-        parts = mail.split(
-            [size for a, b in zip(made, received, strict=True) for size in (a, b, b)]
-        )
-        lengths, columns, values = (torch.cat(parts[field::3]) for field in range(3))
-        columns = columns.long() - self.shard.start
-        served = Csr(offsets_of(lengths), columns, values.view(torch.float32))
-        return Exchange(sums % max(1, entries.height), asked, served, made, all(done))
+@dataclass(frozen=True)
+class Read:
+    """A product with a table that is all here."""
+
+    table: Table
+    entries: Csr
+    compacted: Compacted | None
+
+    def sums(self) -> Tensor:
+        return self.table.product(self.entries)
+
+    def send_back(self, grad: Tensor) -> Callable[[], RowGradient]:
+        compact = self.compacted or self.entries.compacted()
+        return lambda: RowGradient(compact.used, compact.transposed, grad)
+
+
+class Exchange:
+    """A product with a table that lies with several ranks, as one of them sees it."""
+
+    def __init__(self, table: Table, entries: Csr, finished: bool = False) -> None:
+        self._table, self._mail, self._entries = table, table.ranks.mail, entries
+        outbox = self._mail.outbox(len(entries.columns), 2, torch.int32, table.rows.device)
+        self._asked = by_owner(entries, table.ranks.world, outbox)
+        self._requests = self._mail.post(outbox, self._asked.entry_counts, last=finished)
+
+    @property
+    def all_finished(self) -> bool:
+        return all(label.last for label in self._requests.labels)
+
+    def sums(self, for_step: bool = True) -> Tensor:
+        sums = self._served.times(self._table.rows, self._outbox(self._served.height))
+        parcel = self._mail.post(sums, self._made, self._asked.sum_counts)
+        adding = Csr.selecting(self._asked.rows).transposed(self._entries.height)
+        if for_step:
+            _ = self._compacted  # while the sums are on their way
+        return matmul(*parcel.read_by(adding))
+
+    def send_back(self, grad: Tensor) -> Callable[[], RowGradient]:
+        """From the product's gradient. It gives that of this rank's rows, as the ranks' mean."""
+        asked, compact = self._asked, self._compacted
+        grads = fetch(grad, asked.rows, self._outbox(len(asked.rows)))
+        parcel = self._mail.post(grads, asked.sum_counts, self._made)
+        return lambda: RowGradient(compact.used, *parcel.read_by(compact.transposed))
+
+    def _outbox(self, count: int) -> Tensor:
+        rows = self._table.rows
+        return self._mail.outbox(count, rows.shape[1], self._table.sent_as, rows.device)
+
+    @cached_property
+    def _served(self) -> Csr:
+        """A row for each sum that this rank makes."""
+        return sums_of(self._requests.rows)
+
+    @cached_property
+    def _made(self) -> list[int]:
+        """How many of those, by the rank that asked."""
+        offsets, counts = self._served.offsets, [label.rows for label in self._requests.labels]
+        return torch.searchsorted(offsets, offsets_of(offsets.new_tensor(counts))).diff().tolist()
+
+    @cached_property
+    def _compacted(self) -> Compacted:
+        mean = self._served.values / self._table.ranks.world
+        return replace(self._served, values=mean).compacted()
+
+
+class SharedRead(Exchange):
+    """Where this rank sees all rows, only the gradient travels."""
+
+    def sums(self, for_step: bool = True) -> Tensor:
+        updated = self._mail.post(self._outbox(0), [0] * self._table.ranks.world)
+        _ = self._compacted, updated.rows  # an empty parcel says that a rank's rows are up to date
+        return self._table.product(self._entries)

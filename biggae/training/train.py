@@ -74,7 +74,7 @@ def train_run(
                 run.set_preset(preset, decoder=settings.decoder)
                 run.point_at(graph)
                 launch.record(output)
-            ranks.exchange(None)  # the folder exists
+            ranks.meet()  # the folder exists
             checkpoints = JointCheckpoints(output, ranks, graph.num_nodes)
             loop = _resumed_or_begun(trainer, run, checkpoints, settings, callback, deadline)
             if not loop.progress.finished:
@@ -194,7 +194,7 @@ def _resumed_or_begun(
     if run:
         run.rewind(stored.step if stored else -1)
         trainer.inherited = run.inherited if stored else None
-    trainer.ranks.exchange(None)  # no rank writes while rank 0 clears away
+    trainer.ranks.meet()  # no rank writes while rank 0 clears away
     if stored is None:
         _begin(trainer, run, checkpoints, settings, deadline)
     else:
@@ -247,7 +247,7 @@ def _begin(
     else:
         if run:
             _carry_over(Run.open(settings.init_from), trainer, run)
-        trainer.ranks.exchange(None)
+        trainer.ranks.meet()
         load_into(trainer.weights(), checkpoints.read(START)[0])
     if run:
         run.begin(trainer.graph, trainer.inherited)

@@ -1,14 +1,11 @@
 """One rank's model, table and optimisers, and the step that updates them."""
 
 import math
-from collections.abc import Callable, Generator, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
-from dataclasses import asdict, replace
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import replace
 from functools import cached_property
-from itertools import count
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 import torch
@@ -19,9 +16,9 @@ from biggae.io.spill import allocate
 from biggae.kernels import (
     CPU,
     FeatureStore,
+    Lookahead,
     WholeGraph,
     kernel_threads,
-    large_matrix,
     move,
     thread_count,
 )
@@ -35,11 +32,10 @@ from biggae.models.seeding import seeded
 from biggae.runs.checkpoints import model_weights
 from biggae.sampling import Batch, BatchSampler, BlockSampler
 from biggae.training.ranks import Ranks
-from biggae.training.table import Table
+from biggae.training.table import Exchange, Read, Table
 from biggae.training.validation import Aucs, Validation, Validator
 
 BF16_FROM_BATCH = 2048
-T = TypeVar("T")
 
 
 class Trainer:
@@ -75,12 +71,12 @@ class Trainer:
             features.hold(torch.bfloat16 if self.bf16 else torch.float32)
         self.table: Table | None = None
         self._table_optimiser: TableOptimiser | None = None
+        self._batches: Lookahead[tuple[Batch, Batch]] | None = None
+        self._asked: tuple[Batch, Read | Exchange] | None = None
         if preset.table_width:
-            share = ranks.share(graph.num_nodes)
             dtype = torch.bfloat16 if preset.half_table else torch.float32
-            rows = large_matrix(share.stop - share.start, preset.table_width, home, dtype)
-            self.table = Table(rows, graph.num_nodes, ranks)
-            self._table_optimiser = preset.table_optimiser(rows)
+            self.table = Table.empty(graph.num_nodes, preset.table_width, dtype, home, ranks)
+            self._table_optimiser = preset.table_optimiser(self.table.rows)
             narrow = all(ranks.exchange(self.bf16))
             sent_as = torch.bfloat16 if narrow else torch.float32
             self._table_in_steps = replace(self.table, sent_as=sent_as)
@@ -98,36 +94,31 @@ class Trainer:
 
     @cached_property
     def _validator(self) -> Validator | None:
-        """Rank 0's."""
-        if not self.ranks.leads:
-            return None
         held = HeldOut.of(self.graph, "val", self.inherited)
         usable = held.all_edges.size if self.graph.schema.has_etypes else held.warm
-        return Validator(self.graph, held, self.sampler, self.ranks.device) if usable else None
+        return Validator(self.graph, held, self.sampler, self.ranks) if usable else None
 
-    @cached_property
+    @property
     def validation_noise(self) -> float:
         """In a difference of two qualities; 0 if there is no validation."""
-        return self.ranks.exchange(self._validator.noise if self._validator else 0)[0]
+        return self._validator.noise if self._validator else 0
 
     @property
     def validates(self) -> bool:
-        return self.validation_noise > 0
+        return self._validator is not None
 
     def validate(self, model: GAE, table: Table | None, untrained: Aucs = (0, 0)) -> Validation:
-        """Rank 0 judges, on sums that every rank makes of its rows. It sets the score weights."""
-        found, validator = None, self._validator
-        with table.shared() if table else nullcontext(), kernel_threads(False):
-            if validator:
-                found = asdict(validator(model, table.product if table else None, untrained))
-        agreed = Validation(**self.ranks.exchange(found)[0])
-        model.decoder.score_weights.copy_(torch.tensor(agreed.blend))
-        return agreed
+        """All ranks do this together, and agree. It sets the score weights."""
+        assert self._validator
+        with self.threads():
+            return self._validator(model, table, untrained)
+
+    def threads(self) -> AbstractContextManager[None]:
+        return kernel_threads(self.preset.encoder is None)  # a user's layers are torch's to run
 
     def ndcg_of_paths(self) -> dict[str, float]:
         """Under the key "paths", if there is validation and a way to count them."""
-        with kernel_threads(False):
-            found = self.ranks.exchange(self._validator and self._validator.ndcg_of_paths())[0]
+        found = self._validator.ndcg_of_paths() if self._validator else None
         return {} if found is None else {"paths": found}
 
     def trainable(self) -> dict[str, nn.Parameter]:
@@ -142,28 +133,29 @@ class Trainer:
         of_table = self._table_optimiser.state if self._table_optimiser else {}
         return self._optimiser.state | of_table
 
-    def batches(self, first_step: int) -> Generator[tuple[Batch, Batch], None, None]:
+    def batches(self, first_step: int) -> Lookahead[tuple[Batch, Batch]]:
         """Each step's batch, at home and on the device. A spare thread of the host works ahead."""
-        device = self.ranks.device
+        device, home, sampler = self.ranks.device, self.home, self.sampler
 
         def load(step: int) -> tuple[Batch, Batch]:
-            batch = self.sampler.batch(step)
-            return batch, batch if self.home == device else move(batch, device)
+            batch = sampler.batch(step)
+            return batch, batch if home == device else move(batch, device)
 
-        if self.home == CPU and (device != CPU or thread_count() > 1):
-            yield from prefetched(load, first_step)
-        else:
-            yield from map(load, count(first_step))
+        threaded = home == CPU and (device != CPU or thread_count() > 1)
+        self._batches = Lookahead(load, first_step, threaded)
+        return self._batches
 
-    def gradients(self, batch: Batch, on_device: Batch) -> tuple[Tensor, RowGradient | None]:
-        """This rank's loss, and the gradient of its rows of the table. Dense gradients are left in
-        the parameters. All gradients are means over the ranks.
+    def gradients(
+        self, batch: Batch, on_device: Batch
+    ) -> tuple[Tensor, Callable[[], RowGradient] | None]:
+        """This rank's loss, and what waits for the gradient of its rows of the table. Dense
+        gradients are left in the parameters. All gradients are means over the ranks.
         """
-        device, model, table_sums = self.ranks.device, self.model.train(), None
+        device, table_sums = self.ranks.device, None
+        self.model.train()
         if self.table:  # the model is handed ÂT, so that T itself needs no dense gradient
-            entries, compacted = model.encoder.table_entries(batch.subgraph.blocks)
-            table_sums, exchange = self._table_in_steps.read(entries)
-            table_sums = move(table_sums, device).requires_grad_()
+            asked = self._ask(batch)
+            table_sums, self._asked = move(asked.sums(), device).requires_grad_(), None
         blocks, x = on_device.subgraph.blocks, Inputs(on_device.subgraph.features, table_sums)
         with (
             seeded(batch.noise_seed, device),  # for a VGAE's ε and a user's dropout
@@ -173,17 +165,23 @@ class Trainer:
         loss.backward()
         if table_sums is None or table_sums.grad is None:
             return loss.detach(), None
-        # The gradient of ÂT goes back to the ranks that own T's rows, or straight to those rows.
-        route = exchange or compacted or entries.compacted()
-        return loss.detach(), self._table_in_steps.gradient(route, table_sums.grad.to(self.home))
+        return loss.detach(), asked.send_back(table_sums.grad.to(self.home))
 
     def step(self, batch: Batch, on_device: Batch, step: int) -> Tensor:
         """Take step number `step`, counted from 1. Returns the loss, unread."""
-        loss, touched = self.gradients(batch, on_device)
+        loss, table_gradient = self.gradients(batch, on_device)
         self._optimiser.step()
-        if touched and self._table_optimiser:
-            self._table_optimiser.step(touched, step)
+        if table_gradient and self._table_optimiser:
+            if self.ranks.world > 1 and self._batches:  # while the gradient is on its way
+                self._ask(self._batches.peek()[0])
+            self._table_optimiser.step(table_gradient(), step)
         return loss
+
+    def _ask(self, batch: Batch) -> Read | Exchange:
+        if not (self._asked and self._asked[0] is batch):
+            entries = self.model.encoder.table_entries(batch.subgraph.blocks)
+            self._asked = batch, self._table_in_steps.ask(*entries)
+        return self._asked[1]
 
 
 def multiplies_in_bf16(preset: Preset, device: torch.device) -> bool:
@@ -192,14 +190,6 @@ def multiplies_in_bf16(preset: Preset, device: torch.device) -> bool:
         return preset.bf16
     native = device == CPU and getattr(torch.cpu, "_is_avx512_bf16_supported", bool)()
     return native and preset.encoder is None and preset.batch_size >= BF16_FROM_BATCH
-
-
-def prefetched(load: Callable[[int], T], first: int) -> Iterator[T]:
-    with ThreadPoolExecutor(max_workers=1) as worker:
-        coming = worker.submit(load, first)
-        for step in count(first + 1):
-            ready, coming = coming, worker.submit(load, step)
-            yield ready.result()
 
 
 def _input_features(

@@ -1,6 +1,7 @@
 """Validation during training: a fixed sample of the validation edges, on fixed blocks."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass, replace
 from functools import cache, cached_property
 from typing import Any
@@ -23,6 +24,8 @@ from biggae.models.gae import GAE
 from biggae.models.layerwise import Reader
 from biggae.sampling import BatchSampler, Subgraph
 from biggae.scoring import Scorer, degree_baselines
+from biggae.training.ranks import Ranks
+from biggae.training.table import Table
 
 MAX_EDGES = 5000
 RANKED_SCORES, RANKED_EDGES = 60_000_000, 2000
@@ -63,6 +66,9 @@ class _OfNodes(Scorer):
     scorer: Scorer
     rows: np.ndarray
 
+    def __post_init__(self) -> None:
+        self.is_dense = self.scorer.is_dense
+
     def pairs(self, src: Nodes, dst: Nodes, etypes: Etypes = 0) -> np.ndarray:
         return self.scorer.pairs(self.rows[src], self.rows[dst], etypes)
 
@@ -71,32 +77,37 @@ class _OfNodes(Scorer):
 
 
 class Validator:
-    def __init__(
-        self, graph: Graph, held: HeldOut, sampler: BatchSampler, device: torch.device
-    ) -> None:
-        self._graph, self._device = graph, device
+    """Each rank encodes and scores for its share of the queries, and all get the same figures."""
+
+    def __init__(self, graph: Graph, held: HeldOut, sampler: BatchSampler, ranks: Ranks) -> None:
+        self._graph, self._team, self._device = graph, ranks, ranks.device
         self._compared = held.warm.sample(MAX_EDGES), held.direction.sample(MAX_EDGES)
         edges = held.warm.edges if held.warm.edges.size else held.all_edges
         self.noise = NOISE_PER_EDGE / min(MAX_EDGES, edges.shape[1]) ** 0.5
-        self._top = top = TopOfRanking(graph, edges)
+        self._top = top = TopOfRanking(graph, edges, ranks)
         rivals = top.candidates
         if graph.schema.bipartite:  # for the heads, if they are ranked too
             heads = graph.adjacency("train").warm_nodes(graph.schema.src)
             rivals = sorted_set(np.append(heads[sample_of(len(heads), ALL_CANDIDATES_TO)], rivals))
-        self._ranks = ranks = FilteredRanks.of(graph, held, RANKED_SCORES, RANKED_EDGES, rivals)
+        self._ranked = ranked = FilteredRanks.of(
+            graph, held, RANKED_SCORES, RANKED_EDGES, rivals, ranks
+        )
+        pairs = np.hstack([*self._compared[0], *self._compared[1]])
+        self._pairs = pairs[:, ranks.share(pairs.shape[1])]
 
-        ends = np.hstack([ranks.edges, *self._compared[0], *self._compared[1]])[:2].ravel()
-        self._nodes = sorted_set(np.hstack([ends, ranks.candidates, top.nodes]))
+        ends = np.hstack([ranked.own_edges, self._pairs])[:2].ravel()
+        self._nodes = sorted_set(np.hstack([ends, ranked.candidates, top.nodes]))
         self._rows = np.zeros(graph.num_nodes, np.int32)
         self._rows[self._nodes] = np.arange(len(self._nodes))
-        self._sampler = sampler
+        self._sampler = sampler.without_gradients()
         self._sampled_once: tuple[Subgraph, list[Any]] | None = None  # if one chunk holds all
 
     @staticmethod
-    def most_nodes(graph: Graph) -> int:
-        """Roughly, of those that it encodes."""
+    def most_nodes(graph: Graph, ranks: int) -> int:
+        """Roughly, of those that a rank encodes."""
         held = graph.summary["val_edges"]
-        return min(graph.num_nodes, 4 * min(MAX_EDGES, held) + TopOfRanking.most_nodes(held))
+        own = 4 * min(MAX_EDGES, held) // ranks + TopOfRanking.most_nodes(held, ranks)
+        return min(graph.num_nodes, own)
 
     def _sampled(self, at: slice) -> tuple[Subgraph, list[Any]]:
         """The same blocks at every look: at home, and on the device with seeds and degrees."""
@@ -124,9 +135,11 @@ class Validator:
         return max(map(self._top.ndcg_of_counts, path_counts(self._graph)), default=None)
 
     @torch.no_grad()
-    def __call__(self, model: GAE, table: Reader | None, untrained: Aucs = (0, 0)) -> Validation:
+    def __call__(self, model: GAE, table: Table | None, untrained: Aucs = (0, 0)) -> Validation:
         """The model's quality under the best score weights that a short search finds."""
-        parts, decoder = self._parts(model.eval(), table), model.decoder
+        with table.shared() if table else nullcontext():
+            parts = self._parts(model.eval(), table.product if table else None)
+        decoder = model.decoder
         judge, before = self._judge(decoder, parts, untrained), decoder.chosen_weights()
         best = judge(decoder.best_weights(lambda weights: judge(weights).quality))
         decoder.score_weights.copy_(torch.tensor(best.blend))
@@ -135,7 +148,7 @@ class Validator:
             again = self._judge(decoder, parts, untrained)(best.blend)
             best = max(judge(before), again, key=lambda found: found.quality)
             decoder.score_weights.copy_(torch.tensor(best.blend))
-        return replace(best, mrr=float((1 / self._ranks(self._scorer(decoder, parts))).mean()))
+        return replace(best, mrr=float((1 / self._ranked(self._scorer(decoder, parts))).mean()))
 
     def _scorer(self, decoder: Decoder, parts: list[Tensor]) -> Scorer:
         found = decoder.scorer(decoder.joined(parts), self._graph, "train", self._nodes)
@@ -146,17 +159,19 @@ class Validator:
     ) -> Callable[[list[float]], Validation]:
         """Of any score weights, on the lists that the present ones give."""
         listed, ndcg_of = self._top.shortlists(self._scorer(decoder, parts))
-        groups = [*self._compared[0], *self._compared[1], listed]
+        ends = np.cumsum([pairs.shape[1] for both in self._compared for pairs in both])
         terms = decoder.terms(parts, self._graph, self._nodes)
         floors = self._floors if decoder.judges_direction else None
 
         @cache
         def scores_by(term: Scorer) -> np.ndarray:
-            return _OfNodes(term, self._rows).pairs(*np.hstack(groups))
+            """Of all compared pairs, and then of this rank's lists."""
+            scores = _OfNodes(term, self._rows).pairs
+            return np.append(self._team.joined(scores(*self._pairs)), scores(*listed))
 
         def judge(weights: list[float]) -> Validation:
             scores = np.sum([np.float32(w) * scores_by(term) for w, term in terms(weights)], axis=0)
-            *compared, in_lists = np.split(scores, np.cumsum([g.shape[1] for g in groups[:-1]]))
+            *compared, in_lists = np.split(scores, ends)
             auc, direction = map(_auc, self._compared, (compared[:2], compared[2:]))
             ndcg = ndcg_of(in_lists)
             steering = quality(auc, direction, ndcg, untrained, floors)

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from biggae.kernels import take
+from biggae.scoring.embeddings import OFFSET
 
 COUNTED_DEGREES = 256
 SMOOTHING_NODES = 20
-OFFSET = 4.0
 
 
 class Popularity(nn.Module):

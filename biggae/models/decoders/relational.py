@@ -17,16 +17,9 @@ from torch.nn.functional import softplus
 
 from biggae.config import EdgeSet
 from biggae.graph import Graph, Nodes, Schema
-from biggae.kernels import (
-    Csr,
-    Groups,
-    Segments,
-    SoftmaxRows,
-    etype_sums,
-    merge_repeats,
-    sampled_softmax,
-    take,
-)
+from biggae.kernels import Csr, Groups, Segments, take
+from biggae.kernels.segments import etype_sums
+from biggae.kernels.softmax import SoftmaxRows, merge_repeats, sampled_softmax
 from biggae.models.decoders.base import Decoder, Terms
 from biggae.models.decoders.cosine import TABLE_SHARES
 from biggae.models.encoders.base import Parts, as_parts

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from biggae.kernels import Csr, SoftmaxRows, merge_repeats, pair_scores, sampled_softmax, take
+from biggae.kernels import Csr, pair_scores, take
+from biggae.kernels.softmax import SoftmaxRows, merge_repeats, sampled_softmax
 from biggae.sampling import EdgeBatch, NearNegatives, Pools
 
 

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from biggae.kernels import AllRows, FeatureRows, dense_product, project, rectified_sums
+from biggae.kernels import AllRows, FeatureRows, dense_product, project
+from biggae.kernels.first_layer import rectified_sums
 from biggae.models.encoders.base import Encoder, Hop, Inputs, State
 from biggae.sampling import Block, from_dgl
 

@@ -16,7 +16,8 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from biggae.graph import Schema
-from biggae.kernels import FeatureRows, FeatureStore, etype_sums, project, unit
+from biggae.kernels import FeatureRows, FeatureStore, project, unit
+from biggae.kernels.segments import etype_sums
 from biggae.models.encoders.base import Encoder, Hop, LogStdHeads, State
 
 PARTS = "features", "table"

@@ -80,7 +80,9 @@ class Default(Preset):
             lr=lr,
             table_lr=min(70 if large_table else 40, 6 * shape.mean_degree) * lr,
             step_budget=max(LEAST_STEPS, budget),
-            validate_every=between(4, epoch if table else epoch // 4, max(500, epoch // 16)),
+            validate_every=between(
+                4, epoch if table else epoch // 4, max(500 // shape.ranks, epoch // 16)
+            ),
             patience=between(2, 30 // epoch + 2, 6),
             hide_targets=True,
             popularity=popularity,
