@@ -47,6 +47,19 @@ def released(commit: str) -> Path:
     return tree
 
 
+def timed(
+    command: list[str], env: dict[str, str] | None = None, cwd: Path = ROOT
+) -> tuple[float, str]:
+    started, env = (
+        time.perf_counter(),
+        {**os.environ, **LOOPBACK, "PYTHONPATH": str(cwd), **(env or {})},
+    )
+    done = subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True)
+    if done.returncode:
+        raise RuntimeError(f"{command} failed:\n{done.stderr[-3000:]}")
+    return time.perf_counter() - started, done.stdout
+
+
 def watched(command: list[str], tree: Path = ROOT) -> Row:
     """Run a command with --json. Memory is that of its largest process, read every 50 ms."""
     peaks = {"VmHWM": 0, "RssAnon": 0}

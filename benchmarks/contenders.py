@@ -1,6 +1,7 @@
 """Timed training, of biggae or a peer. Each function here runs in a process of its own."""
 
 import importlib.util
+import math
 import os
 import shutil
 import tempfile
@@ -9,6 +10,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -31,6 +33,7 @@ CLASSES = {
     "biggae VGAE, single edges, float32": "benchmarks.contenders:BiggaeFloat32",
     "biggae table": "benchmarks.contenders:BiggaeTable",
     "biggae default": "benchmarks.contenders:Biggae",
+    "biggae default, float32": "benchmarks.contenders:BiggaeWideFloat32",
     "biggae default, 128 wide": "benchmarks.contenders:BiggaeWide",
 }
 
@@ -110,6 +113,10 @@ class BiggaeTable(Biggae):
 class BiggaeWide(Biggae):
     settings = {"dim": 128}  # noqa: RUF012
     changes = {"smoothing": 0}  # noqa: RUF012
+
+
+class BiggaeWideFloat32(BiggaeWide):
+    settings = BiggaeWide.settings | {"bf16": False}
 
 
 class Dense:
@@ -248,9 +255,7 @@ def stages(name: str, graph: str, batch_size: int) -> Row:
     totals["update"] -= totals["model"]
     found = {stage: 10 * total for stage, total in totals.items()}
 
-    with torch.profiler.profile(with_flops=True) as profile:
-        contender.step()
-    flops = sum(event.flops for event in profile.key_averages() if event.key == "aten::mm")
+    flops = _operations(contender)
     rows = len(next(contender.batches)[0].subgraph.blocks[-1].entries.columns.unique())
     matrix = trainer.table.rows if trainer.table else trainer.sampler.features.matrix
     rows *= 3 if trainer.table else 1  # a table's are read, and then read and written
@@ -261,19 +266,35 @@ def stages(name: str, graph: str, batch_size: int) -> Row:
     return found | {"limit": limit, "gflops": peak_flops / 1e9, "million_rows": peak_rows / 1e6}
 
 
+def _operations(contender: Biggae) -> float:
+    """In a step's matrix products. torch makes them here, so that its profiler sees them."""
+    batch, trainer = next(contender.batches), contender.trainer
+    with (
+        patch("biggae.kernels.products.LEAST_ROWS", math.inf),
+        torch.profiler.profile(with_flops=True) as profile,
+    ):
+        trainer.step(*batch, contender.steps)
+    flops = sum(event.flops for event in profile.key_averages() if event.key == "aten::mm")
+    if trainer.sampler.sampling.in_place:  # the first layer, forwards and backwards
+        entries = len(batch[0].subgraph.blocks[0].entries.columns)
+        flops += 4 * entries * trainer.model.encoder.first.numel()
+    return flops
+
+
 def _machine_limits(matrix: Tensor, dtype: torch.dtype) -> tuple[float, float]:
     """Operations in the step's own precision, and random rows of its own matrix, a second."""
-    from biggae.kernels.sparse import Csr
+    from biggae.kernels import Csr, product
 
     square, products, reads = torch.randn(1024, 1024).to(dtype), [], []
     for rows in torch.randint(len(matrix), (20, 50_000)):
         sums = Csr(torch.arange(0, len(rows) + 1, 50), rows, torch.ones(len(rows)))
+        for multiply in (torch.mm, product):
+            started = _now()
+            multiply(square, square)
+            products.append(_now() - started)
         started = _now()
-        square @ square
-        between = _now()
         sums @ matrix
-        products.append(between - started)
-        reads.append(_now() - between)
+        reads.append(_now() - started)
     return 2 * 1024**3 / min(products), 50_000 / min(reads)
 
 

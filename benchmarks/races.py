@@ -1,9 +1,7 @@
 """Whole commands, start-up included, to a peer's quality. biggae tries ever more steps."""
 
 import json
-import os
 import statistics
-import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterable
@@ -16,9 +14,8 @@ import numpy as np
 import pyarrow.parquet as pq
 import torch
 
-import biggae
 from benchmarks import checkins
-from benchmarks.commands import LOOPBACK, alone, released, torchrun
+from benchmarks.commands import alone, released, timed
 from benchmarks.harness import (
     ROOT,
     WORK,
@@ -33,24 +30,10 @@ from benchmarks.harness import (
 )
 from benchmarks.pipelines import WIDTH, judge, training_file, whole_job
 from biggae.graph.folder import Graph
-from biggae.runs.folder import Run
 
 RESULTS = Results("races")
 RELEASE = "2adff7c"
 ONE_THREAD = {"OMP_NUM_THREADS": "1"}
-
-
-def _timed(
-    command: list[str], env: dict[str, str] | None = None, cwd: Path = ROOT
-) -> tuple[float, str]:
-    started, env = (
-        time.perf_counter(),
-        {**os.environ, **LOOPBACK, "PYTHONPATH": str(cwd), **(env or {})},
-    )
-    done = subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True)
-    if done.returncode:
-        raise RuntimeError(f"{command} failed:\n{done.stderr[-3000:]}")
-    return time.perf_counter() - started, done.stdout
 
 
 def _first_to_reach(
@@ -76,24 +59,29 @@ def _line(title: str, row: Row, peer: Row, figures: list[str]) -> list[str]:
 
 
 def step() -> str:
-    """The default's step beside the last release's, at equal work, on one thread."""
+    """A step beside the releases', at equal work, on one thread."""
 
-    def measure(tree: Path, dataset: str, fanout: str) -> Row:
-        given = json.dumps([*data_files(dataset), fanout], default=str)
+    def measure(tree: Path, dataset: str, flags: Row) -> Row:
+        given = json.dumps([*data_files(dataset), flags], default=str)
         command = [sys.executable, "-P", str(ROOT / "benchmarks/steps.py"), given]
-        return json.loads(_timed(command, ONE_THREAD, tree)[1])
+        return json.loads(timed(command, ONE_THREAD, tree)[1])
 
-    lines, trees = [], {RELEASE: released(RELEASE), "now": ROOT}
-    for dataset, fanout in {"gowalla": "10", "facebook-pages": "20,10"}.items():
+    lines, trees = [], {name: released(name) for name in (RELEASE, "2e8ff5a")} | {"now": ROOT}
+    usual = {"dim": 128, "batch_size": 4096}
+    cases: Row = {
+        "gowalla": usual | {"fanout": "10"},
+        "facebook-pages": usual | {"fanout": "20,10"},
+    }
+    for dataset, flags in (cases | {"pubmed": {"preset": "paper"}}).items():
         key: Row = {"part": "step", "dataset": dataset}
-        for repeat in range(2):
+        for repeat in range(3):
             for name, tree in trees.items():
                 RESULTS.once(
-                    partial(measure, tree, dataset, fanout), **key, tree=name, repeat=repeat
+                    partial(measure, tree, dataset, flags), **key, tree=name, repeat=repeat
                 )
-        before, now = (statistics.mean(RESULTS.values("ms", **key, tree=name)) for name in trees)
-        lines.append([dataset, fanout, f"{before:.1f} ms", f"{now:.1f} ms", f"{before / now:.1f}×"])
-    return markdown_table(["", "fan-out", *trees, "lead"], lines)
+        times = [statistics.median(RESULTS.values("ms", **key, tree=name)) for name in trees]
+        lines.append([dataset, *(f"{ms:.1f} ms" for ms in times), f"{times[0] / times[-1]:.1f}×"])
+    return markdown_table(["", *trees, f"lead over {RELEASE}"], lines)
 
 
 def _fit(dataset: str, steps: int | None, *flags: str, tree: Path = ROOT) -> Row:
@@ -103,7 +91,7 @@ def _fit(dataset: str, steps: int | None, *flags: str, tree: Path = ROOT) -> Row
     output.unlink(missing_ok=True)
     with TemporaryDirectory(dir=WORK) as run:
         flags += (f"--steps={steps}",) * (steps is not None) + ("--test=0",)
-        seconds, _ = _timed(alone("fit", edges, "-o", output, "--run", run, *flags), cwd=tree)
+        seconds, _ = timed(alone("fit", edges, "-o", output, "--run", run, *flags), cwd=tree)
     return {"seconds": seconds} | judge(graph, output)
 
 
@@ -164,65 +152,19 @@ def als() -> str:
         edges = data_folder("gowalla-checkins") / "train.parquet"
         with TemporaryDirectory(dir=WORK) as run:
             flags = "--bipartite", "--val=0", "--test=0", f"--steps={steps}", "--run", run
-            return {"seconds": _timed(alone("fit", edges, "-o", output, *flags))[0]} | _recall(
+            return {"seconds": timed(alone("fit", edges, "-o", output, *flags))[0]} | _recall(
                 output
             )
 
-    tried = [RESULTS.once(partial(theirs, n), part="als", iterations=n) for n in (5, 10, 15, 25)]
+    tried = [RESULTS.once(partial(theirs, n), part="als", iterations=n) for n in (5, 7, 10, 15, 25)]
     mark = max(row["recall"] for row in tried)
     best = next(row for row in tried if round(row["recall"], 3) == round(mark, 3))
-    found = _first_to_reach({"recall": mark}, ours, (25, 35, 50, 100), part="to als")
+    found = _first_to_reach({"recall": mark}, ours, (25, 35, 42, 50, 100), part="to als")
     lines = [_line(f"ALS, {row['iterations']} iterations", row, best, ["recall"]) for row in tried]
     return markdown_table(
         ["", "Recall@20", "time", "lead"], [*lines, _line("biggae", found, best, ["recall"])]
     )
 
 
-def ranks() -> str:
-    """Default runs on one rank and on two, of one thread each."""
-
-    def measure(graph: Path, world: int) -> Row:
-        with TemporaryDirectory(dir=WORK) as run:
-            job = torchrun(
-                f"--standalone --nproc-per-node {world}", "jobs/train_ddp.py", graph, "-o", run
-            )
-            seconds, _ = _timed(job, ONE_THREAD)
-            return {
-                "seconds": seconds,
-                "curve": Run.open(run).metrics(),
-                "test": biggae.evaluate(run)["test"],
-            }
-
-    lines = []
-    for name in ("facebook-pages", "gowalla"):
-        rows = [
-            RESULTS.once(partial(measure, split_of(name, 0), n), part="ranks", graph=name, world=n)
-            for n in (1, 2)
-        ]
-        mark = min(max(point["val_ndcg"] for point in row["curve"]) for row in rows) * 0.99
-        times = [min(p["seconds"] for p in row["curve"] if p["val_ndcg"] >= mark) for row in rows]
-        for world, (row, seconds) in enumerate(zip(rows, times, strict=True), 1):
-            quality = f"{row['test']['auc']:.3f}", f"{row['test']['recall@10_all']:.3f}"
-            lines.append(
-                [
-                    name,
-                    world,
-                    *quality,
-                    f"{row['seconds']:.0f} s",
-                    f"{seconds:.1f} s",
-                    f"{times[0] / seconds:.2f}×",
-                ]
-            )
-    header = (
-        "ranks",
-        "test AUC",
-        "Recall@10",
-        "whole command",
-        "to the same validation NDCG",
-        "lead",
-    )
-    return markdown_table(["", *header], lines)
-
-
 if __name__ == "__main__":
-    run_parts(__doc__, RESULTS, step, release, cleora, als, ranks)
+    run_parts(__doc__, RESULTS, step, release, cleora, als)

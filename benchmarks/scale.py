@@ -159,12 +159,15 @@ def hubs() -> str:
 
 
 def shards() -> str:
-    """4M nodes with a table 128 wide, which is 1.9 GiB. Four ranks are two agents on loopback."""
+    """4M nodes with a table 128 wide, which is 1.9 GiB. Ranks are two agents on loopback."""
     folder = WORK / "shards"
 
     def job(world: int, *arguments: Any) -> Row:
-        several = [torchrun(f"--standalone --nproc-per-node {world}", *arguments)]
-        commands = two_agents(2, *arguments) if world == 4 else several
+        commands = (
+            two_agents(world // 2, *arguments)
+            if world > 1
+            else [torchrun("--standalone", *arguments)]
+        )
         sent = psutil.net_io_counters(pernic=True)["lo"].bytes_sent
         with ThreadPoolExecutor() as pool:
             rows = list(pool.map(watched, commands))

@@ -3,7 +3,6 @@
 PyG runs in the interpreter that BIGGAE_PYG_PYTHON names, since pyg-lib pins its own torch.
 """
 
-import json
 import os
 import statistics
 import subprocess
@@ -16,11 +15,9 @@ from typing import Any
 import numpy as np
 
 import biggae
-from benchmarks.commands import LOOPBACK, torchrun
 from benchmarks.contenders import CLASSES, VGAE
 from benchmarks.harness import (
     DEVICE,
-    ROOT,
     WORK,
     Results,
     Row,
@@ -38,6 +35,9 @@ BATCH_SIZE = int(os.environ.get("BIGGAE_BATCH_SIZE", 16_384))
 LEARNING_BATCH_SIZES = dict.fromkeys(["DGL", "PyG", "plain torch"], 4096)
 LEARNING_BATCH_SIZES |= dict.fromkeys(["biggae VGAE", "biggae table"], BATCH_SIZE)
 RESULTS = Results("speed")
+AS_AVX2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+bmi,+bmi2"}
+AS_AVX2 |= {"ATEN_CPU_CAPABILITY": "avx2", "MKL_ENABLE_INSTRUCTIONS": "AVX2"}
+AS_AVX2 |= {"ONEDNN_MAX_CPU_ISA": "AVX2"}
 PYG_PYTHON = os.environ.get("BIGGAE_PYG_PYTHON", sys.executable)
 
 
@@ -205,29 +205,25 @@ def inference() -> str:
     return markdown_table(["", "time"], lines) + missing
 
 
-def ranks() -> str:
-    """Ranks of one thread. Two jobs that never talk show what the machine allows."""
-    arguments: Row = {"name": "biggae VGAE", "graph": str(_million()[0]), "nodes": None}
-    arguments |= {"allocator": True, "batch_size": BATCH_SIZE, "seconds": 0, "steps": 60}
-    env = os.environ | LOOPBACK | {"OMP_NUM_THREADS": "1"}
-
-    def measure(worlds: list[int]) -> Row:
-        job = "-m", "benchmarks.harness", "benchmarks.contenders:throughput", json.dumps(arguments)
-        commands = (torchrun(f"--standalone --nproc-per-node {world}", *job) for world in worlds)
-        started = [
-            subprocess.Popen(command, cwd=ROOT, env=env, stdout=subprocess.PIPE, text=True)
-            for command in commands
-        ]
-        found = (json.JSONDecoder().raw_decode(process.communicate()[0])[0] for process in started)
-        return {"steady": sum(row["steady"] for row in found)}
-
-    ways = {"one rank": [1], "two ranks": [2], "two separate jobs": [1, 1]}
-    for repeat in range(REPEATS):
-        for way, worlds in ways.items():
-            RESULTS.once(partial(measure, worlds), part="ranks", way=way, repeat=repeat)
-    rates = {way: _median("steady", part="ranks", way=way) for way in ways}
-    lines = [[way, f"{rate:,.0f} ({rate / rates['one rank']:.2f}×)"] for way, rate in rates.items()]
-    return markdown_table(["", "edges/s"], lines)
+def processors() -> str:
+    """Steps in float32, as compiled for this processor and for AVX2. It needs AVX-512 to differ."""
+    lines = []
+    for name, graph, size in (
+        ("biggae VGAE, single edges, float32", _million()[0], BATCH_SIZE),
+        ("biggae default, float32", split_of("gowalla", 0), 4096),
+    ):
+        key: Row = {"name": name, "batch_size": size}
+        given = key | {"graph": graph, "nodes": None, "allocator": True, "seconds": 0, "steps": 60}
+        for repeat in range(REPEATS):
+            for target, env in {"own": {}, "AVX2": AS_AVX2}.items():
+                measure = partial(in_process, "benchmarks.contenders:throughput", env=env, **given)
+                RESULTS.once(measure, part="processors", target=target, repeat=repeat, **key)
+        own, narrow = (
+            1000 * size / _median("steady", part="processors", target=target, **key)
+            for target in ("own", "AVX2")
+        )
+        lines.append([name, f"{own:.1f} ms", f"{narrow:.1f} ms", f"{narrow / own:.2f}×"])
+    return markdown_table(["", "as it is", "as AVX2", "ratio"], lines)
 
 
 def stages() -> str:
@@ -235,6 +231,7 @@ def stages() -> str:
     lines = []
     for name, graph, size in (
         ("biggae VGAE", _million()[0], BATCH_SIZE),
+        ("biggae VGAE, single edges, float32", _million()[0], BATCH_SIZE),
         ("biggae default, 128 wide", split_of("gowalla", 0), 4096),
     ):
         row = RESULTS.once(
@@ -265,4 +262,6 @@ def stages() -> str:
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, RESULTS, throughput, table, learning, biggraph, inference, ranks, stages)
+    run_parts(
+        __doc__, RESULTS, throughput, table, learning, biggraph, inference, processors, stages
+    )

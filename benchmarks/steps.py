@@ -18,7 +18,7 @@ from biggae.training import train, trainer
 WARM_UP, STEPS = 40, 160
 
 
-def main(edges: str, nodes: str | None, fanout: str) -> None:
+def main(edges: str, nodes: str | None, flags: dict[str, Any]) -> None:
     moments, step = [], trainer.Trainer.step
 
     def timed(*arguments: Any) -> Any:
@@ -28,13 +28,14 @@ def main(edges: str, nodes: str | None, fanout: str) -> None:
     trainer.Trainer.step = timed  # type: ignore[assignment]
     # So that all versions do the same work.
     changes = {"smoothing": 0, "hub_negatives": 0, "near_negatives": False}
+    changes = {} if flags.get("preset") else changes
     if older := getattr(train, "Plan", None):
         changes = {f.name: changes[f.name] for f in fields(older) if f.name in changes}
     else:
         biggae.tune_process()  # which older versions do unasked
     with tempfile.TemporaryDirectory() as folder:
         biggae.prepare(edges, Path(folder, "graph"), nodes=nodes, val=0, test=0.15)
-        settings = TrainSettings(dim=128, batch_size=4096, fanout=fanout, steps=STEPS)
+        settings = TrainSettings(**flags, steps=STEPS)
         train.train_run(
             Graph.open(Path(folder, "graph")), Path(folder, "run"), settings, changes=changes
         )
