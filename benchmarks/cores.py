@@ -12,7 +12,6 @@ from benchmarks.commands import timed, torchrun
 from benchmarks.harness import WORK, Results, Row, markdown_table, run_parts, split_of
 
 RESULTS = Results("cores")
-SEEDS = 3
 ALONE, LAUNCH = "one rank", "launch, imports, exit"
 WAYS = {ALONE: (1, 1), "two ranks": (2, 1), "two threads": (1, 2)}
 STAGES = LAUNCH, "the table's start", "validation", "steps", "checkpoints", "waiting", "the rest"
@@ -32,12 +31,12 @@ def _job(graph: Path, way: str, *flags: str, judged: bool = True) -> Row:
         return found | {name: test.get(name) for name in ("auc", "ndcg@10_all")}
 
 
-def _race(name: str, ways: list[str]) -> str:
+def _race(name: str, ways: list[str], seeds: int) -> str:
     graph = split_of(name, 0)
     for way in ways:  # so that none compiles a kernel while it is timed
         warm = partial(_job, split_of("gowalla", 0), way, "--steps=2", judged=False)
         RESULTS.once(warm, part="warm", way=way)
-    for seed in range(SEEDS):
+    for seed in range(seeds):
         for way in ways:
             RESULTS.once(
                 partial(_job, graph, way, f"--seed={seed}"), graph=name, way=way, seed=seed
@@ -74,12 +73,12 @@ def _race(name: str, ways: list[str]) -> str:
 
 def gowalla() -> str:
     """Means over the seeds, and each stage's over the ranks."""
-    return _race("gowalla", list(WAYS))
+    return _race("gowalla", list(WAYS), seeds=3)
 
 
 def github() -> str:
     """The same on github-repos."""
-    return _race("github-repos", list(WAYS)[:2])
+    return _race("github-repos", list(WAYS)[:2], seeds=2)
 
 
 def ceiling() -> str:
@@ -91,7 +90,7 @@ def ceiling() -> str:
             times = [row["steps"] for row in pool.map(lambda _: job(), range(jobs))]
         return {"slower": max(times)}
 
-    for repeat in range(SEEDS):
+    for repeat in range(3):
         for jobs in (1, 2):
             RESULTS.once(partial(measure, jobs), part="ceiling", jobs=jobs, repeat=repeat)
     one, two = (mean(RESULTS.values("slower", part="ceiling", jobs=jobs)) for jobs in (1, 2))

@@ -213,7 +213,8 @@ def processors() -> str:
         ("biggae default, float32", split_of("gowalla", 0), 4096),
     ):
         key: Row = {"name": name, "batch_size": size}
-        given = key | {"graph": graph, "nodes": None, "allocator": True, "seconds": 0, "steps": 60}
+        given: Row = key | {"graph": graph, "nodes": None, "allocator": True}
+        given |= {"seconds": 0, "steps": 60}
         for repeat in range(REPEATS):
             for target, env in {"own": {}, "AVX2": AS_AVX2}.items():
                 measure = partial(in_process, "benchmarks.contenders:throughput", env=env, **given)

@@ -12,9 +12,12 @@ from safetensors.torch import save_file
 import biggae
 from biggae.console import on_stderr
 from biggae.graph.folder import Graph
+from biggae.kernels import CPU, Csr, move
 from biggae.training.mail import SharedMail
 from biggae.training.ranks import join_ranks
+from biggae.training.table import Table
 from tests.helpers import trainer_for
+from tests.stand_in import DEVICE, standing_in
 
 FLAGS = {"model": "vgae", "dim": 9, "batch_size": 32, "fanout": "3"}
 PRESETS = {"default": {}, "paper": {"preset": "paper", "no_features": True}}
@@ -44,6 +47,13 @@ def look_inside(graph, folder, ranks):
     save_file({"table": trainer.table.rows}, folder / f"start-{ranks.rank}")
     save_file(gradients_of(trainer), folder / f"gradients-{ranks.rank}")
     (folder / f"validation-{ranks.rank}").write_text(json.dumps(validation_of(trainer)))
+    if ranks.device == CPU:  # as `embed` reads shards that lie on GPUs
+        entries = Csr.selecting(torch.arange(ranks.rank, 40))
+        with trainer.table.shared():
+            expected = trainer.table.product(entries)
+        with standing_in(1 << 30):
+            table = Table.of(trainer.table.rows.to(DEVICE), trainer.table.num_nodes, ranks)
+            assert table.product(move(entries, DEVICE)).cpu().equal(expected)
     for step, batch in zip(range(1, 9), trainer.batches(0), strict=False):
         trainer.step(*batch, step)
     save_file(trainer.weights(), folder / f"weights-{ranks.rank}")
@@ -72,6 +82,9 @@ def main(graph, folder, device):
     biggae.train(
         graph, folder / "carried", steps=0, init_from=folder / "default-whole", device=device
     )
+    for steps in (2, 4):  # it must leave out of validation what the first run trained on
+        earlier = {"init_from": folder / "default-whole", "device": device}
+        biggae.train(folder / "resplit", folder / "later", steps=steps, **earlier)
     shards = {"steps": 19, "checkpoint_every": 1, "device": device, "dim": 16}
     best = biggae.train(graph, folder / "mended", **shards)["kept_step"]
     assert best < 18

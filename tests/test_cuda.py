@@ -9,7 +9,7 @@ import biggae
 from biggae.training.ranks import Ranks
 from tests.helpers import SAMPLERS, assert_learned, cli, finish, torchrun, trainer_for
 from tests.rank_worker import gradients_of
-from tests.test_ranks import check_ranks_agree
+from tests.test_ranks import check_ranks_agree, resplit
 
 pytestmark = [
     pytest.mark.cuda,
@@ -63,6 +63,7 @@ def test_only_building_a_batch_waits_for_the_host(graphs):
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="NCCL between ranks needs two GPUs")
 def test_nccl_ranks_stay_identical_and_resume_exactly(learnable, tmp_path):
+    resplit(tmp_path)
     finish(torchrun(2, "-m", "tests.rank_worker", learnable["dense"].path, tmp_path, "cuda"))
     check_ranks_agree(tmp_path, 2)
 

@@ -19,6 +19,7 @@ from tests.helpers import (
     assert_learned,
     embedded_bytes,
     finish,
+    nearest_neighbours,
     prepared,
     start,
     torchrun,
@@ -32,6 +33,12 @@ def leaves(found, path=""):
         return {path: found}
     items = found.items() if isinstance(found, dict) else enumerate(found)
     return {k: v for key, inner in items for k, v in leaves(inner, f"{path}/{key}").items()}
+
+
+def resplit(folder):
+    """The worker's later graph, some of whose validation edges were trained on."""
+    edges, nodes = nearest_neighbours()
+    prepared(folder / "resplit", edges, nodes=nodes, split_seed=1)
 
 
 def check_ranks_agree(folder, world):
@@ -64,6 +71,7 @@ def check_ranks_agree(folder, world):
 def test_ranks_average_gradients_stay_identical_and_resume_exactly(learnable, tmp_path):
     graph, world = learnable["dense"], 3  # whose shares are uneven; the other tests have two
     biggae.train(graph.path, tmp_path / "from-one", steps=6, **FLAGS)
+    resplit(tmp_path)
     said = finish(torchrun(world, "-m", "tests.rank_worker", graph.path, tmp_path, "cpu")).stderr
     assert "resuming from step 6" in said
     assert_learned(tmp_path / "from-one")
@@ -72,6 +80,10 @@ def test_ranks_average_gradients_stay_identical_and_resume_exactly(learnable, tm
     carried, earlier = (Run.open(tmp_path / name) for name in ("carried", "default-whole"))
     assert carried.weights()["table"].equal(earlier.weights()["table"])
     check_ranks_agree(tmp_path, world)
+    later = biggae.train(tmp_path / "resplit", tmp_path / "alone", init_from=earlier.path, steps=0)
+    assert Run.open(tmp_path / "later").metrics()[0]["val_auc"] == approx(
+        later["validation"]["auc"]
+    )
 
     alone = []
     for rank in range(world):

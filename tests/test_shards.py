@@ -25,7 +25,7 @@ def test_each_node_has_one_owner_and_its_row_there(count, world):
     owned = [shard.nodes() for shard in shards_of(count, world)]
     assert torch.cat(owned).sort().values.equal(torch.arange(count))
     for shard, nodes in zip(shards_of(count, world), owned, strict=True):
-        assert (nodes // world).equal(torch.arange(len(shard)))
+        assert (nodes // world).equal(torch.arange(shard.height))
         assert shard.holds(torch.arange(count)).nonzero()[:, 0].equal(nodes)
 
 
@@ -67,7 +67,7 @@ def test_the_kernel_finds_the_owners_of_the_largest_graphs_nodes():
 
 
 @pytest.mark.parametrize("written_by", [1, 2, 5])
-@pytest.mark.parametrize("read_by", [1, 2, 3])
+@pytest.mark.parametrize("read_by", [1, 2, 5])
 def test_any_number_of_ranks_reads_what_any_number_wrote(tmp_path, written_by, read_by):
     files, whole = (
         Checkpoints(tmp_path),

@@ -255,6 +255,13 @@ def test_any_number_of_threads_gives_the_same_weights(tmp_path, flags):
     assert_close(*found, rtol=0, atol=0)
 
 
+def test_a_short_last_tile_is_multiplied_alike_on_any_thread():
+    x, weight = torch.randn(functional.TILE_ROWS + 5, 16), torch.randn(16, 8)
+    with torch.autocast("cpu"):  # which holds on this thread alone
+        found = functional.dense_product(x, weight)
+    assert_close(found, x @ weight)
+
+
 def test_bfloat16_is_chosen_by_the_hardware_unless_the_user_chooses(graphs):
     plans = [
         trainer_for(graphs["bare"], batch_size=4096, dim=4, bf16=bf16).preset

@@ -34,7 +34,7 @@ def large_matrix(
 def held(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """A copy in huge pages, if that is cheap. A mapped file's small ones are slow to reach."""
     dtype = dtype or tensor.dtype
-    if tensor.device.type != "cpu" or tensor.numel() * dtype.itemsize > SPILL_BYTES:
+    if tensor.device.type != "cpu" or tensor.numel() * dtype.itemsize > SPILL_BYTES // 2:
         return tensor
     return large_matrix(tensor.numel(), 1, dtype=dtype).view(tensor.shape).copy_(tensor)
 

@@ -1,5 +1,7 @@
 """Products of thin float32 matrices. On AMD's processors torch's own reach half of this rate."""
 
+import platform
+
 import torch
 from torch import Tensor
 
@@ -10,6 +12,7 @@ from biggae.kernels.threads import in_threads
 
 PANEL_ROWS, ROWS_AT_ONCE = 128, 1024  # which stay in the first and the second cache
 LEAST_ROWS = 32  # to pay for copying the panels
+_X86 = platform.machine() in ("x86_64", "AMD64")  # on ARM torch has other libraries
 
 
 def product(first: Tensor, second: Tensor, result: Tensor | None = None) -> Tensor:
@@ -17,7 +20,7 @@ def product(first: Tensor, second: Tensor, result: Tensor | None = None) -> Tens
 
     A float32 `result` may have room for the first rows alone, if the others are padding.
     """
-    usual = compiles(first) and first.dtype == second.dtype == torch.float32
+    usual = _X86 and compiles(first) and first.dtype == second.dtype == torch.float32
     if not (usual and len(first) >= LEAST_ROWS and len(second)):
         found = first.detach() @ second.detach()
         return found if result is None else result.copy_(found[: len(result)])

@@ -26,12 +26,13 @@ class Shard:
     rank: int = 0
     world: int = 1
 
-    def __len__(self) -> int:
+    @property
+    def height(self) -> int:
         whole = self.num_nodes // self.world
         return whole + (self._node_at(whole) < self.num_nodes)
 
     def nodes(self, rows: slice = slice(None)) -> Tensor:
-        return self._node_at(torch.arange(*rows.indices(len(self))))
+        return self._node_at(torch.arange(*rows.indices(self.height)))
 
     def holds(self, nodes: Tensor) -> Tensor:
         return _owner(nodes, self.world) == self.rank

@@ -56,7 +56,7 @@ def in_threads(work: Callable[[slice], T], count: int, at_once: int) -> list[T]:
     waiting, done = enumerate(parts), dict[int, Any]()
 
     def drain() -> None:
-        with torch.no_grad():
+        with torch.no_grad(), torch.autocast("cpu", enabled=False):  # both go by the thread
             for place, part in waiting:
                 done[place] = work(part)
 

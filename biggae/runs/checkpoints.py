@@ -103,9 +103,9 @@ class Checkpoints:
         if shard and (own := [part for part in parts if part.get("shard") == asdict(shard)]):
             table = self._part(own[0])
         elif parts:
-            count = parts[-1].get("stop") or parts[-1]["shard"]["num_nodes"]
+            whole = Shard(parts[-1].get("stop") or parts[-1]["shard"]["num_nodes"])
             pieces = ((self._part(part), _nodes_of(part)) for part in parts)
-            table = self._dealt_out(pieces, shard or Shard(count))
+            table = self._dealt_out(pieces, shard or whole)
         elif table and shard and shard.world > 1:
             table = self._dealt_out([(table, torch.arange(shard.num_nodes))], shard)
         return tensors | table, stored["facts"]
@@ -192,8 +192,8 @@ class Checkpoints:
             for key, stored in tensors.items():
                 if key not in found:
                     width = stored.shape[1:].numel()
-                    room = spilling_matrix(len(shard), width, self.scratch, stored.dtype)
-                    found[key] = room.view(len(shard), *stored.shape[1:])
+                    room = spilling_matrix(shard.height, width, self.scratch, stored.dtype)
+                    found[key] = room.view(shard.height, *stored.shape[1:])
                 for at in chunks(len(nodes), CHUNK_ROWS):
                     own = shard.holds(nodes[at])
                     rows = stored[at] if own.all() else stored[at][own]

@@ -113,23 +113,35 @@ class SharedMail(Mail):
     def outbox(self, rows: int, width: int, dtype: torch.dtype, device: torch.device) -> Tensor:
         if len(self._latest) == UNOPENED and not (oldest := self._latest.popleft()).is_open:
             _ = oldest.rows
-        dense, starts = self._boxes(width, dtype)
-        if (rows + 1) * width * dtype.itemsize > BOX_BYTES:
-            raise MemoryError
-        return dense[starts[self._rank] :][:rows]
+        if device != CPU:
+            return super().outbox(rows, width, dtype, device)
+        return self._own_box(rows, width, dtype)
 
     def post(
         self, outbox: Tensor, sent: list[int], received: list[int] | None = None, last: bool = False
     ) -> Parcel:
-        dense, starts = self._boxes(outbox.shape[1], outbox.dtype)
+        (rows, width), device = outbox.shape, outbox.device
+        dense, starts = self._boxes(width, outbox.dtype)
+        if device != CPU:
+            self._own_box(rows, width, outbox.dtype).copy_(outbox)
 
         def unpack(labels: list[Label]) -> Opened:
             both = zip(starts, labels, strict=True)
-            return dense, [slice(box + at.start, box + at.start + at.rows) for box, at in both]
+            places = [slice(box + at.start, box + at.start + at.rows) for box, at in both]
+            if device == CPU:
+                return dense, places
+            found = torch.cat([dense[at] for at in places]).to(device)
+            return found, [slice(0, len(found))]
 
         self._latest.append(parcel := Parcel(self._announce(sent, last), unpack))
         self._posts += 1
         return parcel
+
+    def _own_box(self, rows: int, width: int, dtype: torch.dtype) -> Tensor:
+        if (rows + 1) * width * dtype.itemsize > BOX_BYTES:
+            raise MemoryError
+        dense, starts = self._boxes(width, dtype)
+        return dense[starts[self._rank] :][:rows]
 
     def _boxes(self, width: int, dtype: torch.dtype) -> tuple[Tensor, list[int]]:
         """All the memory as a matrix, and the row at which each rank's next box starts."""

@@ -11,6 +11,7 @@ from biggae.training.ranks import Ranks
 class JointCheckpoints:
     def __init__(self, run: Path, ranks: Ranks, num_nodes: int) -> None:
         self.files, self._ranks = Checkpoints(run / "checkpoints"), ranks
+        self.run = run
         self.scratch, self._shard = self.files.scratch, ranks.shard(num_nodes)
         if not all(seen := ranks.exchange(run.is_dir())):
             raise UserError(f"rank {seen.index(False)} cannot see {run}; write to shared storage")

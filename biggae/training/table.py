@@ -37,7 +37,10 @@ class Table:
         cls, num_nodes: int, width: int, dtype: torch.dtype, home: torch.device, ranks: Ranks
     ) -> Self:
         """All ranks do this together."""
-        shape, own = (ranks.world, -(-num_nodes // ranks.world), width), len(ranks.shard(num_nodes))
+        shape, own = (
+            (ranks.world, -(-num_nodes // ranks.world), width),
+            ranks.shard(num_nodes).height,
+        )
         size = math.prod(shape) * dtype.itemsize
         if ranks.world == 1 or (memory := shared_bytes(ranks, size)) is None:
             return cls.of(large_matrix(own, width, home, dtype), num_nodes, ranks)
@@ -139,8 +142,11 @@ class Exchange:
     @cached_property
     def _made(self) -> list[int]:
         """How many of those, by the rank that asked."""
-        offsets, counts = self._served.offsets, [label.rows for label in self._requests.labels]
-        return torch.searchsorted(offsets, offsets_of(offsets.new_tensor(counts))).diff().tolist()
+        offsets, counts = (
+            self._served.offsets.cpu(),
+            [label.rows for label in self._requests.labels],
+        )
+        return torch.searchsorted(offsets, offsets_of(torch.tensor(counts))).diff().tolist()
 
     @cached_property
     def _compacted(self) -> Compacted:

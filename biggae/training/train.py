@@ -199,6 +199,8 @@ def _resumed_or_begun(
         _begin(trainer, run, checkpoints, settings, deadline)
     else:
         deadline.spend(stored.seconds)
+    if trainer.ranks.exchange(trainer.inherited is not None)[0] and not run:
+        trainer.inherited = Run.open(checkpoints.run, settings.encoder).inherited
     progress = stored or Progress(seconds=deadline.spent - spent_before)
     if settings.steps is not None and settings.steps < progress.step:
         raise UserError(
