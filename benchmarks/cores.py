@@ -52,10 +52,12 @@ def _race(name: str, ways: list[str], seeds: int) -> str:
         for own in (RESULTS.values("seconds", graph=name, way=way) for way in ways)
     ]
     # Validation may stop any run early, so this scales each one's steps to the first's batches.
-    in_steps = map(sum, zip(each("steps"), each("waiting"), strict=True))
+    in_steps = list(map(sum, zip(each("steps"), each("waiting"), strict=True)))
     both = zip(seconds, in_steps, batches, strict=True)
     equal = [whole + part * (batches[0] / count - 1) for whole, part, count in both]
-    serial = 2 * equal[1] / equal[0] - 1
+    # More ranks take fewer steps. Of any other stage, what two do not halve counts as serial.
+    others = (each(stage)[:2] for stage in STAGES if stage not in ("steps", "waiting"))
+    serial = sum(min(two, max(0, 2 * two - one)) for one, two in others)
     lines = [
         ["test AUC", *(f"{value:.4f}" for value in each("auc"))],
         ["test NDCG@10", *(f"{value:.4f}" for value in each("ndcg@10_all"))],
@@ -66,8 +68,9 @@ def _race(name: str, ways: list[str], seeds: int) -> str:
         ["by seed", "", *by_seed[1:]],
         ["at equal batches", "", *(f"{equal[0] / value:.2f}×" for value in equal[1:])],
     ]
-    gains = (f"{1 / (serial + (1 - serial) / ranks):.1f}× on {ranks}" for ranks in (8, 64))
-    amdahl = f"\nSerial share {serial:.0%}. Extrapolated: {' and '.join(gains)} ranks.\n"
+    times = {ranks: serial + (equal[1] - serial) * 2 / ranks for ranks in (8, 64)}
+    gains = " and ".join(f"{equal[0] / time:.1f}× on {ranks}" for ranks, time in times.items())
+    amdahl = f"\nSerial share {serial / equal[0]:.0%}. Extrapolated: {gains} ranks.\n"
     return markdown_table([name, *ways], lines) + amdahl
 
 

@@ -1,7 +1,6 @@
 """Whole commands, start-up included, to a peer's quality. biggae tries ever more steps."""
 
 import json
-import statistics
 import sys
 import time
 from collections.abc import Callable, Iterable
@@ -15,7 +14,7 @@ import pyarrow.parquet as pq
 import torch
 
 from benchmarks import checkins
-from benchmarks.commands import alone, released, timed
+from benchmarks.commands import alone, by_turns, released, timed
 from benchmarks.harness import (
     ROOT,
     WORK,
@@ -33,7 +32,6 @@ from biggae.graph.folder import Graph
 
 RESULTS = Results("races")
 RELEASE = "2adff7c"
-ONE_THREAD = {"OMP_NUM_THREADS": "1"}
 
 
 def _first_to_reach(
@@ -61,10 +59,11 @@ def _line(title: str, row: Row, peer: Row, figures: list[str]) -> list[str]:
 def step() -> str:
     """A step beside the releases', at equal work, on one thread."""
 
-    def measure(tree: Path, dataset: str, flags: Row) -> Row:
+    def measure(dataset: str, flags: Row) -> Row:
         given = json.dumps([*data_files(dataset), flags], default=str)
         command = [sys.executable, "-P", str(ROOT / "benchmarks/steps.py"), given]
-        return json.loads(timed(command, ONE_THREAD, tree)[1])
+        said = by_turns(command, list(trees.values()))
+        return {name: json.loads(text)["ms"] for name, text in zip(trees, said, strict=True)}
 
     lines, trees = [], {name: released(name) for name in (RELEASE, "2e8ff5a")} | {"now": ROOT}
     usual = {"dim": 128, "batch_size": 4096}
@@ -73,13 +72,8 @@ def step() -> str:
         "facebook-pages": usual | {"fanout": "20,10"},
     }
     for dataset, flags in (cases | {"pubmed": {"preset": "paper"}}).items():
-        key: Row = {"part": "step", "dataset": dataset}
-        for repeat in range(3):
-            for name, tree in trees.items():
-                RESULTS.once(
-                    partial(measure, tree, dataset, flags), **key, tree=name, repeat=repeat
-                )
-        times = [statistics.median(RESULTS.values("ms", **key, tree=name)) for name in trees]
+        row = RESULTS.once(partial(measure, dataset, flags), part="step", dataset=dataset)
+        times = [row[name] for name in trees]
         lines.append([dataset, *(f"{ms:.1f} ms" for ms in times), f"{times[0] / times[-1]:.1f}×"])
     return markdown_table(["", *trees, f"lead over {RELEASE}"], lines)
 
