@@ -37,10 +37,8 @@ class Table:
         cls, num_nodes: int, width: int, dtype: torch.dtype, home: torch.device, ranks: Ranks
     ) -> Self:
         """All ranks do this together."""
-        shape, own = (
-            (ranks.world, -(-num_nodes // ranks.world), width),
-            ranks.shard(num_nodes).height,
-        )
+        shape = ranks.world, -(-num_nodes // ranks.world), width
+        own = ranks.shard(num_nodes).height
         size = math.prod(shape) * dtype.itemsize
         if ranks.world == 1 or (memory := shared_bytes(ranks, size)) is None:
             return cls.of(large_matrix(own, width, home, dtype), num_nodes, ranks)
@@ -69,8 +67,10 @@ class Table:
         """`entries @ table`, within `shared`."""
         if self.shards is not None:
             return times_shards(entries, self.shards)
-        parts = list(map(entries.chunk, chunks(entries.height, CHUNK_ROWS))) or [entries]
-        return torch.cat([Exchange(self, part).sums(for_step=False) for part in parts])
+        if entries.height <= CHUNK_ROWS:
+            return Exchange(self, entries).sums(for_step=False)
+        parts = map(entries.chunk, chunks(entries.height, CHUNK_ROWS))  # so that parcels stay small
+        return torch.cat(list(map(self.product, parts)))
 
     @contextmanager
     def shared(self) -> Iterator[None]:
@@ -142,10 +142,8 @@ class Exchange:
     @cached_property
     def _made(self) -> list[int]:
         """How many of those, by the rank that asked."""
-        offsets, counts = (
-            self._served.offsets.cpu(),
-            [label.rows for label in self._requests.labels],
-        )
+        offsets = self._served.offsets.cpu()
+        counts = [label.rows for label in self._requests.labels]
         return torch.searchsorted(offsets, offsets_of(torch.tensor(counts))).diff().tolist()
 
     @cached_property
