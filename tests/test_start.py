@@ -38,8 +38,9 @@ def test_rows_move_past_their_neighbours_mean(graphs, kind, width, dtype):
         assert_close(moved.float(), expected, atol=tolerance, rtol=0)
     for way in (nullcontext, plain_torch):
         with way():
-            move_towards(exact[3::4], rows.rows(nodes).by_node @ table, 1.5, moved.zero_())
-        assert_close(moved.float(), expected, atol=tolerance, rtol=0)
+            sums, twin = rows.rows(nodes).by_node @ table, torch.zeros_like(expected)
+            move_towards(exact[3::4], sums, 1.5, twin)
+        assert_close(twin, expected, atol=1e-5, rtol=0)
 
 
 def test_the_noise_is_uniform_and_follows_the_node_and_the_seed_alone():

@@ -166,7 +166,7 @@ def test_first_layer(seed, inputs, width, tile, bf16):
         held = x.bfloat16() if bf16 else x
         found = with_gradients(lambda w: first_layer.rectified_sums(matrix, held, w), weight)
     expected = with_gradients(lambda w: dense(matrix, 17) @ (x @ w).relu(), weight)
-    assert_close(found, expected, rtol=0, atol=0.15 if bf16 else 1e-3)
+    assert_close(found, expected, rtol=0, atol=0.08 if bf16 else 1e-4)
 
 
 @given(seeds, widths, widths, st.booleans())
