@@ -68,28 +68,37 @@ def _copy_first(builder: Any, into: Any, source: Any, count: Any, number: Any) -
 
 
 def load_first(context: Any, builder: Any, address: Any, count: Any, kind: Any) -> Any:
+    found = alloca_once(builder, kind)
+    with _if_whole(builder, count) as (whole, partly):
+        with whole:
+            builder.store(builder.load(pointer(builder, address, kind), align=1), found)
+        with partly:
+            builder.store(_load_part(context, builder, address, count, kind), found)
+    return builder.load(found)
+
+
+def _if_whole(builder: Any, count: Any) -> Any:
+    """Even with AVX-512, a branch costs less than a mask."""
+    return builder.if_else(builder.icmp_signed(">=", count, INT(LANES)), likely=True)
+
+
+def _load_part(context: Any, builder: Any, address: Any, count: Any, kind: Any) -> Any:
     vector, mask = pointer(builder, address, kind), _first(builder, count)
     if has_feature(context, "avx512bw"):
         return _masked(builder, "load", kind, kind, vector, INT(1), mask, kind(None))
-    found, spare = alloca_once(builder, kind), alloca_once(builder, kind)
-    with builder.if_else(builder.icmp_signed(">=", count, INT(LANES))) as (whole, partly):
-        with whole:
-            builder.store(builder.load(vector, align=1), found)
-        with partly:
-            # Reading past the row's end is safe within the page of its last number.
-            ends = builder.sub(count, INT(1)), INT(LANES - 1)
-            last, beyond = (builder.ptrtoint(builder.gep(address, [n]), ADDRESS) for n in ends)
-            crosses = builder.icmp_unsigned(">=", builder.xor(last, beyond), ADDRESS(PAGE))
-            with builder.if_then(crosses, likely=False):
-                _copy_first(builder, spare, address, count, kind.element)
-            read = builder.load(builder.select(crosses, spare, vector), align=1)
-            builder.store(builder.select(mask, read, kind(None)), found)
-    return builder.load(found)
+    # Reading past the row's end is safe within the page of its last number.
+    ends, spare = (builder.sub(count, INT(1)), INT(LANES - 1)), alloca_once(builder, kind)
+    last, beyond = (builder.ptrtoint(builder.gep(address, [n]), ADDRESS) for n in ends)
+    crosses = builder.icmp_unsigned(">=", builder.xor(last, beyond), ADDRESS(PAGE))
+    with builder.if_then(crosses, likely=False):
+        _copy_first(builder, spare, address, count, kind.element)
+    read = builder.load(builder.select(crosses, spare, vector), align=1)
+    return builder.select(mask, read, kind(None))
 
 
 def store_first(context: Any, builder: Any, address: Any, count: Any, value: Any) -> None:
     kind, vector = value.type, pointer(builder, address, value.type)
-    with builder.if_else(builder.icmp_signed(">=", count, INT(LANES))) as (whole, partly):
+    with _if_whole(builder, count) as (whole, partly):
         with whole:
             builder.store(value, vector, align=1)
         with partly:
