@@ -21,9 +21,9 @@ FIXED = torch.linspace(-1, 1, 16).view(4, 4).roll(3)
 OPERATIONS = {
     "_Unit": lambda a, b: functional.unit(a),
     "_SparseProduct": lambda a, b: functional.sparse_product(MATRIX, MATRIX.transposed(4), a, b.T),
-    "_DenseProduct": functional.dense_product,
+    "_DenseProducts": lambda a, b: torch.hstack(functional.dense_products(a, b[:, :1], b[:, 1:])),
     "_DistinctRows": lambda a, b: functional.distinct_rows(a, ROWS[::2]).repeat(2, 1),
-    "_PairScores": lambda a, b: sum(functional.pair_scores(a, PAIRS, POOL[[0, 1, 2, 0]])),
+    "_PairScores": lambda a, b: sum(functional.pair_scores(a, PAIRS, POOL[[0, 1, 2, 0]], ROWS)),
     "_Draw": lambda a, b: sum(draws.reparametrise(a, b, FIXED, POOL[[0, 1, 2, 0]])),
     "_EtypeSums": lambda a, b: etype_sums(a, Segments(torch.tensor([0, 1, 1, 3, 4]), ROWS % 2), b),
     "_RectifiedSums": lambda a, b: first_layer.rectified_sums(MATRIX, FIXED, a),
@@ -65,7 +65,7 @@ def test_the_sum_of_a_product_and_a_transposed_matrix():
     torch.testing.assert_close(OPERATIONS["_SparseProduct"](a, b), plain)
 
 
-@pytest.mark.parametrize("name", ["_DenseProduct", "_EtypeSums", "_PairScores"])
+@pytest.mark.parametrize("name", ["_DenseProducts", "_EtypeSums", "_PairScores"])
 def test_a_later_write_to_an_input_is_an_error_and_no_wrong_gradient(name):
     a, b = (1 * leaf for leaf in inputs())
     found = OPERATIONS[name](a, b)

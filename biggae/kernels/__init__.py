@@ -11,6 +11,7 @@ from biggae.kernels.features import AllRows, FeatureRows, FeatureStore
 from biggae.kernels.functional import (
     Pairs,
     dense_product,
+    dense_products,
     distinct_rows,
     pair_scores,
     project,

@@ -4,9 +4,9 @@ None adds floats in an order that depends on timing, so a seed gives the same by
 an input, to a gradient that it is handed, or to what it saved: other operations may share them.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -19,7 +19,7 @@ from biggae.kernels.compiled import arrays, compiles
 from biggae.kernels.features import FeatureRows, SparseRows
 from biggae.kernels.products import product
 from biggae.kernels.rows import TINY_NORM
-from biggae.kernels.sparse import Csr, Groups, fetch, put, take
+from biggae.kernels.sparse import Csr, Groups, add_rows, fetch, put, take
 from biggae.kernels.threads import by_threads, in_threads
 
 TILE_ROWS = 2048
@@ -64,7 +64,12 @@ def sparse_product(
 
 def dense_product(x: Tensor, weight: Tensor) -> Tensor:
     """`x @ weight`, for many rows"""
-    return _DenseProduct.apply(x, weight) if compiles(x) else (x @ weight).float()
+    return dense_products(x, weight)[0]
+
+
+def dense_products(x: Tensor, *weights: Tensor) -> Sequence[Tensor]:
+    """`[x @ weight for weight in weights]`, in one pass over x"""
+    return _DenseProducts.apply(x, *weights) if compiles(x) else [(x @ w).float() for w in weights]
 
 
 def project(x: FeatureRows, weight: Tensor) -> Tensor:
@@ -86,9 +91,12 @@ def unit(h: Tensor) -> Tensor:
     return _Unit.apply(h.float()) if compiles(h) else normalize(h.float(), eps=TINY_NORM)
 
 
-def pair_scores(z: Tensor, pairs: Pairs, pool: Tensor) -> tuple[Tensor, Tensor]:
-    """`(z[pairs.src] * z[pairs.dst]).sum(1), z[pool]`, whose gradients fill one matrix"""
-    return _PairScores.apply(z.float(), pairs, pool)
+def pair_scores(z: Tensor, pairs: Pairs, *row_sets: Tensor) -> tuple[Tensor, ...]:
+    """`(z[pairs.src] * z[pairs.dst]).sum(1), *(z[rows] for rows in row_sets)`
+
+    Their gradients fill one matrix.
+    """
+    return _PairScores.apply(z.float(), pairs, row_sets)
 
 
 def product_type() -> torch.dtype:
@@ -124,33 +132,41 @@ class _SparseProduct(Function):
         return ctx.transposed @ grads[0], grads[0] if ctx.needs_input_grad[1] else None, None, None
 
 
-class _DenseProduct(Function):
+class _DenseProducts(Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
-        result = x.new_empty(len(x), weight.shape[1])
-        ctx.weight = weight.to(product_type() if weight.numel() > THIN_WEIGHTS else torch.float32)
+    def forward(ctx: Any, x: Tensor, *weights: Tensor) -> tuple[Tensor, ...]:
+        ctx.save_for_backward(x, *weights)  # so that a write to any is noticed
+        dtype = product_type() if sum(map(Tensor.numel, weights)) > THIN_WEIGHTS else torch.float32
+        ctx.weights = [weight.to(dtype) for weight in weights]
+        results = tuple(x.new_empty(len(x), weight.shape[1]) for weight in weights)
 
         def tile(at: slice) -> Tensor:
-            rows = tile_of(x[at], ctx.weight.dtype)
-            product(rows, ctx.weight, result[at])
+            rows = tile_of(x[at], dtype)
+            for weight, result in zip(ctx.weights, results, strict=True):
+                product(rows, weight, result[at])
             return rows
 
         ctx.tiles = in_threads(tile, len(x), TILE_ROWS)
-        ctx.save_for_backward(x, weight)  # so that a write to either is noticed
-        return result
+        return results
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        grad, weight, _ = grads[0], ctx.weight, ctx.saved_tensors
-        of_x = grad.new_empty(len(grad), len(weight)) if ctx.needs_input_grad[0] else None
+        x, weights = ctx.saved_tensors[0], _side_by_side(ctx.weights)
+        of_x = x.new_empty(x.shape) if ctx.needs_input_grad[0] else None
 
         def tile(at: slice) -> Tensor:
-            incoming = tile_of(grad[at], weight.dtype)
+            incoming = tile_of(_side_by_side([grad[at] for grad in grads]), weights.dtype)
             if of_x is not None:
-                product(incoming, weight.T, of_x[at])
+                product(incoming, weights.T, of_x[at])
             return product(ctx.tiles[at.start // TILE_ROWS].T, incoming)
 
-        return of_x, summed(in_threads(tile, len(grad), TILE_ROWS))
+        of_weights = summed(in_threads(tile, len(x), TILE_ROWS))
+        return of_x, *of_weights.split([grad.shape[1] for grad in grads], dim=1)
+
+
+def _side_by_side(matrices: list[Tensor]) -> Tensor:
+    """One alone is not copied."""
+    return reduce(lambda left, right: torch.hstack([left, right]), matrices)
 
 
 class _DistinctRows(Function):
@@ -182,19 +198,22 @@ class _Unit(Function):
 
 class _PairScores(Function):
     @staticmethod
-    def forward(ctx: Any, z: Tensor, pairs: Pairs, pool: Tensor) -> tuple[Tensor, Tensor]:
-        ctx.pairs, ctx.pool = pairs, pool
+    def forward(ctx: Any, z: Tensor, pairs: Pairs, row_sets: list[Tensor]) -> tuple[Tensor, ...]:
+        ctx.pairs, ctx.row_sets = pairs, row_sets
         ctx.save_for_backward(z)
-        if not compiles(z):
-            return take(z, pairs.src).mul_(take(z, pairs.dst)).sum(dim=1), take(z, pool)
-        scores = torch.empty(len(pairs.src))
-        by_rows(partial(kernels.pair_dots, *arrays(z)), pairs.src, pairs.dst, scores)
-        return scores, fetch(z, pool)
+        if compiles(z):
+            scores = torch.empty(len(pairs.src))
+            by_rows(partial(kernels.pair_dots, *arrays(z)), pairs.src, pairs.dst, scores)
+        else:
+            scores = take(z, pairs.src).mul_(take(z, pairs.dst)).sum(dim=1)
+        return scores, *(fetch(z, rows) for rows in row_sets)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         of_z = ctx.pairs.gradient(grads[0]) @ ctx.saved_tensors[0]
-        return of_z.index_add_(0, ctx.pool, grads[1]), None, None
+        for rows, grad in zip(ctx.row_sets, grads[1:], strict=True):
+            add_rows(of_z, rows, grad)
+        return of_z, None, None
 
 
 def by_rows(kernel: Any, *tensors: Tensor) -> None:

@@ -2,6 +2,7 @@
 
 import platform
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -41,11 +42,10 @@ def _multiply(first: Array, second: Array, into: Array, panel: Array) -> None:
     for start in range(0, len(second), PANEL_ROWS):
         left = first[:, start : start + PANEL_ROWS]
         for at in range(0, second.shape[1], LANES):
-            right = second[start : start + PANEL_ROWS, at : at + LANES]
-            for row in range(len(right)):
+            for row in range(left.shape[1]):
                 store(panel[row], 0, filled(0))
-                for column in range(right.shape[1]):
-                    panel[row, column] = right[row, column]
+                for column in range(np.uint64(min(LANES, second.shape[1] - at))):
+                    panel[row, column] = second[start + row, np.uint64(at) + column]
             for top in range(0, len(left), BLOCK_ROWS):
                 for row, sums in enumerate(block_product(left, top, panel, False), top):
                     if row < len(into):

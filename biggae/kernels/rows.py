@@ -111,3 +111,13 @@ def scatter(dense: Array, rows: Array, into: Array) -> None:
     for place in range(len(rows)):
         prefetch_row(into, rows[min(place + AHEAD, len(rows) - 1)])
         scale_into(into[rows[place]], dense[place], np.float32(1))
+
+
+@compiled
+def scatter_add(dense: Array, rows: Array, into: Array, first: int) -> None:
+    """`into` holds some consecutive rows, from the `first`. Others are passed over."""
+    for place, row in enumerate(rows):
+        if 0 <= row - first < len(into):
+            sums = into[row - first]
+            for at in range(0, len(sums), LANES):
+                store(sums, at, load(sums, at) + load(dense[place], at))

@@ -139,6 +139,19 @@ def put(matrix: Tensor, rows: Tensor, values: Tensor) -> None:
     )
 
 
+def add_rows(matrix: Tensor, rows: Tensor, values: Tensor) -> None:
+    """`matrix.index_add_(0, rows, values)`. Rows may repeat, so each thread takes a part of it."""
+    if not compiles(matrix):
+        matrix.index_add_(0, rows, values)
+        return
+    into, places, source = arrays(matrix, rows, values)
+    by_threads(
+        lambda at: kernels.scatter_add(source, places, into[at], at.start),
+        len(matrix),
+        max(2 * ROWS_AT_ONCE, len(matrix) * (len(rows) < ROWS_AT_ONCE)),
+    )
+
+
 def last_up_to(values: Tensor, wanted: Tensor, low: Tensor, sizes: Tensor) -> Tensor:
     """On the host. In each sorted run of `values`, the place of the last that is at most `wanted`.
 

@@ -44,7 +44,7 @@ class Layerwise:
     @torch.no_grad()
     def sigmas(self, rows: slice) -> Tensor:
         """A variational model's standard deviation of each coordinate."""
-        logstds = self.encoder.logstds(h := self._last(rows), self.encoder.means(h))
+        _, logstds = self.encoder.posterior(self._last(rows))
         sigmas = [logstd.clamp(max=MAX_LOGSTD).exp() for logstd in logstds]
         return self.decoder.joined(self.decoder.stddevs(sigmas)).cpu()
 

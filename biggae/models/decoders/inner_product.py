@@ -29,13 +29,12 @@ class InnerProduct(Decoder):
 
         With two node types, only pairs across them count, so there is no diagonal.
         """
-        lengths, (n, others), m = list(map(len, negatives)), negatives.sizes, edges.graph_edges
-        scores, pooled = pair_scores(z, edges, torch.cat(negatives.rows))
-        first, second = pooled.split(lengths)
+        (n, others), m = negatives.sizes, edges.graph_edges
+        scores, first, second = pair_scores(z, edges, *negatives)
         any_pair = softplus((first @ second.T).float()).mean()
         if mu is not None:
             # These few nodes' ε would drown the gradient; the mirrored draw μ − σ·ε cancels it.
-            first_mu, second_mu = mu.split(lengths)
+            first_mu, second_mu = mu.split([len(first), len(second)])
             mirrored = (2 * first_mu - first) @ (2 * second_mu - second).T
             any_pair = (any_pair + softplus(mirrored.float()).mean()) / 2
         all_pairs = n * others * (1 + self.bipartite)

@@ -23,9 +23,11 @@ class Softmax:
     def __call__(self, z: Tensor, prior: Tensor, edges: EdgeBatch, negatives: Pools) -> Tensor:
         prior = prior * self.prior_weight
         pools, near, count = negatives.rows, negatives.near, len(edges.src)
-        pairs, rows = near.pairs if near else edges, [*pools, edges.rows]
-        products, vectors = pair_scores(z, pairs, torch.cat(rows))
-        *pooled, queries = vectors.split(list(map(len, rows)))
+        pairs = near.pairs if near else edges
+        # With two node types there is a pool of each, which the other's ends meet.
+        sides = [slice(edges.src_ends, len(edges.rows)), slice(0, edges.src_ends)][-len(pools) :]
+        products, *vectors = pair_scores(z, pairs, *pools, *(edges.rows[at] for at in sides))
+        pooled, queries = vectors[: len(pools)], vectors[len(pools) :]
         temperature = self._temperature(products[count:].detach(), near)
         logits, shares = products / temperature, self._shares(edges)
         scores = logits[:count].repeat(2) + take(prior, torch.cat([edges.dst, edges.src]))
@@ -41,17 +43,15 @@ class Softmax:
 
         shares, offsets = take(shares, edges.ends), take(edges.offsets, edges.rows)
         offsets = torch.cat([offsets, edges.offsets[-1:]])
-        # With two node types there is a pool of each, which the other's ends meet.
-        of_src, of_dst = slice(0, edges.src_ends), slice(edges.src_ends, len(queries))
-        for number, at in enumerate((of_dst, of_src)[-len(pools) :]):
+        for number, at in enumerate(sides):
             pool, weights = pools[number], take(prior, pools[number]).exp()
             weights = weights * negatives.weights[number] if negatives.weights else weights
             places, weights = merge_repeats(pool, weights, len(z))
             places = take(places, edges.rows[at])
             targets = Csr(offsets[at.start : at.stop + 1], edges.ends, shares)
             choices = SoftmaxRows(targets, torch.zeros_like(places), places[:, None])
-            rivals = pooled[number] / temperature
-            losses.append(sampled_softmax(queries[at], rivals, weights[None], scores, choices))
+            asking, rivals = queries[number], pooled[number] / temperature
+            losses.append(sampled_softmax(asking, rivals, weights[None], scores, choices))
         return torch.stack(losses).sum()
 
     def _temperature(self, cosines: Tensor, near: NearNegatives | None) -> Tensor | float:

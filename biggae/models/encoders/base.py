@@ -77,8 +77,7 @@ class Encoder(nn.Module, ABC):
         h = self.inputs(features, table if self.table_layer is None else None)
         for index, block in enumerate(blocks[-self.depth :]):
             h = self.layer(index, block, h, table if index == self.table_layer else None)
-        means = self.means(h)
-        logstds = self.logstds(h, means)
+        means, logstds = self.posterior(h)
         return (_unlisted(means), _unlisted(logstds)) if logstds else _unlisted(means)
 
     def table_entries(self, blocks: list[Block]) -> tuple[Csr, Compacted | None]:
@@ -104,8 +103,8 @@ class Encoder(nn.Module, ABC):
         """μ, in one or more parts that have a loss each."""
 
     @abstractmethod
-    def logstds(self, h: State, means: list[Tensor]) -> list[Tensor]:
-        """log σ of each part, or none unless it is variational."""
+    def posterior(self, h: State) -> tuple[list[Tensor], list[Tensor]]:
+        """`means`, and log σ of each part, or none unless it is variational."""
 
     def lengths(self, h: State) -> Tensor | None:
         """Nodes × parts: the length of each sum of `messages`, if `means` scales it to 1."""

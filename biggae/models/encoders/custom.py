@@ -119,8 +119,8 @@ class CustomEncoder(Encoder):
             )
         return [unit(h["h"]) if self._unit_length else h["h"]]
 
-    def logstds(self, h: State, means: list[Tensor]) -> list[Tensor]:
-        return self.logstd.of(means)
+    def posterior(self, h: State) -> tuple[list[Tensor], list[Tensor]]:
+        return (means := self.means(h)), self.logstd.of(means)
 
 
 def tried_depth(spec: EncoderSpec) -> int:

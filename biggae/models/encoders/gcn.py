@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from biggae.kernels import AllRows, FeatureRows, dense_product, project
+from biggae.kernels import AllRows, FeatureRows, dense_product, dense_products, project
 from biggae.kernels.first_layer import rectified_sums
 from biggae.models.encoders.base import Encoder, Hop, Inputs, State
 from biggae.sampling import Block, from_dgl
@@ -82,8 +82,11 @@ class GCN(Encoder):
     def messages(self, h: State, table: Tensor | None) -> list[Tensor] | None:
         return self.means(h) if h else None
 
-    def logstds(self, h: State, means: list[Tensor]) -> list[Tensor]:
-        return [] if self.logstd is None else [dense_product(h["h"], self.logstd)]
+    def posterior(self, h: State) -> tuple[list[Tensor], list[Tensor]]:
+        if self.logstd is None:
+            return self.means(h), []
+        mu, logstd = dense_products(h["h"], self.mu, self.logstd)
+        return [mu], [logstd]
 
 
 def _glorot(rows: int, columns: int) -> nn.Parameter:

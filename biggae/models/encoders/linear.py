@@ -106,5 +106,5 @@ class LinearEncoder(Encoder):
         parts = h.get("features", h.get("mapped")), h.get("table", table)
         return [part for part in parts if part is not None]
 
-    def logstds(self, h: State, means: list[Tensor]) -> list[Tensor]:
-        return self.logstd.of(means)
+    def posterior(self, h: State) -> tuple[list[Tensor], list[Tensor]]:
+        return (means := self.means(h)), self.logstd.of(means)
