@@ -87,14 +87,14 @@ def sniff(
         separator = separator or excel_hint[1]
         del filled[0]
     plain = {number: line for number, line in filled.items() if not _is_marked(line)}
-    tagged = [line for line in filled.values() if re.match(r"[#%][^\s#%]", line)]
+    tagged = {number: line for number, line in filled.items() if re.match(r"[#%][^\s#%]", line)}
     hashtags_first = len(tagged) > max(len(plain), 10) or (len(plain) <= 1 and len(tagged) > 1)
-    sample = tagged if hashtags_first else list(plain.values())
+    sample = tagged if hashtags_first else plain
     if not sample:
         raise UserError(f"{name} has no rows")
-    separator = separator or _guess_separator(sample)
+    separator = separator or _guess_separator(list(sample.values()))
     fields = {number: split_line(line, separator) for number, line in filled.items()}
-    width = _usual_width([split_line(line, separator) for line in sample])[0]
+    width = _usual_width([fields[number] for number in sample])[0]
     marked_ids = hashtags_first or any(
         re.match(r"[#%]\w", field) for number in plain for field in fields[number][1:2]
     )

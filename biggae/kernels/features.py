@@ -59,8 +59,7 @@ class FeatureStore:
         """Consecutive rows, for inference."""
         if isinstance(self.matrix, Tensor):
             return self.matrix[nodes]
-        chosen = torch.arange(nodes.start, nodes.stop, device=self.matrix.offsets.device)
-        return SparseRows(self.matrix.rows(chosen), None)
+        return SparseRows(self.matrix.chunk(nodes), None)
 
     @cached_property
     def _transposed(self) -> Csr:
