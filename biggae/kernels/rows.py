@@ -18,7 +18,7 @@ from biggae.kernels.lanes import (
 )
 
 TINY_NORM = 1e-6
-AHEAD = 16  # rows asked for before they are needed
+AHEAD = 32  # rows asked for before they are needed
 CACHED_NUMBERS = 1 << 16  # unless their matrix is this small
 
 
