@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from torch.nn.utils.rnn import pad_sequence
 from torch.testing import assert_close
 
-from biggae.kernels.shards import Shard, by_owner, sums_of, times_shards
+from biggae.kernels.shards import Shard, by_owner, over_shards, sums_of
 from biggae.runs.checkpoints import Checkpoints
 from tests.helpers import dense
 from tests.test_twins import both_ways, matrix_of
@@ -44,7 +44,8 @@ def test_the_owners_sums_add_up_to_the_product(seed, world):
     matrix, table = matrix_of(seed), torch.randn(17, 5)
     own = [table[shard.nodes()] for shard in shards_of(17, world)]
     expected = dense(matrix, 17) @ table
-    assert_close(times_shards(matrix, pad_sequence(own, batch_first=True)), expected)
+    shards = pad_sequence(own, batch_first=True)
+    assert_close(over_shards(matrix, shards) @ shards.flatten(0, 1), expected)
 
     def work():
         entries = torch.empty(len(matrix.columns), 2, dtype=torch.int32)

@@ -22,10 +22,8 @@ ByChunk = Callable[[slice], Tensor]  # a matrix over all nodes, computed chunk b
 def chunks_by_edges(a_hat: AHat, offsets: np.ndarray) -> list[slice]:
     """Of rows whose edges lie at these offsets, so that none has many rows or many edges."""
     edges = CHUNK_EDGES if a_hat.etypes is None else CHUNK_EDGES // 8  # a row per segment
-    by_edges, count = (
-        offsets.searchsorted(np.arange(edges + 1, offsets[-1], edges)),
-        len(offsets) - 1,
-    )
+    by_edges = offsets.searchsorted(np.arange(edges + 1, offsets[-1], edges))
+    count = len(offsets) - 1
     cuts = sorted({*range(0, count, CHUNK_ROWS), *by_edges.tolist(), count})
     return list(itertools.starmap(slice, itertools.pairwise(cuts)))
 

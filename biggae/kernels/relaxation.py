@@ -1,4 +1,4 @@
-"""Rows of a table, moved towards their neighbours', straight from the adjacency."""
+"""Rows of a table, moved towards their neighbours'."""
 
 import numpy as np
 import torch
@@ -7,24 +7,21 @@ from torch import Tensor
 from biggae.kernels.a_hat import AHat
 from biggae.kernels.compiled import Array, arrays, compiled, compiles
 from biggae.kernels.functional import by_rows, unit
-from biggae.kernels.lanes import LANES, filled, load, prefetch, store, total
+from biggae.kernels.lanes import LANES, filled, load, store, total
 from biggae.kernels.rows import TINY_NORM, Entries, sum_row
-from biggae.kernels.shards import place_of
-from biggae.kernels.sparse import ROWS_AT_ONCE, offsets_of
+from biggae.kernels.shards import over_shards
+from biggae.kernels.sparse import ROWS_AT_ONCE
 from biggae.kernels.threads import in_threads
 
 
 def relax(a_hat: AHat, nodes: Tensor, shards: Tensor, share: float, into: Tensor) -> None:
     """`move_towards` the nodes' rows of ÂT. `shards` is ranks × rows × width, on the host."""
-    weights = torch.empty(0) if a_hat.weights is None else a_hat.weights
-    graph = arrays(a_hat.indptr, a_hat.indices, weights, a_hat.scale)
-    table, wanted, moved = arrays(shards.flatten(0, 1), nodes, into)
+    table, moved = arrays(shards.flatten(0, 1), into)
 
     def move(at: slice) -> None:
-        offsets = offsets_of(a_hat.degrees(nodes[at]) + 1).numpy()
-        room = Entries(offsets, np.empty(offsets[-1], np.int64), np.empty(offsets[-1], np.float32))
-        _fill(*graph, wanted[at], room, *shards.shape[:2])
-        _relax(room, table, *arrays(torch.empty(table.shape[1])), share, moved[at])
+        matrix = over_shards(a_hat.rows(nodes[at]).by_node, shards)
+        entries = Entries(*arrays(matrix.offsets, matrix.columns, matrix.values))
+        _relax(entries, table, *arrays(torch.empty(table.shape[1])), share, moved[at])
 
     in_threads(move, len(nodes), 4 * ROWS_AT_ONCE)
 
@@ -54,32 +51,6 @@ def _move_row(own: Array, aim: Array, share: float, into: Array) -> None:
 def _move_rows(rows: Array, aims: Array, into: Array, share: float) -> None:
     for row in range(len(rows)):
         _move_row(rows[row], aims[row], share, into[row])
-
-
-@compiled
-def _fill(
-    indptr: Array,
-    indices: Array,
-    weights: Array,
-    scale: Array,
-    nodes: Array,
-    into: Entries,
-    world: int,
-    height: int,
-) -> None:
-    """Rows of Â, each but for a factor. A column is a place among the shards."""
-    offsets, columns, values = into
-    for row, node in enumerate(nodes):
-        prefetch(np.intp(indices.ctypes.data) + 8 * indptr[nodes[min(row + 8, len(nodes) - 1)]])
-        at = np.uint64(offsets[row])
-        columns[at], values[at] = node, 1
-        for eid in range(np.uint64(indptr[node]), np.uint64(indptr[node + 1])):
-            at += np.uint64(1)
-            columns[at], values[at] = indices[eid], weights[eid] if len(weights) else 1
-    for place, column in enumerate(columns):
-        values[place] *= scale[np.uint64(column)]
-    for place in range(len(columns) * (world > 1)):
-        columns[place] = place_of(columns[place], world, height)
 
 
 @compiled

@@ -19,7 +19,7 @@ class Shard:
     """Each `world` consecutive nodes are dealt to the ranks, beginning where a hash says.
 
     So all get equal rows and equal loads, however the degrees follow the nodes' numbers.
-    A node's row is `node // world`. Checkpoints rely on all of this.
+    Checkpoints rely on all of this.
     """
 
     num_nodes: int
@@ -33,6 +33,9 @@ class Shard:
 
     def nodes(self, rows: slice = slice(None)) -> Tensor:
         return self._node_at(torch.arange(*rows.indices(self.height)))
+
+    def rows_of(self, nodes: Tensor) -> Tensor:
+        return nodes // self.world
 
     def holds(self, nodes: Tensor) -> Tensor:
         return _owner(nodes, self.world) == self.rank
@@ -58,25 +61,23 @@ def _row_and_owner(node: int, world: int) -> Any:
     return row, turned - world * np.int64((turned + 0.5) / world)
 
 
-@inlined
-def place_of(node: int, world: int, height: int) -> int:
-    """Its row, where the shards lie one after another and each has room for so many."""
-    row, owner = _row_and_owner(node, world)
-    return owner * height + row
+def over_shards(matrix: Csr, shards: Tensor) -> Csr:
+    """With each column's node replaced by its row of `shards.flatten(0, 1)`.
 
-
-def times_shards(matrix: Csr, shards: Tensor) -> Tensor:
-    """`matrix @ table`, from ranks × rows × width. Those of several ranks lie on the host."""
-    if len(shards) > 1:
-        nodes, matrix = matrix.columns, replace(matrix, columns=torch.empty_like(matrix.columns))
-        _place(*arrays(nodes, matrix.columns), *shards.shape[:2])
-    return matrix @ shards.flatten(0, 1)
+    `shards` is ranks × rows × width. Those of several ranks lie on the host.
+    """
+    if len(shards) == 1:
+        return matrix
+    places = torch.empty_like(matrix.columns)
+    _place(*arrays(matrix.columns, places), *shards.shape[:2])
+    return replace(matrix, columns=places)
 
 
 @compiled
 def _place(nodes: Array, into: Array, world: int, height: int) -> None:
     for at in range(len(nodes)):
-        into[at] = place_of(nodes[at], world, height)
+        row, owner = _row_and_owner(nodes[at], world)
+        into[at] = owner * height + row
 
 
 class ByOwner(NamedTuple):

@@ -197,7 +197,7 @@ class Checkpoints:
                 for at in chunks(len(nodes), CHUNK_ROWS):
                     own = shard.holds(nodes[at])
                     rows = stored[at] if own.all() else stored[at][own]
-                    found[key].index_copy_(0, nodes[at][own] // shard.world, rows)
+                    found[key].index_copy_(0, shard.rows_of(nodes[at][own]), rows)
         return found
 
     def _after(self, step: int) -> list[Path]:

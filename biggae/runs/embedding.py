@@ -88,6 +88,10 @@ class EmbeddingCache:
         self._scorers: dict[EdgeSet, ModelScorer] = {}
         self._latest: dict[tuple[EdgeSet, str], Embeddings] = {}  # one, since it holds a table
 
+    def on_own_graph(self) -> "EmbeddingCache":
+        """The one that the run was trained on."""
+        return self if self.graph is self.run.graph else EmbeddingCache(self.run)
+
     def first_stage(self, edges: EdgeSet, weights: str | None = None) -> EmbeddingScorer:
         """By the embeddings alone. `weights` names another stored model than the kept one."""
         if (key := self._key(edges, weights)) not in self._first_stages:

@@ -78,11 +78,9 @@ class BatchSampler:
         sizes = len(self.a_hat.indices), sampling.batch_size, sampling.run_length
         self._order = EdgeOrder(*sizes, sampling.seed, rank, world)
 
-    def without_gradients(self) -> Self:
-        """Only a gradient needs to know the distinct rows of a table that is the sole input."""
+    def reading(self, in_place: bool) -> Self:
         sampler = copy(self)
-        if not (self.features or self.sampling.input_degrees):
-            sampler.sampling = replace(self.sampling, in_place=True)
+        sampler.sampling = replace(self.sampling, in_place=in_place)
         return sampler
 
     def batch(self, step: int) -> Batch:

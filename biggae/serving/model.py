@@ -60,8 +60,7 @@ class TrainedModel:
             model.sums = NeighbourSums.of(cache.layers(edges))
             model.columns = {ntype.name: graph.columns(ntype) for ntype in graph.node_types}
         if calibrated and (compared := HeldOut.of(run.graph, "val", run.inherited).warm):
-            scorer = (cache if graph is run.graph else type(cache)(run)).scorer("train")
-            fitted = Calibration.fit(compared, scorer, run.schema)
+            fitted = Calibration.fit(compared, cache.on_own_graph().scorer("train"), run.schema)
             model.calibration = fitted.carried(run.schema.relations, graph.schema.relations)
         return model
 

@@ -6,7 +6,16 @@ from torch import Tensor
 
 from biggae.graph import Schema
 from biggae.graph import mix as hashed
-from biggae.kernels import AHat, chunks_by_edges, fetch, in_threads, large_matrix, product, put
+from biggae.kernels import (
+    AHat,
+    chunks_by_edges,
+    fetch,
+    in_threads,
+    large_matrix,
+    offsets_of,
+    product,
+    put,
+)
 from biggae.kernels.compiled import compiles
 from biggae.kernels.functional import TILE_ROWS
 from biggae.kernels.relaxation import move_towards, relax
@@ -29,13 +38,8 @@ class Smoother:
         count, own = count_phases(schema), table.shard.nodes().numpy()
         self._share = OVERSHOOT if count > 1 else 1.0
         phases = hashed(own.view(np.uint64)) % np.uint64(count)
-        self._phases: list[tuple[Tensor, list[slice]]] = []
-        for nodes in (own[phases == phase] for phase in range(count)):
-            chunks = chunks_by_edges(
-                a_hat, np.append(0, a_hat.adjacency.degrees_of(nodes).cumsum())
-            )
-            self._phases.append((torch.from_numpy(nodes).to(rows.device), chunks))
-        height = max(len(nodes) for nodes, _ in self._phases)
+        self._phases = [torch.from_numpy(own[phases == n]).to(rows.device) for n in range(count)]
+        height = max(map(len, self._phases))
         self._moved = large_matrix(height, rows.shape[1], rows.device, rows.dtype)
 
     def round(self) -> None:
@@ -43,17 +47,18 @@ class Smoother:
         rows, matrix = self._table.rows, whitening(self._table)
         if matrix is not None:
             mix(rows, rows, 1, matrix)
-        for phase in self._phases:
-            self._phase(*phase)
+        for nodes in self._phases:
+            self._phase(nodes)
 
-    def _phase(self, nodes: Tensor, chunks: list[slice]) -> None:
-        table, moved, own = self._table, self._moved[: len(nodes)], nodes // self._table.ranks.world
+    def _phase(self, nodes: Tensor) -> None:
+        table, a_hat, moved = self._table, self._a_hat, self._moved[: len(nodes)]
+        own = table.shard.rows_of(nodes)
         with table.shared():
             if table.shards is not None and compiles(table.rows):
-                relax(self._a_hat, nodes, table.shards, self._share, moved)
+                relax(a_hat, nodes, table.shards, self._share, moved)
             else:
-                for at in chunks:
-                    sums = table.product(self._a_hat.rows(nodes[at]).by_node)
+                for at in chunks_by_edges(a_hat, offsets_of(a_hat.degrees(nodes)).cpu().numpy()):
+                    sums = table.product(a_hat.rows(nodes[at]).by_node)
                     move_towards(fetch(table.rows, own[at]), sums, self._share, moved[at])
         put(table.rows, own, moved)
 
@@ -77,11 +82,9 @@ def mix(rows: Tensor, others: Tensor, share: float, matrix: Tensor | None) -> No
 
 def whitening(table: Table) -> Tensor | None:
     """Propagation alone would turn all rows one way. This matrix keeps the directions in use."""
-    stride, rows = 1 + table.num_nodes // 20_000, table.rows
-    nodes = torch.arange(0, table.num_nodes, stride)
-    sample = fetch(
-        rows, (nodes[table.shard.holds(nodes)] // table.ranks.world).to(rows.device)
-    ).cpu()
+    rows, shard = table.rows, table.shard
+    nodes = torch.arange(0, table.num_nodes, 1 + table.num_nodes // 20_000)
+    sample = fetch(rows, shard.rows_of(nodes[shard.holds(nodes)]).to(rows.device)).cpu()
     products = torch.stack(table.ranks.gather(product(sample.T, sample))).double().sum(dim=0)
     variances, directions = torch.linalg.eigh(products)
     if variances[-1] <= MAX_SKEW * variances.mean():

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from biggae.io.spill import chunks
 from biggae.kernels import CHUNK_ROWS, Compacted, Csr, fetch, large_matrix, offsets_of
-from biggae.kernels.shards import Shard, by_owner, sums_of, times_shards
+from biggae.kernels.shards import Shard, by_owner, over_shards, sums_of
 from biggae.models.optimisers import RowGradient
 from biggae.training.ranks import Ranks
 from biggae.training.sharing import shared_bytes
@@ -66,7 +66,7 @@ class Table:
     def product(self, entries: Csr) -> Tensor:
         """`entries @ table`, within `shared`."""
         if self.shards is not None:
-            return times_shards(entries, self.shards)
+            return over_shards(entries, self.shards) @ self.shards.flatten(0, 1)
         if entries.height <= CHUNK_ROWS:
             return Exchange(self, entries).sums(for_step=False)
         parts = map(entries.chunk, chunks(entries.height, CHUNK_ROWS))  # so that parcels stay small

@@ -62,7 +62,7 @@ class Trainer:
         features = _input_features(graph, preset, transform or graph.transform, home)
         blocks = BlockSampler(graph.adjacency("train"), sampler, home)
         negatives = preset.negative_sampler(graph, blocks.a_hat)
-        sampling = replace(preset.sampling(), in_place=self._reads_in_place())
+        sampling = replace(preset.sampling(), in_place=self._reads_in_place(training=True))
         self.sampler = BatchSampler(
             sampling, graph.schema, blocks, negatives, features, ranks.rank, ranks.world
         )
@@ -81,22 +81,23 @@ class Trainer:
             sent_as = torch.bfloat16 if narrow else torch.float32
             self._table_in_steps = replace(self.table, sent_as=sent_as)
 
-    def _reads_in_place(self) -> bool:
+    def _reads_in_place(self, training: bool) -> bool:
         """Whether the first block reads the whole matrix, and skips gathering its distinct rows."""
         preset, ranks = self.preset, self.ranks
         if preset.precompute:  # in a small graph they repeat too often for that to pay
             entries = preset.batch_size * math.prod(map(abs, preset.sampled_fanouts))
             large = entries < self.graph.num_nodes
             return large and ranks.device == CPU and min(preset.fanouts) > 0
-        # The table's owners, or the added self weight, would find the distinct rows again.
-        gathered_later = ranks.world > 1 or self.model.encoder.trained_self_weight > 0
-        return gathered_later and not (preset.feature_width or preset.encoder)
+        # A table's gradient needs them, unless its owners or the added self weight find them again.
+        needed = training and ranks.world == 1 and not self.model.encoder.trained_self_weight
+        return not (needed or preset.feature_width or preset.encoder)
 
     @cached_property
     def _validator(self) -> Validator | None:
         held = HeldOut.of(self.graph, "val", self.inherited)
         usable = held.all_edges.size if self.graph.schema.has_etypes else held.warm
-        return Validator(self.graph, held, self.sampler, self.ranks) if usable else None
+        sampler = self.sampler.reading(self._reads_in_place(training=False))
+        return Validator(self.graph, held, sampler, self.ranks) if usable else None
 
     @property
     def validation_noise(self) -> float:

@@ -99,7 +99,7 @@ class Validator:
         self._nodes = sorted_set(np.hstack([ends, ranked.candidates, top.nodes]))
         self._rows = np.zeros(graph.num_nodes, np.int32)
         self._rows[self._nodes] = np.arange(len(self._nodes))
-        self._sampler = sampler.without_gradients()
+        self._sampler = sampler
         self._sampled_once: tuple[Subgraph, list[Any]] | None = None  # if one chunk holds all
 
     @staticmethod
