@@ -16,7 +16,6 @@ import psutil
 from benchmarks.harness import ROOT, WORK, Row
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"}
-TURN_SECONDS = 0.6
 
 
 def alone(*arguments: Any) -> list[str]:
@@ -48,35 +47,18 @@ def released(commit: str) -> Path:
     return tree
 
 
+def environment(tree: Path = ROOT) -> dict[str, str]:
+    return {**os.environ, **LOOPBACK, "PYTHONPATH": str(tree)}
+
+
 def timed(
     command: list[str], env: dict[str, str] | None = None, cwd: Path = ROOT
 ) -> tuple[float, str]:
-    started, env = (
-        time.perf_counter(),
-        {**os.environ, **LOOPBACK, "PYTHONPATH": str(cwd), **(env or {})},
-    )
+    started, env = time.perf_counter(), environment(cwd) | (env or {})
     done = subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True)
     if done.returncode:
         raise RuntimeError(f"{command} failed:\n{done.stderr[-3000:]}")
     return time.perf_counter() - started, done.stdout
-
-
-def by_turns(command: list[str], trees: list[Path]) -> list[str]:
-    """Its output in each tree. All take short turns on one core, and so meet the same host."""
-    env = os.environ | {"OMP_NUM_THREADS": "1"}
-    pipes: Row = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL, "text": True}
-    started = [
-        psutil.Popen(command, cwd=t, env=env | {"PYTHONPATH": str(t)}, **pipes) for t in trees
-    ]
-    for process in started:
-        process.cpu_affinity(process.cpu_affinity()[:1])
-        process.suspend()
-    while running := [process for process in started if process.poll() is None]:
-        for process in running:
-            process.resume()
-            time.sleep(TURN_SECONDS)
-            process.suspend()
-    return [process.communicate()[0] for process in started]
 
 
 def watched(command: list[str], tree: Path = ROOT) -> Row:

@@ -1,15 +1,17 @@
 """What a second core gives a whole default `train`, as a rank or as a thread. Run it alone."""
 
 import json
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from statistics import mean
-from tempfile import TemporaryDirectory
+from tempfile import TemporaryDirectory, mkdtemp
+
+import numpy as np
 
 import biggae
-from benchmarks.commands import timed, torchrun
+from benchmarks.commands import torchrun
 from benchmarks.harness import WORK, Results, Row, markdown_table, run_parts, split_of
+from benchmarks.turns import Runner, by_turns
 
 RESULTS = Results("cores")
 ALONE, LAUNCH = "one rank", "launch, imports, exit"
@@ -17,39 +19,54 @@ WAYS = {ALONE: (1, 1), "two ranks": (2, 1), "two threads": (1, 2)}
 STAGES = LAUNCH, "the table's start", "validation", "steps", "checkpoints", "waiting", "the rest"
 
 
-def _job(graph: Path, way: str, *flags: str, judged: bool = True) -> Row:
-    ranks, threads = WAYS[way]
+def _command(graph: Path, way: str, run: Path, *flags: str) -> list[str]:
+    script = "-m", "benchmarks.timeline", run.parent, graph, "-o", run, "--json"
+    return torchrun(f"--standalone --nproc-per-node {WAYS[way][0]}", *script, *flags)
+
+
+def _stages(runner: Runner, folder: Path) -> list[Row]:
+    """Each rank's seconds."""
+    found = []
+    for path in folder.glob("laps-*.json"):
+        moments, stages = map(np.array, zip(*json.loads(path.read_text()), strict=True))
+        seconds = np.diff(runner.own_time(moments))
+        own = {stage: seconds[stages[:-1] == stage].sum() for stage in STAGES}
+        found.append(own | {LAUNCH: runner.own_time() - seconds.sum()})
+    return found
+
+
+def _jobs(graph: Path, ways: list[str], *flags: str, judged: bool = True) -> Row:
+    """A row for each way."""
     with TemporaryDirectory(dir=WORK) as folder:
-        script = "-m", "benchmarks.timeline", folder, graph, "-o", f"{folder}/run", "--json"
-        command = torchrun(f"--standalone --nproc-per-node {ranks}", *script, *flags)
-        seconds, said = timed(command, {"OMP_NUM_THREADS": str(threads)})
-        by_rank = [json.loads(path.read_text()) for path in Path(folder).glob("rank-*.json")]
-        stages = {stage: mean(own.get(stage, 0) for own in by_rank) for stage in STAGES}
-        stages[LAUNCH] = seconds - sum(stages.values())
-        found = {"seconds": seconds, "batches": json.loads(said)["steps"] * ranks} | stages
-        test = biggae.evaluate(f"{folder}/run")["test"] if judged else {}
-        return found | {name: test.get(name) for name in ("auc", "ndcg@10_all")}
+        runs, runners, found = [Path(mkdtemp(dir=folder), "run") for _ in ways], [], {}
+        for way, run in zip(ways, runs, strict=True):
+            (ranks, threads), command = WAYS[way], _command(graph, way, run, *flags)
+            runners.append(Runner(command, cores=ranks * threads, threads=threads))
+        for way, run, runner, said in zip(ways, runs, runners, by_turns(runners), strict=True):
+            by_rank, test = _stages(runner, run.parent), judged and biggae.evaluate(run)["test"]
+            row = {stage: mean(own[stage] for own in by_rank) for stage in STAGES}
+            row["seconds"] = sum(row.values())
+            row["batches"] = json.loads(said)["steps"] * len(by_rank)
+            found[way] = row | {name: test and test[name] for name in ("auc", "ndcg@10_all")}
+    return found
 
 
 def _race(name: str, ways: list[str], seeds: int) -> str:
-    graph = split_of(name, 0)
-    for way in ways:  # so that none compiles a kernel while it is timed
-        warm = partial(_job, split_of("gowalla", 0), way, "--steps=2", judged=False)
-        RESULTS.once(warm, part="warm", way=way)
-    for seed in range(seeds):
-        for way in ways:
-            RESULTS.once(
-                partial(_job, graph, way, f"--seed={seed}"), graph=name, way=way, seed=seed
-            )
+    warm = partial(_jobs, split_of("gowalla", 0), ways, "--steps=2", judged=False)
+    RESULTS.once(warm, part="warm", graph=name)  # so that none compiles a kernel while it is timed
+    measure = partial(_jobs, split_of(name, 0), ways)
+    rows = [
+        RESULTS.once(partial(measure, f"--seed={seed}"), graph=name, seed=seed)
+        for seed in range(seeds)
+    ]
 
     def each(field: str) -> list[float]:
-        return [mean(RESULTS.values(field, graph=name, way=way)) for way in ways]
+        return [mean(row[way][field] for row in rows) for way in ways]
 
     seconds, batches = each("seconds"), each("batches")
-    alone = RESULTS.values("seconds", graph=name, way=ALONE)
     by_seed = [
-        ", ".join(f"{a / b:.2f}" for a, b in zip(alone, own, strict=True))
-        for own in (RESULTS.values("seconds", graph=name, way=way) for way in ways)
+        ", ".join(f"{row[ALONE]['seconds'] / row[way]['seconds']:.2f}" for row in rows)
+        for way in ways
     ]
     # Validation may stop any run early, so this scales each one's steps to the first's batches.
     in_steps = list(map(sum, zip(each("steps"), each("waiting"), strict=True)))
@@ -86,18 +103,21 @@ def github() -> str:
 
 def ceiling() -> str:
     """What the machine allows: two jobs that never talk, against one."""
-    job = partial(_job, split_of("gowalla", 0), ALONE, "--steps=200", judged=False)
 
-    def measure(jobs: int) -> Row:
-        with ThreadPoolExecutor() as pool:
-            times = [row["steps"] for row in pool.map(lambda _: job(), range(jobs))]
-        return {"slower": max(times)}
+    def measure() -> Row:
+        with TemporaryDirectory(dir=WORK) as folder:
+            folders, runners = {jobs: Path(mkdtemp(dir=folder)) for jobs in (1, 2)}, {}
+            for jobs, own in folders.items():
+                runs = (own / f"run-{number}" for number in range(jobs))
+                commands = [_command(graph, ALONE, run, "--steps=800") for run in runs]
+                runners[jobs] = Runner(*commands, cores=jobs)
+            by_turns(list(runners.values()))
+            one, two = (_stages(runners[jobs], folders[jobs]) for jobs in (1, 2))
+        return {"gain": 2 * one[0]["steps"] / max(job["steps"] for job in two)}
 
-    for repeat in range(3):
-        for jobs in (1, 2):
-            RESULTS.once(partial(measure, jobs), part="ceiling", jobs=jobs, repeat=repeat)
-    one, two = (mean(RESULTS.values("slower", part="ceiling", jobs=jobs)) for jobs in (1, 2))
-    return f"The steps of two separate jobs are done {2 * one / two:.2f}× as soon as in turn.\n"
+    graph = split_of("gowalla", 0)
+    gain = RESULTS.once(measure, part="ceiling")["gain"]
+    return f"The steps of two separate jobs are done {gain:.2f}× as soon as one after the other.\n"
 
 
 if __name__ == "__main__":

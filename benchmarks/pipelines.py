@@ -2,6 +2,7 @@
 
 import importlib
 import time
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -29,25 +30,27 @@ def training_file(graph: Graph) -> Path:
 
 
 def whole_job(dataset: str, split: int, tool: str, **flags: Any) -> Row:
+    """`timed_job`, once for all the benchmarks that show it."""
+    measure = partial(timed_job, dataset, split, tool, **flags)
+    return Results("pipelines").once(measure, dataset=dataset, split=split, tool=tool)
+
+
+def timed_job(dataset: str, split: int, tool: str, **flags: Any) -> Row:
     """Time one tool in a process of its own, start-up included, and judge it."""
     graph, output = Graph.open(split_of(dataset, split)), WORK / "embeddings.parquet"
-
-    def measure() -> Row:
-        output.unlink(missing_ok=True)
-        arguments: Row
-        if tool in PEERS:
-            edges = training_file(graph)
-            job, env, arguments = "run_peer", ALLOCATOR, {"peer": tool}
-        else:
-            edges = data_files(dataset)[0]
-            job, env, arguments = "run_biggae", {}, {"split": split, **flags}
-        started = time.perf_counter()
-        found = in_process(
-            f"benchmarks.pipelines:{job}", env=env, edges=edges, output=output, **arguments
-        )
-        return found | {"seconds": time.perf_counter() - started} | judge(graph, output)
-
-    return Results("pipelines").once(measure, dataset=dataset, split=split, tool=tool)
+    output.unlink(missing_ok=True)
+    arguments: Row
+    if tool in PEERS:
+        edges = training_file(graph)
+        job, env, arguments = "run_peer", ALLOCATOR, {"peer": tool}
+    else:
+        edges = data_files(dataset)[0]
+        job, env, arguments = "run_biggae", {}, {"split": split, **flags}
+    started = time.perf_counter()
+    found = in_process(
+        f"benchmarks.pipelines:{job}", env=env, edges=edges, output=output, **arguments
+    )
+    return found | {"seconds": time.perf_counter() - started} | judge(graph, output)
 
 
 def run_peer(edges: str, output: str, peer: str) -> Row:

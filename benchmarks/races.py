@@ -1,11 +1,13 @@
 """Whole commands, start-up included, to a peer's quality. biggae tries ever more steps."""
 
 import json
+import os
 import sys
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
+from statistics import median
 from tempfile import TemporaryDirectory
 from typing import Any
 
@@ -14,7 +16,7 @@ import pyarrow.parquet as pq
 import torch
 
 from benchmarks import checkins
-from benchmarks.commands import alone, by_turns, released, timed
+from benchmarks.commands import alone, released, timed
 from benchmarks.harness import (
     ROOT,
     WORK,
@@ -27,11 +29,12 @@ from benchmarks.harness import (
     run_parts,
     split_of,
 )
-from benchmarks.pipelines import WIDTH, judge, training_file, whole_job
+from benchmarks.pipelines import WIDTH, judge, timed_job, training_file
+from benchmarks.turns import Runner, by_turns
 from biggae.graph.folder import Graph
 
 RESULTS = Results("races")
-RELEASE = "2adff7c"
+RELEASE, REPEATS = "2adff7c", 5
 
 
 def _first_to_reach(
@@ -43,6 +46,15 @@ def _first_to_reach(
         if reached := all(row[name] >= value for name, value in mark.items()):
             break
     return row | {"reached": reached}
+
+
+def _timed_alternately(attempts: Sequence[Callable[[], Row]], **key: Any) -> list[Row]:
+    """The median seconds of each. These jobs are too short for one run to tell."""
+    rounds = [
+        [RESULTS.once(attempt, place=n, repeat=repeat, **key) for n, attempt in enumerate(attempts)]
+        for repeat in range(REPEATS)
+    ]
+    return [{"seconds": median(r["seconds"] for r in rows)} for rows in zip(*rounds, strict=True)]
 
 
 def _line(title: str, row: Row, peer: Row, figures: list[str]) -> list[str]:
@@ -61,8 +73,9 @@ def step() -> str:
 
     def measure(dataset: str, flags: Row) -> Row:
         given = json.dumps([*data_files(dataset), flags], default=str)
-        command = [sys.executable, "-P", str(ROOT / "benchmarks/steps.py"), given]
-        said = by_turns(command, list(trees.values()))
+        on_one_core = "taskset", "--cpu-list", str(min(os.sched_getaffinity(0)))
+        command = [*on_one_core, sys.executable, "-P", str(ROOT / "benchmarks/steps.py"), given]
+        said = by_turns([Runner(command, tree=tree) for tree in trees.values()])
         return {name: json.loads(text)["ms"] for name, text in zip(trees, said, strict=True)}
 
     lines, trees = [], {name: released(name) for name in (RELEASE, "2e8ff5a")} | {"now": ROOT}
@@ -105,20 +118,30 @@ def release() -> str:
     return markdown_table(["", "AUC", "MRR", "time", "lead"], lines)
 
 
+def _to_cleora(dataset: str) -> str:
+    def ours(steps: int) -> Row:
+        return _fit(dataset, steps, f"--dim={WIDTH}", "--val=0")
+
+    theirs, key = partial(timed_job, dataset, 0, "pycleora"), {"dataset": dataset}
+    peer = RESULTS.once(theirs, part="pycleora", **key)
+    mark = {name: peer[name] for name in ("auc", "mrr")}
+    found = [_first_to_reach(mark, ours, some, part="cleora", **key) for some in ([0], [25, 100])]
+    attempts = [theirs, *(partial(ours, row["steps"]) for row in found)]
+    times = _timed_alternately(attempts, part="cleora again", **key)
+    peer, *found = (row | timing for row, timing in zip([peer, *found], times, strict=True))
+    lines = [_line("biggae", row, peer, list(mark)) for row in found]
+    header = [dataset, "AUC", "MRR", "time", "lead"]
+    return markdown_table(header, [_line("pycleora", peer, peer, list(mark)), *lines])
+
+
 def cleora() -> str:
     """To pycleora's AUC and MRR, from the same file of training edges."""
-    lines = []
-    for dataset in ("gowalla", "road-usa-ne"):
-        peer = whole_job(dataset, 0, "pycleora")
-        mark = {name: peer[name] for name in ("auc", "mrr")}
-        lines.append([dataset, *_line("pycleora", peer, peer, list(mark))])
-        for ladder in ([0], [25, 100]):
-            attempt = partial(
-                lambda name, steps: _fit(name, steps, f"--dim={WIDTH}", "--val=0"), dataset
-            )
-            row = _first_to_reach(mark, attempt, ladder, part="cleora", dataset=dataset)
-            lines.append([dataset, *_line("biggae", row, peer, list(mark))])
-    return markdown_table(["", "", "AUC", "MRR", "time", "lead"], lines)
+    return _to_cleora("gowalla")
+
+
+def roads() -> str:
+    """The same on a road network."""
+    return _to_cleora("road-usa-ne")
 
 
 def _recall(path: Path) -> Row:
@@ -154,11 +177,13 @@ def als() -> str:
     mark = max(row["recall"] for row in tried)
     best = next(row for row in tried if round(row["recall"], 3) == round(mark, 3))
     found = _first_to_reach({"recall": mark}, ours, (25, 35, 42, 50, 100), part="to als")
-    lines = [_line(f"ALS, {row['iterations']} iterations", row, best, ["recall"]) for row in tried]
-    return markdown_table(
-        ["", "Recall@20", "time", "lead"], [*lines, _line("biggae", found, best, ["recall"])]
-    )
+    attempts = [partial(theirs, best["iterations"]), partial(ours, found["steps"])]
+    times = _timed_alternately(attempts, part="als again")
+    best, found = best | times[0], found | times[1]
+    rows = {f"ALS, {best['iterations']} iterations": best, "biggae": found}
+    lines = [_line(title, row, best, ["recall"]) for title, row in rows.items()]
+    return markdown_table(["", "Recall@20", "time", "lead"], lines)
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, RESULTS, step, release, cleora, als)
+    run_parts(__doc__, RESULTS, step, release, cleora, roads, als)

@@ -1,4 +1,4 @@
-"""`biggae train` for torchrun, which writes where each rank's seconds went: FOLDER ARGUMENTS."""
+"""`biggae train` for torchrun, which writes when each rank began each stage: FOLDER ARGUMENTS."""
 
 import atexit
 import gc
@@ -7,22 +7,17 @@ import os
 import sys
 import threading
 import time
-from collections import Counter
 from pathlib import Path
 from typing import Any
 
 from biggae import cli, tune_process
 
-SECONDS: Any = Counter()
+LAPS: list[tuple[float, str]] = []
 _within = ["the rest"]
-_since = time.perf_counter()
 
 
 def _lap() -> None:
-    global _since
-    now = time.perf_counter()
-    SECONDS[_within[-1]] += now - _since
-    _since = now
+    LAPS.append((time.monotonic(), _within[-1]))
 
 
 def _count(owner: Any, name: str, stage: str) -> None:
@@ -32,13 +27,13 @@ def _count(owner: Any, name: str, stage: str) -> None:
     def counted(*arguments: Any, **keywords: Any) -> Any:
         if threading.current_thread() is not threading.main_thread():
             return inner(*arguments, **keywords)
-        _lap()
         _within.append(stage)
+        _lap()
         try:
             return inner(*arguments, **keywords)
         finally:
-            _lap()
             _within.pop()
+            _lap()
 
     setattr(owner, name, counted)
 
@@ -49,10 +44,10 @@ def main(folder: str, *arguments: str) -> None:
     atexit.register(gc.freeze)
     import torch.distributed as dist
 
-    from biggae.training import loop, train, trainer, validation
+    from biggae.training import loop, stopping, train, trainer, validation
 
-    _lap()
-    SECONDS.clear()  # the imports count with the launch
+    stopping.MIN_CHECKPOINT_SECONDS = sys.maxsize  # that clock would run in the others' turns too
+    _lap()  # the imports count with the launch
     _count(train, "initialise", "the table's start")
     _count(loop.Loop, "_step", "steps")
     _count(loop.Loop, "_checkpoint", "checkpoints")
@@ -62,7 +57,7 @@ def main(folder: str, *arguments: str) -> None:
     _count(dist.Work, "wait", "waiting")
     cli.main(["train", *arguments])
     _lap()
-    Path(folder, f"rank-{os.environ['RANK']}.json").write_text(json.dumps(SECONDS))
+    Path(folder, f"laps-{os.getpid()}.json").write_text(json.dumps(LAPS))
 
 
 if __name__ == "__main__":
