@@ -3,7 +3,6 @@
 import importlib.util
 import math
 import os
-import shutil
 import tempfile
 import time
 from contextlib import ExitStack
@@ -157,35 +156,24 @@ def _imported(name: str, allocator: bool) -> Any:
 def _now() -> float:
     if torch.cuda.is_available():
         torch.cuda.synchronize()
-    return time.perf_counter()
+    return time.monotonic()
 
 
 def throughput(
-    name: str,
-    graph: str,
-    nodes: str | None,
-    batch_size: int,
-    seconds: float,
-    allocator: bool,
-    steps: int = 0,
+    name: str, graph: str, nodes: str | None, batch_size: int, seconds: float, allocator: bool
 ) -> Row:
-    """Whole steps for `seconds`, or `steps` of them. Set-up is spread over one epoch."""
-    kind, path = _imported(name, allocator), Path(graph)
-    if not steps:
-        for cached in path.glob("derived/propagated-*/"):
-            shutil.rmtree(cached)
+    """Whole steps for `seconds`. The moments are the start, and the first and last step's ends."""
+    kind = _imported(name, allocator)
     started = _now()
-    contender = kind(path, nodes and Path(nodes), batch_size)
+    contender = kind(Path(graph), nodes and Path(nodes), batch_size)
     contender.step()
     ready, taken = _now(), 0
-    while taken < steps if steps else taken < 2 or time.perf_counter() - ready < seconds:
+    while taken < 2 or time.monotonic() - ready < seconds:
         contender.step()
         taken += 1
-    steady = taken * contender.batch_size / (_now() - ready)
-    edges = Graph.open(path).summary["train_edges"]
     return {
-        "steady": steady,
-        "with_setup": edges / (ready - started + (edges - contender.batch_size) / steady),
+        "moments": [started, ready, _now()],
+        "edges": taken * contender.batch_size,
         "negatives": contender.negatives,
         "peak_mib": peak_mebibytes(),
     }

@@ -11,7 +11,7 @@ import numpy as np
 import biggae
 from benchmarks.commands import torchrun
 from benchmarks.harness import WORK, Results, Row, markdown_table, run_parts, split_of
-from benchmarks.turns import Runner, by_turns
+from benchmarks.turns import Runner, by_turns, with_threads
 
 RESULTS = Results("cores")
 ALONE, LAUNCH = "one rank", "launch, imports, exit"
@@ -41,7 +41,7 @@ def _jobs(graph: Path, ways: list[str], *flags: str, judged: bool = True) -> Row
         runs, runners, found = [Path(mkdtemp(dir=folder), "run") for _ in ways], [], {}
         for way, run in zip(ways, runs, strict=True):
             (ranks, threads), command = WAYS[way], _command(graph, way, run, *flags)
-            runners.append(Runner(command, cores=ranks * threads, threads=threads))
+            runners.append(Runner(command, cores=ranks * threads, env=with_threads(threads)))
         for way, run, runner, said in zip(ways, runs, runners, by_turns(runners), strict=True):
             by_rank, test = _stages(runner, run.parent), judged and biggae.evaluate(run)["test"]
             row = {stage: mean(own[stage] for own in by_rank) for stage in STAGES}
@@ -110,7 +110,7 @@ def ceiling() -> str:
             for jobs, own in folders.items():
                 runs = (own / f"run-{number}" for number in range(jobs))
                 commands = [_command(graph, ALONE, run, "--steps=800") for run in runs]
-                runners[jobs] = Runner(*commands, cores=jobs)
+                runners[jobs] = Runner(*commands, cores=jobs, env=with_threads(1))
             by_turns(list(runners.values()))
             one, two = (_stages(runners[jobs], folders[jobs]) for jobs in (1, 2))
         return {"gain": 2 * one[0]["steps"] / max(job["steps"] for job in two)}

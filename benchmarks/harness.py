@@ -58,6 +58,11 @@ def peak_mebibytes() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
 
 
+def calling(target: str, python: str = sys.executable, **arguments: Any) -> list[str]:
+    """A command that calls `module:function`, and prints its result last."""
+    return [python, "-m", "benchmarks.harness", target, json.dumps(arguments, default=str)]
+
+
 def in_process(
     target: str,
     *,
@@ -66,7 +71,7 @@ def in_process(
     **arguments: Any,
 ) -> Any:
     """Call `module:function` in a fresh interpreter, and return its result."""
-    command = [python, "-m", "benchmarks.harness", target, json.dumps(arguments, default=str)]
+    command = calling(target, python, **arguments)
     done = subprocess.run(
         command, cwd=ROOT, env=os.environ | (env or {}), capture_output=True, text=True
     )

@@ -30,7 +30,7 @@ from benchmarks.harness import (
     split_of,
 )
 from benchmarks.pipelines import WIDTH, judge, timed_job, training_file
-from benchmarks.turns import Runner, by_turns
+from benchmarks.turns import Runner, by_turns, with_threads
 from biggae.graph.folder import Graph
 
 RESULTS = Results("races")
@@ -75,7 +75,9 @@ def step() -> str:
         given = json.dumps([*data_files(dataset), flags], default=str)
         on_one_core = "taskset", "--cpu-list", str(min(os.sched_getaffinity(0)))
         command = [*on_one_core, sys.executable, "-P", str(ROOT / "benchmarks/steps.py"), given]
-        said = by_turns([Runner(command, tree=tree) for tree in trees.values()])
+        said = by_turns(
+            [Runner(command, env=with_threads(1), tree=tree) for tree in trees.values()]
+        )
         return {name: json.loads(text)["ms"] for name, text in zip(trees, said, strict=True)}
 
     lines, trees = [], {name: released(name) for name in (RELEASE, "2e8ff5a")} | {"now": ROOT}

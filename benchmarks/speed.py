@@ -3,14 +3,17 @@
 PyG runs in the interpreter that BIGGAE_PYG_PYTHON names, since pyg-lib pins its own torch.
 """
 
+import json
 import os
+import shutil
 import statistics
 import subprocess
 import sys
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,6 +24,7 @@ from benchmarks.harness import (
     WORK,
     Results,
     Row,
+    calling,
     data_files,
     in_process,
     markdown_table,
@@ -28,8 +32,10 @@ from benchmarks.harness import (
     split_of,
 )
 from benchmarks.pipelines import PEERS, WIDTH, whole_job
+from benchmarks.turns import Runner, by_turns
+from biggae.graph import Graph
 
-REPEATS, WINDOW_SECONDS = 3, 10
+REPEATS, WINDOW_SECONDS = 3, 40
 BATCH_SIZE = int(os.environ.get("BIGGAE_BATCH_SIZE", 16_384))
 # Smaller batches give the peers more updates. biggae keeps the one timed for throughput.
 LEARNING_BATCH_SIZES = dict.fromkeys(["DGL", "PyG", "plain torch"], 4096)
@@ -55,9 +61,13 @@ def _present(names: list[str]) -> tuple[list[str], str]:
     return found, "".join(f"\nMissing peer: {name}.\n" for name in names if name not in found)
 
 
+def _python(name: str) -> str:
+    return PYG_PYTHON if name == "PyG" else sys.executable
+
+
 def _call(function: str, name: str, **arguments: Any) -> Row:
-    python = PYG_PYTHON if name == "PyG" else sys.executable
-    return in_process(f"benchmarks.contenders:{function}", python=python, name=name, **arguments)
+    target = f"benchmarks.contenders:{function}"
+    return in_process(target, python=_python(name), name=name, **arguments)
 
 
 def _median(field: str, **key: Any) -> float:
@@ -73,32 +83,47 @@ def _million() -> tuple[Path, Path]:
     return graph, folder / "nodes.parquet"
 
 
-def _race(
-    part: str, graph: Path, nodes: Path | None, entrants: list[tuple[str, bool]], size: int
-) -> str:
-    """Edges a second of each entrant, at one batch size. The first is biggae."""
+class Entrant(NamedTuple):
+    name: str
+    allocator: bool = True  # biggae's
+    env: Row | None = None
 
-    def run(name: str, allocator: bool, repeat: int) -> Row:
-        key = {"allocator": allocator, "batch_size": size}
-        measure = partial(
-            _call, "throughput", name, graph=graph, nodes=nodes, seconds=WINDOW_SECONDS, **key
-        )
-        return RESULTS.once(measure, part=part, name=name, repeat=repeat, **key)
 
-    for repeat in range(REPEATS):
-        for entrant in entrants:
-            run(*entrant, repeat)
-    lines, ours = [], None
-    for name, allocator in entrants:
-        key = {"part": part, "name": name, "allocator": allocator, "batch_size": size}
-        rates = _median("with_setup", **key), _median("steady", **key)
-        ours = ours or rates
-        setting = ", biggae's allocator" if allocator else ", as it comes"
+def _rates(
+    graph: Path, nodes: Path | None, entrants: list[Entrant], size: int, seconds: float
+) -> Row:
+    """Edges a second of each, which take turns. Set-up is spread over one epoch."""
+    with TemporaryDirectory(dir=WORK) as folder:
+        runners: list[Runner] = []
+        for name, allocator, env in entrants:
+            own, stored = f"{folder}/{len(runners)}", shutil.ignore_patterns("propagated-*")
+            shutil.copytree(graph, own, ignore=stored, copy_function=os.link)  # each computes ÂX
+            given: Row = {"name": name, "graph": own, "nodes": nodes, "batch_size": size}
+            given |= {"seconds": seconds * len(entrants), "allocator": allocator}
+            command = calling("benchmarks.contenders:throughput", _python(name), **given)
+            runners.append(Runner(command, env=env))
+        rows = [json.loads(said.splitlines()[-1]) for said in by_turns(runners)]
+    edges = Graph.open(graph).summary["train_edges"]
+    for runner, row in zip(runners, rows, strict=True):
+        setup, stepping = np.diff(runner.own_time(row["moments"]))
+        row["steady"] = row["edges"] / stepping
+        row["with_setup"] = edges / (setup + (edges - size) / row["steady"])
+    return {"rows": rows}
+
+
+def _race(part: str, graph: Path, nodes: Path | None, entrants: list[Entrant], size: int) -> str:
+    """At one batch size. The first is biggae."""
+    measure = partial(_rates, graph, nodes, entrants, size, WINDOW_SECONDS)
+    ours = [entrant for entrant in entrants if entrant.name.startswith("biggae")]
+    RESULTS.once(partial(_rates, graph, nodes, ours, size, 0), part=f"warm {part}")  # it compiles
+    rows = RESULTS.once(measure, part=part, batch_size=size)["rows"]
+    lines = []
+    for entrant, row in zip(entrants, rows, strict=True):
+        setting = ", biggae's allocator" if entrant.allocator else ", as it comes"
         lines.append([
-            name if name.startswith("biggae") else name + setting,
-            f"{size:,}", RESULTS.values("negatives", **key)[0],
-            *(f"{rate:,.0f} ({own / rate:.1f}×)" for own, rate in zip(ours, rates, strict=True)),
-            f"{_median('peak_mib', **key):,.0f}",
+            entrant.name + setting * (entrant not in ours), f"{size:,}", row["negatives"],
+            *(f"{row[k]:,.0f} ({rows[0][k] / row[k]:.1f}×)" for k in ("with_setup", "steady")),
+            f"{row['peak_mib']:,.0f}",
         ])  # fmt: skip
     return markdown_table(
         ["", "batch", "negatives", "edges/s, set-up counted", "edges/s, steps alone", "peak MiB"],
@@ -109,18 +134,18 @@ def _race(
 def throughput() -> str:
     """The same VGAE on 1M nodes."""
     ways = ", single edges", ", single edges, float32", ""
-    entrants = [(f"biggae VGAE{way}", True) for way in ways]
+    entrants = [Entrant(f"biggae VGAE{way}") for way in ways]
     if DEVICE != "cpu":
         note = "\nThese peers are written for the CPU, so none is raced against a GPU.\n"
         return _race("throughput", *_million(), entrants, BATCH_SIZE) + note
     names, missing = _present(["DGL, ÂX precomputed", "DGL", "PyG"])
-    entrants += [(name, True) for name in names] + [("DGL", False)] * ("DGL" in names)
+    entrants += list(map(Entrant, names)) + [Entrant("DGL", allocator=False)] * ("DGL" in names)
     return _race("throughput", *_million(), entrants, BATCH_SIZE) + missing
 
 
 def table() -> str:
     """The featureless model on gowalla."""
-    entrants = [("biggae table", True), ("plain torch", True)]
+    entrants = [Entrant("biggae table"), Entrant("plain torch")]
     return _race("table", split_of("gowalla", 0), None, entrants, 4096)
 
 
@@ -212,17 +237,10 @@ def processors() -> str:
         ("biggae VGAE, single edges, float32", _million()[0], BATCH_SIZE),
         ("biggae default, float32", split_of("gowalla", 0), 4096),
     ):
-        key: Row = {"name": name, "batch_size": size}
-        given: Row = key | {"graph": graph, "nodes": None, "allocator": True}
-        given |= {"seconds": 0, "steps": 60}
-        for repeat in range(REPEATS):
-            for target, env in {"own": {}, "AVX2": AS_AVX2}.items():
-                measure = partial(in_process, "benchmarks.contenders:throughput", env=env, **given)
-                RESULTS.once(measure, part="processors", target=target, repeat=repeat, **key)
-        own, narrow = (
-            1000 * size / _median("steady", part="processors", target=target, **key)
-            for target in ("own", "AVX2")
-        )
+        measure = partial(_rates, graph, None, [Entrant(name), Entrant(name, env=AS_AVX2)], size)
+        RESULTS.once(partial(measure, 0), part="warm processors", name=name)
+        rows = RESULTS.once(partial(measure, WINDOW_SECONDS), part="processors", name=name)["rows"]
+        own, narrow = (1000 * size / row["steady"] for row in rows)
         lines.append([name, f"{own:.1f} ms", f"{narrow:.1f} ms", f"{narrow / own:.2f}×"])
     return markdown_table(["", "as it is", "as AVX2", "ratio"], lines)
 

@@ -5,24 +5,29 @@ from contextlib import suppress
 from pathlib import Path
 from signal import SIGCONT, SIGSTOP, Signals
 from tempfile import TemporaryFile
+from typing import Any
 
 import numpy as np
 import psutil
 
 from benchmarks.commands import environment
-from benchmarks.harness import ROOT
+from benchmarks.harness import ROOT, Row
 
 TURN_SECONDS = 1.0  # on one core
+
+
+def with_threads(count: int) -> Row:
+    return {"OMP_NUM_THREADS": str(count)}
 
 
 class Runner:
     """Commands that run at once, on so many cores in all. They begin with their first turn."""
 
     def __init__(
-        self, *commands: list[str], cores: int = 1, threads: int = 1, tree: Path = ROOT
+        self, *commands: list[str], cores: int = 1, env: Row | None = None, tree: Path = ROOT
     ) -> None:
         self._out, self._err = TemporaryFile("w+"), TemporaryFile("w+")  # noqa: SIM115
-        env = environment(tree) | {"OMP_NUM_THREADS": str(threads)}
+        env = environment(tree) | (env or {})
         self._processes = [
             psutil.Popen(command, cwd=tree, env=env, stdout=self._out, stderr=self._err)
             for command in commands
@@ -41,7 +46,7 @@ class Runner:
         self._signal(SIGSTOP)
         self._turns.append((began, time.monotonic()))
 
-    def own_time(self, moments: np.ndarray | float = np.inf) -> np.ndarray:
+    def own_time(self, moments: Any = np.inf) -> np.ndarray:
         """How long it had run by each reading of `time.monotonic`, or in all."""
         lengths = np.diff(self._turns).ravel()
         so_far = np.column_stack([lengths.cumsum() - lengths, lengths.cumsum()])
