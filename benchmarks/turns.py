@@ -3,7 +3,7 @@
 import time
 from contextlib import suppress
 from pathlib import Path
-from signal import SIGCONT, SIGSTOP, Signals
+from signal import SIGCONT, SIGKILL, SIGSTOP, Signals
 from tempfile import TemporaryFile
 from typing import Any
 
@@ -33,17 +33,17 @@ class Runner:
             for command in commands
         ]
         self._turn_seconds, self._turns = TURN_SECONDS / cores, list[tuple[float, float]]()
-        self._signal(SIGSTOP)
+        self.signal(SIGSTOP)
 
     @property
     def is_running(self) -> bool:
         return any(process.poll() is None for process in self._processes)
 
     def take_turn(self) -> None:
-        self._signal(SIGCONT)
+        self.signal(SIGCONT)
         began = time.monotonic()
         psutil.wait_procs(self._processes, self._turn_seconds)
-        self._signal(SIGSTOP)
+        self.signal(SIGSTOP)
         self._turns.append((began, time.monotonic()))
 
     def own_time(self, moments: Any = np.inf) -> np.ndarray:
@@ -59,7 +59,7 @@ class Runner:
             raise RuntimeError(f"{self._processes[0].args} failed:\n{self._err.read()[-3000:]}")
         return self._out.read()
 
-    def _signal(self, number: Signals) -> None:
+    def signal(self, number: Signals) -> None:
         for process in self._processes:
             with suppress(psutil.NoSuchProcess):
                 for member in (process, *process.children(recursive=True)):
@@ -69,7 +69,11 @@ class Runner:
 
 def by_turns(runners: list[Runner]) -> list[str]:
     """The output of each, when all have ended."""
-    while running := [runner for runner in runners if runner.is_running]:
-        for runner in running:
-            runner.take_turn()
+    try:
+        while running := [runner for runner in runners if runner.is_running]:
+            for runner in running:
+                runner.take_turn()
+    finally:
+        for runner in runners:  # after Ctrl-C they would stay stopped for ever
+            runner.signal(SIGKILL)
     return [runner.output() for runner in runners]

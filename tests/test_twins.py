@@ -24,7 +24,7 @@ from biggae.kernels.best import keep_best
 from biggae.kernels.compiled import compiles
 from biggae.kernels.products import product
 from biggae.kernels.segments import etype_sums
-from biggae.kernels.sparse import Csr, Groups, fetch, offsets_of, places_in, put
+from biggae.kernels.sparse import Csr, Groups, add_rows, fetch, offsets_of, places_in, put
 from biggae.models.optimisers import LazyAdam, RowAdagrad, RowGradient
 from biggae.runs.folder import Run
 from biggae.sampling.neighbours import TorchPicker
@@ -126,10 +126,22 @@ def test_unit_length_dense_products_and_draws(seed, width):
         1e-3,
     )
     with patch.object(functional, "TILE_ROWS", 32):
-        both_ways(lambda: with_gradients(functional.dense_product, h, weight), 1e-3)
+        for weights in ([weight], [weight, weight[:, 1:3] ** 2]):
+            both_ways(partial(with_gradients, functional.dense_products, h, *weights), 1e-3)
 
 
-@given(seeds, widths, widths, st.sampled_from([32, 37, 1100]), st.booleans(), st.booleans())
+@given(seeds, widths, st.sampled_from([9, 5000]))
+def test_adding_rows_that_repeat_on_several_threads(seed, width, count):
+    torch.manual_seed(seed)
+    matrix, rows = torch.randn(count, width), torch.randint(count, (count,))
+    values = torch.randn(count, width)
+    expected = matrix.index_add(0, rows, values)
+    with patch("biggae.kernels.threads.thread_count", lambda: 2):
+        add_rows(matrix, rows, values)
+    assert_close(matrix, expected)
+
+
+@given(seeds, widths, widths, st.sampled_from([32, 37, 2100]), st.booleans(), st.booleans())
 def test_dense_products(seed, depth, width, height, across, down):
     torch.manual_seed(seed)
     first = torch.randn(depth, height).T if across else torch.randn(height, depth)

@@ -11,7 +11,7 @@ from biggae.kernels.lanes import LANES, filled, load, store
 from biggae.kernels.registers import BLOCK_ROWS, block_product
 from biggae.kernels.threads import in_threads
 
-PANEL_ROWS, ROWS_AT_ONCE = 128, 1024  # which stay in the first and the second cache
+PANEL_ROWS, ROWS_AT_ONCE = 128, 2048  # which stay in the first and the second cache
 LEAST_ROWS = 32  # to pay for copying the panels
 _X86 = platform.machine() in ("x86_64", "AMD64")  # on ARM torch has other libraries
 
