@@ -118,6 +118,7 @@ def test_rows_of_a_hat(seed, weighted, fanout):
 def test_unit_length_dense_products_and_draws(seed, width):
     torch.manual_seed(seed)
     (h, logstd, noise), pool = torch.randn(3, 70, width), torch.randint(70, (9,))
+    logstd.clamp_(max=2)  # the sine of a larger draw would magnify its rounding
     logstd[0], noise[0] = 12, 1e-5  # past the cap
     weight = torch.randn(width, 5)
     both_ways(lambda: with_gradients(functional.unit, h + 3))
@@ -126,7 +127,7 @@ def test_unit_length_dense_products_and_draws(seed, width):
         1e-3,
     )
     with patch.object(functional, "TILE_ROWS", 32):
-        for weights in ([weight], [weight, weight[:, 1:3] ** 2]):
+        for weights in ([weight], [weight, torch.randn(width, 2)]):
             both_ways(partial(with_gradients, functional.dense_products, h, *weights), 1e-3)
 
 
