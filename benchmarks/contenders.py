@@ -274,7 +274,7 @@ def _machine_limits(matrix: Tensor, dtype: torch.dtype) -> tuple[float, float]:
     from biggae.kernels import Csr, product
 
     square, products, reads = torch.randn(1024, 1024).to(dtype), [], []
-    for rows in torch.randint(len(matrix), (20, 50_000)):
+    for rows in torch.randint(len(matrix), (200, 50_000)):
         sums = Csr(torch.arange(0, len(rows) + 1, 50), rows, torch.ones(len(rows)))
         for multiply in (torch.mm, product):
             started = _now()

@@ -15,7 +15,7 @@ from biggae.config import TrainSettings
 from biggae.data.graph import Graph
 from biggae.training import train, trainer
 
-WARM_UP, STEPS = 40, 160
+WARM_UP, STEPS = 40, 640
 
 
 def main(edges: str, nodes: str | None, flags: dict[str, Any]) -> None:

@@ -13,7 +13,7 @@ import psutil
 from benchmarks.commands import environment
 from benchmarks.harness import ROOT, Row
 
-TURN_SECONDS = 1.0  # on one core
+TURN_SECONDS = 0.8  # on one core
 
 
 def with_threads(count: int) -> Row:

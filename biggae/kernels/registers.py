@@ -71,6 +71,8 @@ def _block(multiply_add: Any) -> Any:
                     for number, total in zip(numbers, sums[half], strict=True):
                         terms = v.repeated(builder, number, _WIDTH), factors, builder.load(total)
                         builder.store(multiply_add(context, builder, *terms), total)
+            if len(halves) == 1:  # with so few registers, the compiler would spill within the loop
+                sums[half] = [v.in_memory(builder, builder.load(total)) for total in sums[half]]
         both = ([builder.load(total) for total in row] for row in zip(*sums, strict=True))
         found = [builder.shuffle_vector(*row, v.INTS(list(range(v.LANES)))) for row in both]
         return context.make_tuple(builder, signature.return_type, found)

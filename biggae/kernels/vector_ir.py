@@ -50,6 +50,13 @@ def pointer(builder: Any, address: Any, kind: Any) -> Any:
     return builder.bitcast(address, kind.as_pointer())
 
 
+def in_memory(builder: Any, value: Any) -> Any:
+    """The address of a copy, which the compiler cannot move into a register."""
+    builder.store(value, address := alloca_once(builder, value.type))
+    builder.asm(ir.FunctionType(ir.VoidType(), [address.type]), "", "r,~{memory}", [address], True)
+    return address
+
+
 def _masked(builder: Any, access: str, kind: Any, result: Any, *given: Any) -> Any:
     """Before AVX-512, and on ARM, this is slow or becomes a branch for each lane."""
     name = f"llvm.masked.{access}.v{LANES}{kind.element.intrinsic_name}.p0"
