@@ -2,11 +2,10 @@
 
 import pytest
 import torch
-from scipy.stats import kstest
 from torch.nn.functional import normalize, softplus
 from torch.testing import assert_close
 
-from biggae.kernels import draws, functional
+from biggae.kernels import functional
 from biggae.kernels.sparse import Csr, fetch
 from biggae.models.decoders.softmax import Softmax
 from biggae.models.optimisers import Adam, LazyAdam, RowAdagrad, RowGradient
@@ -57,16 +56,6 @@ def test_rows():
     h, rows = torch.randn(9, 4), torch.tensor([1, 4, 8])
     assert_twins(lambda h: functional.distinct_rows(h, rows), lambda h: h[rows], h)
     assert fetch(h, rows).equal(h[rows])
-
-
-def test_a_variational_models_noise_is_normal_independent_and_follows_the_seed():
-    first, second = (draws.normal_like(torch.empty(20_000, 8)) for _ in range(2))
-    assert kstest(first.flatten(), "norm").pvalue > 0.01
-    assert abs(first.var() - 1) < 0.01
-    columns = torch.hstack([first, first.roll(1, 0), second])
-    assert_close(columns.T.corrcoef(), torch.eye(24), rtol=0, atol=0.035)
-    torch.manual_seed(0)
-    assert draws.normal_like(first).equal(first)
 
 
 def test_unit_length():

@@ -1,6 +1,5 @@
 """Random rows: a table's noise, and a variational model's z = μ + σ·ε with its gradient."""
 
-from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -34,27 +33,6 @@ def _fill_uniform(keys: Array, into: Array, bound: float) -> None:
         for column in range(into.shape[1]):
             bits = np.int32(_mix(key + np.uint64(column)) >> np.uint64(32))
             into[row, column] = np.float32(bits) * np.float32(bound / 2**31)
-
-
-def normal_like(mu: Tensor) -> Tensor:
-    """`torch.randn_like`, several times as fast. It draws among 2¹⁶ equally likely quantiles."""
-    if not (compiles(mu) and mu.dtype == torch.float32):
-        return torch.randn_like(mu)
-    noise, starts = torch.empty(mu.shape), torch.arange(len(mu)) * mu.shape[1]
-    by_rows(partial(_fill_from, _normal_quantiles()), starts + torch.randint(2**62, ()), noise)
-    return noise
-
-
-@cache
-def _normal_quantiles() -> Array:
-    return torch.special.ndtri((torch.arange(1 << 16) + 0.5).double() / (1 << 16)).float().numpy()
-
-
-@compiled
-def _fill_from(values: Array, keys: Array, into: Array) -> None:
-    for row, key in enumerate(keys):
-        for column in range(into.shape[1]):
-            into[row, column] = values[_mix(np.uint64(key + column)) >> np.uint64(48)]
 
 
 def reparametrise(

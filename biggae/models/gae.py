@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import softplus
 
-from biggae.kernels.draws import MAX_LOGSTD, normal_like, reparametrise
+from biggae.kernels.draws import MAX_LOGSTD, reparametrise
 from biggae.models.decoders.inner_product import InnerProduct
 from biggae.sampling import Pools
 
@@ -78,7 +78,7 @@ class VGAE(GAE):
         # Those are the negatives' uniform ends, since the ends of edges favour hubs.
         pooled = isinstance(negatives, Pools)
         rows = torch.cat(negatives.rows) if pooled else negatives[1].long()
-        z, mu_rows, logstd_rows = reparametrise(mu, logstd, normal_like(mu), rows)
+        z, mu_rows, logstd_rows = reparametrise(mu, logstd, torch.randn_like(mu), rows)
         kl = kl_divergence(mu_rows, logstd_rows.clamp(max=MAX_LOGSTD))
         per_node = negatives.mean(kl) if pooled else kl.mean()
         return z, per_node / self.num_nodes, mu_rows  # the loss is per pair, and a node has N
