@@ -1,6 +1,8 @@
 """Whatever befalls Numba's cache costs a recompilation, and no more."""
 
 import importlib
+import os
+import subprocess
 import sys
 from pathlib import Path
 
@@ -19,6 +21,14 @@ STEP = sys.kernel_step  # as a constant from another file
 @compiled
 def advanced(x):
     return x + STEP
+"""
+MOVED_ROWS = """
+import sys, torch
+from biggae.kernels.relaxation import move_towards
+
+rows, aims, moved = torch.randn(3, 1000, 16, generator=torch.Generator().manual_seed(0))
+move_towards(rows, aims, 1 / 3, moved)
+sys.stdout.buffer.write(moved.numpy().tobytes())
 """
 
 
@@ -71,6 +81,13 @@ def test_two_ranks_that_save_at_once_keep_their_own_code(fresh, monkeypatch):
     first(1)
     kernel = fresh()
     assert (kernel(0.5), kernel(1)) == (1.5, 2) and was_loaded(kernel)
+
+
+def test_a_kernel_that_calls_another_gives_the_same_bytes_when_compiled_and_when_loaded(tmp_path):
+    command, env = [sys.executable, "-c", MOVED_ROWS], os.environ | {"NUMBA_CACHE_DIR": tmp_path}
+    compiled = subprocess.check_output(command, env=env)
+    assert list(tmp_path.rglob("*.nbc"))
+    assert subprocess.check_output(command, env=env) == compiled
 
 
 def test_a_full_disk(fresh):

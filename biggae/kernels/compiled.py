@@ -18,6 +18,9 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """It cannot allocate. Counting references to arrays would cost more than the loops do."""
     options: dict[str, Any] = {"nogil": True, "_nrt": False, "error_model": "numpy"}
     options["fastmath"] = {"reassoc", "contract"}  # vector instructions, in a fixed order
+    # A kernel that another calls is compiled twice, to other roundings. A call would reach
+    # whichever copy was loaded first, so a job that compiles would differ from one that does not.
+    options["forceinline"] = True
     kernel: Any = numba.njit(function, **options)
     with suppress(RuntimeError):  # neither the package's folder nor the user's cache can be written
         kernel._cache = KernelCache(function)  # where `cache=True` puts Numba's own
