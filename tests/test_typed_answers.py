@@ -224,6 +224,12 @@ def test_with_edges_train_a_held_out_triple_is_an_answer(typed_runs, kind):
     assert found & set(stored(graph)) == held != set()
 
 
+def test_a_pair_whose_directions_tie_runs_from_its_first_node():
+    scores = np.random.default_rng(0).random((40, 40))
+    src, dst = matching._blossom(scores + scores.T)
+    assert len(src) == 20 and (src < dst).all()
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_matching_is_optimal_or_says_that_it_is_greedy(typed_runs, tmp_path, kind, monkeypatch):
     run, relation = typed_runs[kind], relation_of(kind)

@@ -43,7 +43,8 @@ def _blossom(scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     scale = 2**30 / max(float(scores.max()), 1e-30)  # it takes integer weights
     graph = rustworkx.PyGraph.from_adjacency_matrix(np.triu(scores.clip(min=0), 1).astype(float))
     pairs = rustworkx.max_weight_matching(graph, weight_fn=lambda score: round(score * scale))
-    rows, columns = np.array(sorted(pairs), np.int64).reshape(-1, 2).T
+    # It gives each pair either way round, by chance.
+    rows, columns = np.array(sorted(map(sorted, pairs)), np.int64).reshape(-1, 2).T
     return rows, columns
 
 
