@@ -2,7 +2,6 @@
 
 import importlib
 import os
-import subprocess
 import sys
 from pathlib import Path
 
@@ -10,7 +9,7 @@ import pytest
 from numba.core.caching import IndexDataCacheFile
 
 from biggae.kernels import kernel_cache
-from tests.helpers import files_cut_at
+from tests.helpers import files_cut_at, finish, start
 
 KERNEL = """
 import sys
@@ -23,12 +22,12 @@ def advanced(x):
     return x + STEP
 """
 MOVED_ROWS = """
-import sys, torch
+import torch
 from biggae.kernels.relaxation import move_towards
 
 rows, aims, moved = torch.randn(3, 1000, 16, generator=torch.Generator().manual_seed(0))
 move_towards(rows, aims, 1 / 3, moved)
-sys.stdout.buffer.write(moved.numpy().tobytes())
+print(moved.numpy().tobytes().hex())
 """
 
 
@@ -84,10 +83,10 @@ def test_two_ranks_that_save_at_once_keep_their_own_code(fresh, monkeypatch):
 
 
 def test_a_kernel_that_calls_another_gives_the_same_bytes_when_compiled_and_when_loaded(tmp_path):
-    command, env = [sys.executable, "-c", MOVED_ROWS], os.environ | {"NUMBA_CACHE_DIR": tmp_path}
-    compiled = subprocess.check_output(command, env=env)
+    env = os.environ | {"NUMBA_CACHE_DIR": tmp_path}
+    compiled = finish(start("-c", MOVED_ROWS, env=env)).stdout
     assert list(tmp_path.rglob("*.nbc"))
-    assert subprocess.check_output(command, env=env) == compiled
+    assert finish(start("-c", MOVED_ROWS, env=env)).stdout == compiled
 
 
 def test_a_full_disk(fresh):
