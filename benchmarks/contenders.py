@@ -48,7 +48,7 @@ class Biggae:
         from biggae.kernels.threads import kernel_threads
         from biggae.models.presets.base import Shape
         from biggae.models.presets.registry import resolve
-        from biggae.training.ranks import join_ranks
+        from biggae.training.ranks import join_ranks, repeatable
         from biggae.training.sizing import Needs, place
         from biggae.training.start import initialise
         from biggae.training.trainer import Trainer
@@ -57,18 +57,20 @@ class Biggae:
         asked = TrainSettings(**self.settings, batch_size=batch_size, seed=seed)
         preset = replace(resolve(asked, Shape.of(opened, opened.transform)), **self.changes)
         with join_ranks(DEVICE) as ranks:
-            home = place(Needs.of(preset, opened), ranks.device, "auto")
-            self.trainer = Trainer(opened, preset, ranks, home=home, sampler=asked.sampler)
+            homes = place(Needs.of(preset, opened), ranks.device, "auto")
+            self.trainer = Trainer(opened, preset, ranks, homes=homes, sampler=asked.sampler)
         initialise(self.trainer)
         self.batch_size = preset.batch_size * ranks.world
         self.negatives = f"pools of {preset.negatives}"
-        self.batches, self.steps = self.trainer.batches(0), 0
-        self._threads = ExitStack()
-        self._threads.enter_context(kernel_threads())  # as the loop does, until the process ends
+        self._steps, self._as_in_train = (
+            self.trainer.steps(0),
+            ExitStack(),
+        )  # until the process ends
+        self._as_in_train.enter_context(kernel_threads())
+        self._as_in_train.enter_context(repeatable(ranks.device))
 
     def step(self) -> None:
-        self.steps += 1
-        self.trainer.step(*next(self.batches), self.steps)
+        next(self._steps)
 
     @torch.no_grad()
     def embeddings(self) -> Tensor:
@@ -138,7 +140,7 @@ class Dense:
         return self.model.encode()[0].detach()
 
 
-def _imported(name: str, allocator: bool) -> Any:
+def imported(name: str, allocator: bool) -> Any:
     """The contender's class. Imports are done here, outside every timing."""
     module, kind = CLASSES[name].split(":")
     if name.startswith("biggae"):
@@ -153,7 +155,7 @@ def _imported(name: str, allocator: bool) -> Any:
     return getattr(importlib.import_module(module), kind)
 
 
-def _now() -> float:
+def now() -> float:
     if torch.cuda.is_available():
         torch.cuda.synchronize()
     return time.monotonic()
@@ -163,16 +165,16 @@ def throughput(
     name: str, graph: str, nodes: str | None, batch_size: int, seconds: float, allocator: bool
 ) -> Row:
     """Whole steps for `seconds`. The moments are the start, and the first and last step's ends."""
-    kind = _imported(name, allocator)
-    started = _now()
+    kind = imported(name, allocator)
+    started = now()
     contender = kind(Path(graph), nodes and Path(nodes), batch_size)
     contender.step()
-    ready, taken = _now(), 0
+    ready, taken = now(), 0
     while taken < 2 or time.monotonic() - ready < seconds:
         contender.step()
         taken += 1
     return {
-        "moments": [started, ready, _now()],
+        "moments": [started, ready, now()],
         "edges": taken * contender.batch_size,
         "negatives": contender.negatives,
         "peak_mib": peak_mebibytes(),
@@ -189,16 +191,16 @@ def curve(
     seed: int,
 ) -> Row:
     """Validation AUC against time from the files. The clock stops while it is measured."""
-    kind, split = _imported(name, allocator=True), Graph.open(graph)
+    kind, split = imported(name, allocator=True), Graph.open(graph)
     pairs = split.pairs("val"), split.pairs("val_negatives")
     with tempfile.TemporaryDirectory() as folder:
-        started, path = _now(), Path(graph)
+        started, path = now(), Path(graph)
         if name.startswith("biggae"):  # peers are handed the split; biggae makes it again
             path = Path(folder, "graph")
             asked = split.manifest["request"]["settings"]
             importlib.import_module("biggae").prepare(edges, path, nodes=nodes, **asked)
         contender = kind(path, nodes and Path(nodes), batch_size, seed)
-        spent, points = _now() - started, []
+        spent, points = now() - started, []
         setup = spent
         while True:
             z = contender.embeddings().numpy()
@@ -206,15 +208,15 @@ def curve(
             points.append([spent, estimates.auc(positive, negative).value])
             if spent >= seconds:
                 return {"points": points, "peak_mib": peak_mebibytes()}
-            resumed, pause = _now(), min(seconds - spent, max(0.1, 0.3 * (spent - setup)))
-            while _now() - resumed < pause:
+            resumed, pause = now(), min(seconds - spent, max(0.1, 0.3 * (spent - setup)))
+            while now() - resumed < pause:
                 contender.step()
-            spent += _now() - resumed
+            spent += now() - resumed
 
 
 def stages(name: str, graph: str, batch_size: int) -> Row:
     """Milliseconds of a step by stage, and what its matrix products and random reads alone take."""
-    contender = _imported(name, allocator=True)(Path(graph), None, batch_size)
+    contender = imported(name, allocator=True)(Path(graph), None, batch_size)
     trainer, totals = (
         contender.trainer,
         dict.fromkeys(["sample", "blocks", "model", "update"], 0.0),
@@ -224,9 +226,9 @@ def stages(name: str, graph: str, batch_size: int) -> Row:
         inner = getattr(owner, method)
 
         def call(*arguments: Any, **keywords: Any) -> Any:
-            started = _now()
+            started = now()
             result = inner(*arguments, **keywords)
-            totals[stage] += _now() - started
+            totals[stage] += now() - started
             return result
 
         setattr(owner, method, call)
@@ -244,7 +246,7 @@ def stages(name: str, graph: str, batch_size: int) -> Row:
     found = {stage: 10 * total for stage, total in totals.items()}
 
     flops = _operations(contender)
-    rows = len(next(contender.batches)[0].subgraph.blocks[-1].entries.columns.unique())
+    rows = len(trainer.sampler.batch(0).subgraph.blocks[-1].entries.columns.unique())
     matrix = trainer.table.rows if trainer.table else trainer.sampler.features.matrix
     rows *= 3 if trainer.table else 1  # a table's are read, and then read and written
     peak_flops, peak_rows = _machine_limits(
@@ -256,12 +258,12 @@ def stages(name: str, graph: str, batch_size: int) -> Row:
 
 def _operations(contender: Biggae) -> float:
     """In a step's matrix products. torch makes them here, so that its profiler sees them."""
-    batch, trainer = next(contender.batches), contender.trainer
+    batch, trainer = next(contender.trainer.batches(0)), contender.trainer
     with (
         patch("biggae.kernels.products.LEAST_ROWS", math.inf),
         torch.profiler.profile(with_flops=True) as profile,
     ):
-        trainer.step(*batch, contender.steps)
+        trainer.step(*batch, 1)
     flops = sum(event.flops for event in profile.key_averages() if event.key == "aten::mm")
     if trainer.sampler.sampling.in_place:  # the first layer, forwards and backwards
         entries = len(batch[0].subgraph.blocks[0].entries.columns)
@@ -277,29 +279,29 @@ def _machine_limits(matrix: Tensor, dtype: torch.dtype) -> tuple[float, float]:
     for rows in torch.randint(len(matrix), (200, 50_000)):
         sums = Csr(torch.arange(0, len(rows) + 1, 50), rows, torch.ones(len(rows)))
         for multiply in (torch.mm, product):
-            started = _now()
+            started = now()
             multiply(square, square)
-            products.append(_now() - started)
-        started = _now()
+            products.append(now() - started)
+        started = now()
         sums @ matrix
-        reads.append(_now() - started)
+        reads.append(now() - started)
     return 2 * 1024**3 / min(products), 50_000 / min(reads)
 
 
 def inference(name: str, graph: str, nodes: str, run: str) -> Row:
     """Exact embeddings into memory. biggae opens its files within the time; DGL's are loaded."""
-    kind = _imported(name, allocator=True)
+    kind = imported(name, allocator=True)
     if name == "DGL":
         peer = kind(Path(graph), Path(nodes), 1024)
         times = []
         for batch_size in (8192, 65_536):
-            started = _now()
+            started = now()
             peer.layerwise(batch_size)
-            times.append(_now() - started)
+            times.append(now() - started)
         return {"seconds": min(times)}
     from biggae.runs.embedding import Embeddings
     from biggae.runs.folder import Run
 
-    started = _now()
+    started = now()
     Embeddings(Run.open(run), "train").matrix()
-    return {"seconds": _now() - started}
+    return {"seconds": now() - started}

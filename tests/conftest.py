@@ -4,15 +4,15 @@ from unittest.mock import patch
 # One thread here and in every child, so that their bytes can be compared.
 os.environ |= {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "DGLBACKEND": "pytorch"}
 
-import numpy as np
 import pytest
+import torch
 from hypothesis import settings
-from scipy import sparse
 
 import biggae
 from biggae.console import on_stderr
-from tests.helpers import communities, nearest_neighbours, prepared, triples
+from tests.helpers import communities, nearest_neighbours, of_each_kind, typed_of_each_kind
 
+os.environ["TRITON_INTERPRET"] = str(int(not torch.cuda.is_available()))
 settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
 
@@ -29,21 +29,6 @@ def messages():
     """So that `capsys` has what the functions say, as the command line would show it."""
     with on_stderr():
         yield
-
-
-def of_each_kind(folder, one_side, two_sides, **split):
-    edges, nodes = one_side
-    words = sparse.csr_array(np.random.default_rng(0).random((len(nodes), 150)) < 0.05)
-    kinds = {
-        "dense": (edges, {"nodes": nodes}),
-        "sparse": (edges, {"nodes": words}),
-        "bare": (edges, {}),
-        "weighted": (edges, {"nodes": nodes, "weight": "strength"}),
-        "two-sided": (two_sides[0], {"bipartite": True, "dst_nodes": two_sides[1]}),
-    }
-    return {
-        kind: prepared(folder / kind, own, **given, **split) for kind, (own, given) in kinds.items()
-    }
 
 
 @pytest.fixture(scope="session")
@@ -75,15 +60,7 @@ def runs(graphs, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def typed_graphs(tmp_path_factory):
-    folder, (edges, nodes) = tmp_path_factory.mktemp("typed"), triples()
-    kinds = {
-        "directed": {"directed": True, "nodes": nodes, "weight": "strength"},
-        "triples": {"directed": True, "relation": "kind"},
-        "symmetric": {"relation": "kind", "nodes": nodes},
-        "two-sided": {"relation": "kind", "bipartite": True, "time": "at", "weight": "strength"},
-    }
-    lists = dict.fromkeys(kinds, edges) | {"symmetric": triples(alike=True)[0]}
-    return {kind: prepared(folder / kind, lists[kind], **given) for kind, given in kinds.items()}
+    return typed_of_each_kind(tmp_path_factory.mktemp("typed"))
 
 
 @pytest.fixture(scope="session")

@@ -18,6 +18,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
+from scipy import sparse
 from sklearn.metrics import roc_auc_score
 from sklearn.preprocessing import normalize
 
@@ -32,6 +33,7 @@ from biggae.models.presets.registry import resolve
 from biggae.runs.checkpoints import load_into
 from biggae.runs.embedding import Embeddings
 from biggae.runs.folder import Run
+from biggae.training.sizing import ON_HOST
 from biggae.training.start import initialise
 from biggae.training.trainer import Trainer
 
@@ -97,16 +99,38 @@ def prepared(path, edges, **settings):
     return Graph.open(path)
 
 
-def trainer_for(graph, changes=None, ranks=None, home=None, **flags):
+def of_each_kind(folder, one_side, two_sides, **split):
+    edges, nodes = one_side
+    words = sparse.csr_array(np.random.default_rng(0).random((len(nodes), 150)) < 0.05)
+    kinds = {
+        "dense": (edges, {"nodes": nodes}),
+        "sparse": (edges, {"nodes": words}),
+        "bare": (edges, {}),
+        "weighted": (edges, {"nodes": nodes, "weight": "strength"}),
+        "two-sided": (two_sides[0], {"bipartite": True, "dst_nodes": two_sides[1]}),
+    }
+    return {
+        kind: prepared(folder / kind, own, **given, **split) for kind, (own, given) in kinds.items()
+    }
+
+
+def typed_of_each_kind(folder):
+    edges, nodes = triples()
+    kinds = {
+        "directed": {"directed": True, "nodes": nodes, "weight": "strength"},
+        "triples": {"directed": True, "relation": "kind"},
+        "symmetric": {"relation": "kind", "nodes": nodes},
+        "two-sided": {"relation": "kind", "bipartite": True, "time": "at", "weight": "strength"},
+    }
+    lists = dict.fromkeys(kinds, edges) | {"symmetric": triples(alike=True)[0]}
+    return {kind: prepared(folder / kind, lists[kind], **given) for kind, given in kinds.items()}
+
+
+def trainer_for(graph, changes=None, ranks=None, homes=ON_HOST, **flags):
     settings = TrainSettings(**flags)
     preset = replace(resolve(settings, Shape.of(graph, graph.transform)), **changes or {})
     trainer = Trainer(
-        graph,
-        preset,
-        ranks,
-        sampler=settings.sampler,
-        home=home or torch.device("cpu"),
-        encoder=settings.encoder,
+        graph, preset, ranks, sampler=settings.sampler, homes=homes, encoder=settings.encoder
     )
     initialise(trainer)
     return trainer

@@ -6,8 +6,10 @@ from torch.autograd import Function, gradcheck
 
 from biggae.kernels import draws, first_layer, functional, softmax
 from biggae.kernels.a_hat import Segments
+from biggae.kernels.logistic import cross_entropy
 from biggae.kernels.segments import etype_sums
 from biggae.kernels.sparse import Csr
+from tests.back_ends import needs_triton, triton
 
 pytestmark = pytest.mark.filterwarnings("ignore:Input #")  # kernels know no float64
 
@@ -29,6 +31,10 @@ OPERATIONS = {
     "_RectifiedSums": lambda a, b: first_layer.rectified_sums(MATRIX, FIXED, a),
     "_Softmax": lambda a, b: softmax.sampled_softmax(a, b, b[:1].exp(), a[0], CHOICES),
 }
+ON_TRITON = {name: OPERATIONS[name] for name in ("_Unit", "_PairScores", "_EtypeSums")} | {
+    "_TritonSoftmax": OPERATIONS["_Softmax"],
+    "_CrossEntropy": lambda a, b: cross_entropy(a, 1.5, -0.5, FIXED.flatten()),
+}
 
 
 def inputs():
@@ -40,22 +46,33 @@ def test_every_function_is_listed():
     ours = {
         own.__name__ for own in Function.__subclasses__() if own.__module__.startswith("biggae")
     }
-    assert ours == OPERATIONS.keys() - {"rectified"}
+    assert ours == OPERATIONS.keys() | ON_TRITON.keys()
 
 
 @pytest.mark.parametrize("name", OPERATIONS)
 @pytest.mark.parametrize("skip_first", [False, True])
 def test_with_a_skip_connection(name, skip_first):
+    check(OPERATIONS[name], skip_first)
+
+
+@needs_triton
+@pytest.mark.parametrize("name", ON_TRITON)
+def test_with_triton(name):
+    with triton():
+        check(ON_TRITON[name], skip_first=True, fast_mode=True)
+
+
+def check(operation, skip_first, **options):
     """A sum hands one gradient to both its terms, and `gradcheck` goes backward many times."""
 
     def with_skip(x, y):
         a, b = 1 * x, 1 * y
         skip = a * b if skip_first else None
-        found = OPERATIONS[name](a, b)
+        found = operation(a, b)
         return (found + (a * b if skip is None else skip)) * FIXED + a
 
     assert gradcheck(
-        with_skip, inputs(), eps=1e-3, atol=5e-3, rtol=1e-2, check_undefined_grad=False
+        with_skip, inputs(), eps=1e-3, atol=5e-3, rtol=1e-2, check_undefined_grad=False, **options
     )
 
 

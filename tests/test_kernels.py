@@ -88,7 +88,9 @@ def test_softmax_loss(graphs, kind):
         logits, total = z @ z.T / 0.2 + prior, 0
         for choosers, chosen in ((pairs.src, pairs.dst), (pairs.dst, pairs.src)):
             for u, v, weight in zip(choosers, chosen, weights, strict=True):
-                pool = batch.negatives.rows[-1 if u < batch.edges.src_seeds else 0]
+                pool = batch.negatives.rows[
+                    -1 if batch.edges.seeds[u] < graphs[kind].schema.src.stop else 0
+                ]
                 total += weight * softplus(logits[u, pool[pool != u]].logsumexp(0) - logits[u, v])
         return total / 60
 

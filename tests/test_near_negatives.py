@@ -8,10 +8,12 @@ from torch.testing import assert_close
 
 from biggae.graph.adjacency import Adjacency
 from biggae.kernels import AHat
+from biggae.kernels.hashing import random_bits
 from biggae.kernels.walks import are_linked, walk
 from biggae.models.decoders.softmax import Softmax
+from tests.back_ends import plain_torch
 from tests.helpers import a_hat, trainer_for
-from tests.test_twins import plain_torch, with_gradients
+from tests.test_twins import with_gradients
 
 KINDS = ["bare", "weighted", "two-sided"]
 
@@ -45,19 +47,20 @@ def test_they_are_the_near_nodes_that_are_no_neighbours(graphs, kind):
 def test_a_walk_is_uniform_and_turns_back_only_at_a_dead_end():
     src, dst = np.array([[0, 1, 1, 1, 4], [1, 2, 3, 4, 5]])
     graph = AHat(Adjacency.of(6, np.append(src, dst), np.append(dst, src)))
-    draws = torch.from_numpy(np.random.default_rng(0).random((3, 6000)))
+    bits = random_bits(torch.tensor(0), 6000)
     starts = torch.zeros(6000, dtype=torch.int64)
     for hops, shares in {2: [0, 0, 1, 1, 1, 0], 3: [0, 2, 0, 0, 0, 1]}.items():
-        found = walk(graph, starts, draws[:hops]).bincount(minlength=6) / 6000
+        found = walk(starts, bits, graph.indptr, graph.indices, hops).bincount(minlength=6) / 6000
         assert_close(found, torch.tensor(shares) / 3, atol=0.02, rtol=0)
 
 
 def test_links_are_found_on_any_device(graphs):
     graph, links = AHat(graphs["bare"].adjacency("train")), links_of(graphs["bare"])
     src, dst = torch.cartesian_prod(links.any(1).nonzero()[:, 0], torch.arange(len(links))).T
-    assert torch.equal(are_linked(graph, src, dst), links[src, dst])
+    adjacency = graph.indptr, graph.indices, graph.largest_degree.bit_length()
+    assert torch.equal(are_linked(src, dst, *adjacency), links[src, dst])
     with plain_torch():
-        assert torch.equal(are_linked(graph, src, dst), links[src, dst])
+        assert torch.equal(are_linked(src, dst, *adjacency), links[src, dst])
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -80,7 +83,7 @@ def test_the_loss_is_one_softmax_over_the_target_its_near_negatives_and_the_pool
     def dense_loss(z):
         logits, total = z @ z.T / temperature + 0.7 * prior, 0
         for at, (u, v) in enumerate(zip(ends[0], ends[0].roll(len(edges.src)), strict=True)):
-            pool = batch.negatives.rows[-1 if u < edges.src_seeds else 0]
+            pool = batch.negatives.rows[-1 if edges.seeds[u] < graphs[kind].schema.src.stop else 0]
             choices = torch.cat([v[None], near[:, at][usable[:, at]], pool[pool != u]])
             total -= shares[at] * logits[u, choices].log_softmax(0)[0]
         return total

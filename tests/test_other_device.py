@@ -1,5 +1,9 @@
 """The path that a GPU takes, on a stand-in that notices a tensor in the wrong place."""
 
+import re
+from contextlib import contextmanager
+from unittest.mock import patch
+
 import pytest
 import torch
 from torch.testing import assert_close
@@ -9,9 +13,20 @@ from biggae.config import TrainSettings
 from biggae.kernels import CPU, choose_device
 from biggae.runs.folder import Run
 from biggae.sampling import import_dgl
+from biggae.training.sizing import Needs
 from biggae.training.train import train_run
-from tests.helpers import needs_dgl, read_embeddings
-from tests.stand_in import DEVICE, standing_in
+from tests.helpers import needs_dgl, read_embeddings, trainer_for
+from tests.stand_in import DEVICE, THERE, noting, same_noise_in_each_row, standing_in
+
+ROOMS = {"all on the host": 0, "the table there": 1000, "all there": 2**40}
+in_each_room = pytest.mark.parametrize("room", ROOMS)
+
+
+@contextmanager
+def with_room(room):
+    needs = Needs(table=10, spare=10, step=10, validation=10, mapped=2**20, padding=10)
+    with patch.object(Needs, "of", return_value=needs), standing_in(ROOMS[room]):
+        yield
 
 
 def test_the_stand_in_refuses_what_a_gpu_refuses():
@@ -24,7 +39,7 @@ def test_the_stand_in_refuses_what_a_gpu_refuses():
             there.numpy()
 
 
-@pytest.mark.parametrize("free_bytes", [0, 2**40], ids=["graph on the host", "graph on the device"])
+@in_each_room
 @pytest.mark.parametrize(
     ("kind", "preset"),
     [
@@ -35,16 +50,17 @@ def test_the_stand_in_refuses_what_a_gpu_refuses():
         ("bare", "paper"),
     ],
 )
-def test_training_there_equals_training_here(graphs, tmp_path, kind, preset, free_bytes):
+def test_training_there_equals_training_here(graphs, tmp_path, kind, preset, room):
     def train(name, steps):
         settings = TrainSettings(preset=preset, model="vgae", dim=9, sampler="torch", steps=steps)
         changes = {"hub_negatives": 8} if preset == "default" else {}
         train_run(graphs[kind], tmp_path / name, settings, changes=changes)
 
-    train("here", 4)
-    with standing_in(free_bytes):
-        train("there", 2)
-        train("there", 4)
+    with same_noise_in_each_row():
+        train("here", 4)
+        with with_room(room):
+            train("there", 2)
+            train("there", 4)
     here, there = (Run.open(tmp_path / name).checkpoints for name in ("here", "there"))
     assert_close(there.weights(4), here.weights(4), atol=1e-4, rtol=1e-3)
     with pytest.raises(AssertionError):
@@ -96,8 +112,8 @@ def test_an_encoder_stays_on_the_host_if_dgl_has_no_cuda(graphs, tmp_path):
         assert biggae.load(tmp_path / "run", **own).scorer.device == CPU
 
 
-@pytest.mark.parametrize("free_bytes", [0, 2**40], ids=["graph on the host", "graph on the device"])
-def test_edges_with_types_there_and_here(typed_graphs, tmp_path, free_bytes):
+@in_each_room
+def test_edges_with_types_there_and_here(typed_graphs, tmp_path, room):
     def answers(name):
         settings = TrainSettings(dim=9, sampler="torch", steps=3)
         counts = dict.fromkeys(["negatives", "hub_negatives", "etype_negatives"], 8)
@@ -108,6 +124,37 @@ def test_edges_with_types_there_and_here(typed_graphs, tmp_path, free_bytes):
         return Run.open(tmp_path / name).checkpoints.weights(3), links["score"].to_numpy().copy()
 
     here = answers("here")
-    with standing_in(free_bytes):
+    with with_room(room):
         there = answers("there")
     assert_close(there, here, atol=2e-3, rtol=1e-2)
+
+
+@in_each_room
+def test_train_says_what_lies_where(graphs, tmp_path, capsys, monkeypatch, room):
+    with with_room(room):
+        monkeypatch.setenv("BIGGAE_CUDA_GRAPH", "1")
+        biggae.train(graphs["bare"].path, tmp_path, steps=4, dim=4)
+        monkeypatch.undo()
+    said, fits = capsys.readouterr().err, room == "all there"
+    graph, table = ("GPU" if there else "host" for there in (fits, ROOMS[room]))
+    assert f"the graph is on the {graph}, and the table on the {table}" in said
+    assert ("pinned memory" in said) == ("no CUDA graph" in said) == (not fits)
+    assert ("each step is one CUDA graph" in said) == fits
+
+
+@pytest.mark.parametrize("kind", ["dense", "two-sided", "directed", "triples"])
+def test_validation_multiplies_there_and_gives_the_same_figures(graphs, typed_graphs, kind):
+    graph = (typed_graphs | graphs)[kind]
+    here = trainer_for(graph, {"smoothing": 2}, dim=129)
+    expected = here.validate(here.model, here.table)
+    with standing_in(2**40):
+        there = trainer_for(graph, {"smoothing": 2}, dim=129, **THERE)
+        with noting() as ledger:
+            found = there.validate(there.model, there.table)
+    assert_close(found.figures, expected.figures, atol=1e-3, rtol=0)
+    launched = [name for name, _ in ledger.launches]
+    assert {"mm", "topk", "gt"} <= {*launched}
+    # No matrix of vectors, whose width is 64 or 128, comes to the host.
+    assert not [
+        x for x in ledger.launches if x[0] == "_to_copy" and re.search(r"\d\d, (64|128)\]", x[1])
+    ]

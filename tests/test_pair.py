@@ -264,7 +264,7 @@ def test_a_run_taken_further_never_answers_with_its_old_ranker(learnable, tmp_pa
 def test_it_serves_direction_and_relations(typed_graphs, tmp_path, kind):
     run, graph = tmp_path / "run", typed_graphs[kind]
     ask = {"relation": "treats"} if graph.relations else {}
-    biggae.train(graph.path, run, **FLAGS)
+    biggae.train(graph.path, run, **FLAGS | {"steps": 20})  # so that some scores are positive
     biggae.export(run, tmp_path / "model")
     model, exported = biggae.load(run), biggae.load(tmp_path / "model")
     for end, side in enumerate([None] if kind == "symmetric" else ["src", "dst"]):

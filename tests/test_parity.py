@@ -13,6 +13,7 @@ from biggae.models import dense
 from biggae.models.dense import DenseReference
 from biggae.models.encoders.base import Inputs, as_parts
 from biggae.models.layerwise import Layerwise
+from biggae.sampling import Draws
 from tests.helpers import SAMPLERS, a_hat, communities, feature_matrix, prepared, trainer_for
 
 KINDS = ["dense", "sparse", "bare", "weighted"]
@@ -30,8 +31,8 @@ def twin_of(trainer):
 
 
 def encoded(trainer, nodes, table):
-    fanouts, rng = trainer.preset.sampled_fanouts, np.random.default_rng(0)
-    seen, model = trainer.sampler.subgraph(nodes, fanouts, rng), trainer.model
+    fanouts, draws = trainer.preset.sampled_fanouts, Draws(torch.tensor(0), 3)
+    seen, model = trainer.sampler.subgraph(nodes, fanouts, draws), trainer.model
     read = table and table.product(model.encoder.table_entries(seen.blocks)[0]).requires_grad_()
     means = as_parts(model.encode(seen.blocks, Inputs(seen.features, read)))
     return model.decoder.parts(means, nodes, trainer.sampler.a_hat.degrees(nodes)), seen, read

@@ -1,3 +1,4 @@
+import math
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from itertools import combinations
@@ -9,10 +10,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import chisquare
 
-from biggae.kernels.sparse import Groups
+from biggae.kernels import EdgeOrder, Groups
+from biggae.kernels.epochs import shuffled
+from biggae.sampling import Draws
 from biggae.sampling.blocks import BlockSampler
-from biggae.sampling.edges import EdgeOrder, shuffled
 from tests.helpers import SAMPLERS, a_hat, dense, prepared, trainer_for
+
+
+def draws_of(seed, most=1):
+    return Draws(torch.tensor(seed), most)
 
 
 def spread_out(block, nodes):
@@ -26,7 +32,7 @@ def spread_out(block, nodes):
 def test_a_path_of_three_has_the_values_worked_out_on_paper(tmp_path, sampler):
     graph = prepared(tmp_path / "g", [(0, 1), (1, 2)], val=0, test=0)
     blocks = BlockSampler(graph.adjacency("train"), sampler)
-    (block,) = blocks.sample(torch.arange(3), [-1], np.random.default_rng(0))
+    (block,) = blocks.sample(torch.arange(3), [-1], draws_of(0))
     link = 6**-0.5
     expected = [[1 / 2, link, 0], [link, 1 / 3, link], [0, link, 1 / 2]]
     torch.testing.assert_close(spread_out(block, 3), torch.tensor(expected))
@@ -38,7 +44,9 @@ def test_every_subset_of_neighbours_is_equally_likely(tmp_path, sampler):
     blocks = BlockSampler(
         prepared(tmp_path / "g", stars, val=0, test=0).adjacency("train"), sampler
     )
-    eids = torch.cat([blocks.picker(torch.arange(500), 3, seed) for seed in range(10)])
+    eids = torch.cat(
+        [blocks.picker(torch.arange(500), 3, draws_of(seed).key()) for seed in range(10)]
+    )
     assert (eids.view(10, 500, 3) // 6 == torch.arange(500)[:, None]).all()
     drawn = Counter(tuple(sorted(row)) for row in (eids % 6).view(-1, 3).tolist())
     assert set(drawn) == set(combinations(range(6), 3))
@@ -49,7 +57,7 @@ def test_every_subset_of_neighbours_is_equally_likely(tmp_path, sampler):
 @pytest.mark.parametrize("kind", ["bare", "weighted"])
 @pytest.mark.parametrize("hide", [False, True])
 def test_blocks_are_exact_at_full_fanout_and_unbiased_below(graphs, sampler, kind, hide):
-    graph, rng = graphs[kind], np.random.default_rng(0)
+    graph, rng, draws = graphs[kind], np.random.default_rng(0), draws_of(0, 502)
     blocks = BlockSampler(graph.adjacency("train"), sampler)
     hidden = pairs = None
     if hide:
@@ -62,7 +70,7 @@ def test_blocks_are_exact_at_full_fanout_and_unbiased_below(graphs, sampler, kin
     nodes, expected = torch.arange(graph.num_nodes), a_hat(graph, pairs)
 
     def sample(fanout):
-        (block,) = blocks.sample(nodes, [fanout], rng, hidden)
+        (block,) = blocks.sample(nodes, [fanout], draws, hidden)
         inputs = len(block.inputs.used)
         torch.testing.assert_close(
             dense(block.inputs.transposed, len(nodes)).T, dense(block.inputs.matrix, inputs)
@@ -109,7 +117,7 @@ def test_one_threads_hidden_edges_do_not_reach_anothers_blocks(graphs):
     source, nodes = trainer_for(graphs["bare"], dim=9).sampler, torch.arange(200)
 
     def whole():
-        return source.blocks.sample(nodes, [-1], np.random.default_rng(0))[0].entries.values
+        return source.blocks.sample(nodes, [-1], draws_of(0))[0].entries.values
 
     expected = whole()
     with ThreadPoolExecutor(1) as prefetcher:
@@ -135,17 +143,34 @@ def test_each_side_has_a_pool_of_its_own(graphs, preset):
         assert set(batch.edges.seeds[pool].tolist()) <= set(range(side.start, side.stop))
 
 
-@given(st.integers(1, 3000), st.integers(0, 2**64 - 1))
+@given(st.integers(1, 3000), st.integers(0, 2**53 - 1))
 def test_shuffling_is_a_permutation(size, key):
-    found = shuffled(np.arange(size), size, np.full(size, key, np.uint64))
-    assert sorted(found) == list(range(size))
+    found = shuffled(torch.arange(size), size, math.isqrt(size), torch.tensor(key))
+    assert sorted(found.tolist()) == list(range(size))
+
+
+@pytest.mark.parametrize("size", [9999, 10_000, 10_200])  # around a square
+def test_an_edge_tells_nothing_of_where_the_next_one_lies(size):
+    order = EdgeOrder(size, size, 1, 7, 0, 1)
+    tenths = torch.stack([order.eids(torch.tensor(epoch)) * 10 // size for epoch in range(50)])
+    for first, second in ((tenths[:, :-1], tenths[:, 1:]), (tenths[:-1], tenths[1:])):
+        assert chisquare((10 * first + second).flatten().bincount()).pvalue > 0.001
+
+
+def test_a_pool_is_distinct_nodes_of_which_each_is_as_likely(graphs):
+    negatives = trainer_for(graphs["bare"], dim=9, negatives=70).sampler.negatives
+    pools = torch.stack([negatives.draw(draws_of(seed))[0][0] for seed in range(2000)])
+    assert all(len(pool.unique()) == 70 for pool in pools)
+    assert (pools.flatten().bincount(minlength=200) / 2000 - 0.35).abs().max() < 0.04
 
 
 @given(st.integers(1, 4), st.integers(1, 6), st.sampled_from([1, 4]), st.integers(0, 99))
 def test_an_epoch_deals_each_slot_to_one_rank_once(world, steps, run_length, seed):
     count = 8 * world * steps
     orders = [EdgeOrder(count, 8, run_length, seed, rank, world) for rank in range(world)]
-    dealt = np.concatenate([order.eids(step) for order in orders for step in range(steps)])
+    dealt = np.concatenate(
+        [order.eids(torch.tensor(step)) for order in orders for step in range(steps)]
+    )
     assert sorted(dealt) == list(range(count))
 
 

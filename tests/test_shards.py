@@ -11,7 +11,7 @@ from torch.testing import assert_close
 from biggae.kernels.shards import Shard, by_owner, over_shards, sums_of
 from biggae.runs.checkpoints import Checkpoints
 from tests.helpers import dense
-from tests.test_twins import both_ways, matrix_of
+from tests.test_twins import every_way, matrix_of
 
 worlds = st.sampled_from([1, 2, 3, 7, 64])
 
@@ -56,7 +56,7 @@ def test_the_owners_sums_add_up_to_the_product(seed, world):
         assert_close(torch.zeros(23, 5).index_add(0, asked.rows, torch.cat(sums)), expected)
         return entries, asked
 
-    both_ways(work)
+    every_way(work)
 
 
 def test_the_kernel_finds_the_owners_of_the_largest_graphs_nodes():
@@ -64,7 +64,7 @@ def test_the_kernel_finds_the_owners_of_the_largest_graphs_nodes():
     matrix.columns.copy_(torch.randint(2**31 - 1000, 2**31 - 1, matrix.columns.shape))
     for world in (3, 49):
         into = torch.empty(len(matrix.columns), 2, dtype=torch.int32)
-        both_ways(lambda world=world, into=into: (by_owner(matrix, world, into), into.clone()), 0)
+        every_way(lambda world=world, into=into: (by_owner(matrix, world, into), into.clone()), 0)
 
 
 @pytest.mark.parametrize("written_by", [1, 2, 5])

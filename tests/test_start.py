@@ -17,8 +17,8 @@ from biggae.kernels.draws import noise_of
 from biggae.kernels.relaxation import move_towards, relax
 from biggae.kernels.shards import Shard
 from biggae.runs.folder import Run
+from tests.back_ends import plain_torch
 from tests.helpers import a_hat, communities, held_out_mrr, prepared
-from tests.test_twins import plain_torch
 
 
 @pytest.mark.parametrize("kind", ["bare", "weighted", "two-sided"])

@@ -1,11 +1,9 @@
-"""Each compiled kernel against the plain torch that other devices run, on drawn shapes."""
+"""Numba's kernels, Triton's and their twins in plain torch against each other, on drawn shapes."""
 
 import ctypes
 import mmap
 import os
 import shutil
-import sys
-from contextlib import ExitStack, contextmanager
 from functools import partial
 from unittest.mock import patch
 
@@ -13,6 +11,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.nn.functional import pad
 from torch.testing import assert_close
 
 import biggae
@@ -21,14 +20,20 @@ from biggae.graph.schema import Schema
 from biggae.kernels import draws, first_layer, functional, softmax
 from biggae.kernels.a_hat import AHat, Segments
 from biggae.kernels.best import keep_best
-from biggae.kernels.compiled import compiles
+from biggae.kernels.compiled import triton_for
+from biggae.kernels.epochs import EdgeOrder
+from biggae.kernels.groups import Groups, offsets_of
+from biggae.kernels.hashing import random_bits, subsets
+from biggae.kernels.logistic import cross_entropy
 from biggae.kernels.products import product
+from biggae.kernels.relaxation import relax
+from biggae.kernels.searching import places_in
 from biggae.kernels.segments import etype_sums
-from biggae.kernels.sparse import Csr, Groups, add_rows, fetch, offsets_of, places_in, put
+from biggae.kernels.sparse import Csr, add_rows, fetch, put
 from biggae.models.optimisers import LazyAdam, RowAdagrad, RowGradient
 from biggae.runs.folder import Run
-from biggae.sampling.neighbours import TorchPicker
 from biggae.training.trainer import multiplies_in_bf16
+from tests.back_ends import OTHER_BACK_ENDS, needs_triton, triton
 from tests.helpers import (
     ROOT,
     assert_learned,
@@ -44,19 +49,11 @@ seeds, widths = st.integers(0, 999), st.sampled_from([1, 7, 31, 32, 33, 64, 127,
 stored = st.sampled_from([torch.float32, torch.bfloat16])
 
 
-@contextmanager
-def plain_torch():
-    with ExitStack() as stack:
-        for name, module in list(sys.modules.items()):
-            if name.startswith("biggae.") and vars(module).get("compiles") is compiles:
-                stack.enter_context(patch.object(module, "compiles", lambda _: False))
-        yield
-
-
-def both_ways(work, tolerance=1e-4):
+def every_way(work, tolerance=1e-4):
     found = work()
-    with plain_torch():
-        assert_close(found, work(), rtol=tolerance, atol=tolerance)
+    for back_end in OTHER_BACK_ENDS:
+        with back_end():
+            assert_close(found, work(), rtol=tolerance, atol=tolerance)
 
 
 def with_gradients(function, *inputs):
@@ -82,7 +79,7 @@ def matrix_of(seed, rows=23, columns=17):
 @given(seeds, widths, stored, st.booleans())
 def test_products(seed, width, dtype, add):
     matrix, h, before = matrix_of(seed), torch.randn(17, width).to(dtype), torch.randn(23, width)
-    both_ways(lambda: (matrix.times(h, before.clone(), add), fetch(h, matrix.columns)))
+    every_way(lambda: (matrix.times(h, before.clone(), add), fetch(h, matrix.columns)))
     assert_close(matrix @ h, dense(matrix, 17) @ h.float())
 
 
@@ -94,7 +91,7 @@ def test_sorting(seed, limit):
         compact = matrix.compacted()
         return vars(Groups.of(matrix.columns)), vars(compact.matrix), vars(compact.transposed)
 
-    both_ways(work)
+    every_way(work)
 
 
 @given(seeds, st.booleans(), st.sampled_from([-1, 1, 3]))
@@ -107,11 +104,11 @@ def test_rows_of_a_hat(seed, weighted, fanout):
 
     def work():
         hidden = a_hat.excluding(eids, a_hat.find_edges(eids), Schema.of({"node": 33}))
-        picked = partial(TorchPicker(a_hat.indptr), fanout=fanout, seed=seed)
+        picked = partial(subsets, a_hat.indptr, fanout=fanout, key=torch.tensor(seed))
         with a_hat.without(hidden):
             return vars(a_hat.rows(nodes, fanout, picked, hidden).entries)
 
-    both_ways(work)
+    every_way(work)
 
 
 @given(seeds, widths)
@@ -121,14 +118,14 @@ def test_unit_length_dense_products_and_draws(seed, width):
     logstd.clamp_(max=2)  # the sine of a larger draw would magnify its rounding
     logstd[0], noise[0] = 12, 1e-5  # past the cap
     weight = torch.randn(width, 5)
-    both_ways(lambda: with_gradients(functional.unit, h + 3))
-    both_ways(
+    every_way(lambda: with_gradients(functional.unit, h + 3))
+    every_way(
         lambda: with_gradients(lambda *given: draws.reparametrise(*given, noise, pool), h, logstd),
         1e-3,
     )
     with patch.object(functional, "TILE_ROWS", 32):
         for weights in ([weight], [weight, torch.randn(width, 2)]):
-            both_ways(partial(with_gradients, functional.dense_products, h, *weights), 1e-3)
+            every_way(partial(with_gradients, functional.dense_products, h, *weights), 1e-3)
 
 
 @given(seeds, widths, st.sampled_from([9, 5000]))
@@ -137,6 +134,7 @@ def test_adding_rows_that_repeat_on_several_threads(seed, width, count):
     matrix, rows = torch.randn(count, width), torch.randint(count, (count,))
     values = torch.randn(count, width)
     expected = matrix.index_add(0, rows, values)
+    every_way(lambda: (add_rows(own := matrix.clone(), rows, values), own)[1])
     with patch("biggae.kernels.threads.thread_count", lambda: 2):
         add_rows(matrix, rows, values)
     assert_close(matrix, expected)
@@ -154,7 +152,7 @@ def test_dense_products(seed, depth, width, height, across, down):
 def test_searches(seed, count):
     torch.manual_seed(seed)
     values, wanted = offsets_of(torch.randint(3, (count,))), torch.randint(count + 9, (150,))
-    both_ways(lambda: places_in(values, wanted))
+    every_way(lambda: places_in(values, wanted))
 
 
 @given(stored)
@@ -202,9 +200,79 @@ def test_softmax(seed, width, pool, bf16):
 
     with patch.object(softmax, "TILE_TERMS", 0), torch.autocast("cpu", enabled=bf16):
         found = work()
-    with plain_torch():
-        for own, expected in zip(found, work(), strict=True):
-            assert (own - expected).norm() <= (0.03 if bf16 else 1e-4) * expected.norm()
+    for back_end in OTHER_BACK_ENDS:
+        with back_end():
+            for own, expected in zip(found, work(), strict=True):
+                assert (own - expected).norm() <= (0.03 if bf16 else 1e-4) * expected.norm()
+
+
+@given(seeds, st.floats(0.1, 2), st.sampled_from([0, -0.3, 1]), st.booleans())
+def test_cross_entropy(seed, as_edge, as_non_edge, weighted):
+    torch.manual_seed(seed)
+    logits, weights = (
+        torch.randn(200) * torch.rand(200) ** 9 * 200,
+        torch.rand(200) if weighted else None,
+    )
+    loss = partial(cross_entropy, as_edge=as_edge, as_non_edge=as_non_edge, weights=weights)
+    every_way(lambda: with_gradients(loss, logits))
+
+
+@given(seeds, widths)
+def test_scores_of_pairs(seed, width):
+    torch.manual_seed(seed)
+    z, (src, dst, pool) = torch.randn(30, width) / width**0.25, torch.randint(30, (3, 50))
+    pairs = functional.Pairs.of(src, dst, None, 30)
+    every_way(lambda: with_gradients(lambda z: functional.pair_scores(z, pairs, pool), z))
+
+
+@given(seeds, st.integers(1, 70), st.integers(1, 9), st.integers(1, 4))
+def test_draws_are_the_same_on_every_back_end(seed, count, width, run_length):
+    key, indptr = torch.tensor(seed * 12_345_678_901), torch.arange(count + 1).square() * width
+    order = EdgeOrder(2**33 // (seed + 1), count, run_length, int(key), 1, 3)
+
+    def work():
+        nodes = torch.arange(count)
+        found = random_bits(key, count), subsets(indptr, nodes, width, key), order.eids(key % 999)
+        return *found, draws.noise_of(nodes, width, seed, 0.5)
+
+    every_way(work, 0)
+
+
+@given(seeds, st.sampled_from([3, 17, 500]), widths)
+def test_padding_changes_no_product(seed, bound, width):
+    matrix, h, grad = (
+        matrix_of(seed, columns=bound),
+        torch.randn(bound, width),
+        torch.randn(23, width),
+    )
+    columns, values = (
+        pad(matrix.columns, (0, 70), value=bound),
+        pad(matrix.values, (0, 70), value=9),
+    )
+    padded, expected = (
+        Csr(matrix.offsets, columns, values, padded_width=bound),
+        dense(matrix, bound),
+    )
+    for back_end in OTHER_BACK_ENDS:
+        with back_end():
+            compact = padded.compacted()
+            assert len(compact.used) == min(bound, len(columns))
+            assert_close([padded @ h, compact.matrix @ h[compact.used]], [expected @ h] * 2)
+            of_h = torch.zeros_like(h).index_add_(0, compact.used, compact.transposed @ grad)
+            assert_close([of_h, padded.transposed(bound) @ grad], [expected.T @ grad] * 2)
+
+
+@needs_triton
+@given(seeds, widths, stored)
+def test_relaxation(seed, width, dtype):
+    torch.manual_seed(seed)
+    a_hat = AHat(Adjacency.of(33, *torch.randint(30, (2, 80)).numpy()))
+    nodes, table = torch.arange(1, 33, 2), torch.randn(33, width).to(dtype)
+    expected, found = torch.empty(2, 16, width, dtype=dtype)
+    relax(a_hat, nodes, table[None], 1.5, expected)
+    with triton():
+        triton_for(table).relax(a_hat.rows(nodes).by_node, table, 1.5, found)
+    assert_close(found, expected, rtol=0, atol=1e-4 if dtype == torch.float32 else 0.01)
 
 
 @given(seeds, widths)
@@ -212,7 +280,7 @@ def test_sums_over_bags(seed, width):
     matrix = matrix_of(seed, columns=4)
     bags, rows = Segments(matrix.offsets, matrix.columns), torch.randn(len(matrix.columns), width)
     scales = torch.randn(4, width)
-    both_ways(lambda: with_gradients(lambda a, b: etype_sums(a, bags, b), rows, scales), 1e-3)
+    every_way(lambda: with_gradients(lambda a, b: etype_sums(a, bags, b), rows, scales), 1e-3)
 
 
 @given(seeds, st.integers(1, 40), st.integers(40, 150))
@@ -226,7 +294,7 @@ def test_best_of_each_row(seed, k, width):
             best = keep_best(best, scores[:, first : first + width].contiguous(), first, k)
         return list(best)
 
-    both_ways(work)
+    every_way(work)
     assert_close(work(), list(scores.topk(k)))
 
 
@@ -246,7 +314,7 @@ def test_row_updates(seed, width, dtype, adam):
         assert not own.equal(table)
         return own, optimiser.state
 
-    both_ways(work, 1e-4 if dtype == torch.float32 else 0.02)
+    every_way(work, 1e-4 if dtype == torch.float32 else 0.02)
 
 
 @pytest.mark.parametrize(
@@ -326,9 +394,9 @@ def test_kernels_run_where_nothing_can_be_written(tmp_path):
     (blocked := tmp_path / "biggae/kernels/__pycache__").touch()
     script = (
         f"import sys; sys.path.insert(0, {str(tmp_path)!r})\n"
-        "import torch; from biggae.kernels import sparse\n"
-        "labels = sparse.Groups.of(torch.tensor([7, 2, 7])).labels\n"
-        "print(labels.tolist(), sparse._group.stats.cache_path)"
+        "import torch; from biggae.kernels import groups\n"
+        "labels = groups.Groups.of(torch.tensor([7, 2, 7])).labels\n"
+        "print(labels.tolist(), groups._group.stats.cache_path)"
     )
     env = os.environ | {"HOME": str(blocked), "XDG_CACHE_HOME": str(blocked)}
     assert finish(start("-c", script, env=env)).stdout == "[1, 0, 1] None\n"

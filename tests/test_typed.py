@@ -451,7 +451,8 @@ def test_the_loss_is_its_formula(typed_graphs, tmp_path, kind):
                 logits = part @ query / t + answering
                 rivals = (pool != u) & (pool != v)
                 if graph.bipartite:
-                    rivals &= (pool < batch.edges.src_seeds) == (v < batch.edges.src_seeds)
+                    is_src = batch.edges.seeds < graph.schema.src.stop
+                    rivals &= is_src[pool] == is_src[v]
                 mass = (batch.negatives.weights[0] * logits[pool].exp())[rivals].sum()
                 expected += (
                     weight * softplus(mass.log() - logits[v]) + 0.07 * query.square().sum() / t

@@ -85,7 +85,7 @@ class Adjacency:
         else:
             first, last = (0, 2**31) if bounds is None else bounds
             starts, stops = (self._search(nodes, bound, etypes) for bound in (first, last + 1))
-            rows, eids = _ranges(starts, stops - starts)
+            rows, eids = ranges(starts, stops - starts)
         return rows, self.indices[eids]
 
     def untyped(self, ids: np.ndarray | None = None) -> Adjacency:
@@ -98,7 +98,7 @@ class Adjacency:
         return Adjacency.of(self.num_nodes, rows[kept], nodes[kept], weights=weights)
 
     def eids(self, nodes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return _ranges(self.indptr[nodes], self.degrees_of(nodes))
+        return ranges(self.indptr[nodes], self.degrees_of(nodes))
 
     def rows(self, nodes: np.ndarray) -> csr_array:
         """The 0/1 rows of these nodes."""
@@ -145,7 +145,7 @@ class Adjacency:
         return low
 
 
-def _ranges(starts: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def ranges(starts: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     rows = np.repeat(np.arange(len(starts)), counts)
     return rows, np.arange(len(rows)) + (starts - (np.cumsum(counts) - counts))[rows]
 

@@ -4,7 +4,7 @@ from typing import Self
 
 import numpy as np
 
-from biggae.graph.adjacency import Adjacency
+from biggae.graph.adjacency import Adjacency, ranges
 from biggae.graph.derived import Arrays
 from biggae.graph.pairs import locate
 from biggae.graph.schema import Etypes, Schema
@@ -47,6 +47,14 @@ class EtypeDegrees:
             return counts[nodes - first]
         places = locate(self.keys, nodes * self.schema.num_etypes + etypes)
         return np.where(places < 0, 0, self.counts[places])
+
+    def cells(self, etypes: np.ndarray, nodes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Where sorted etypes × nodes, flattened, is not 0, and the degrees there."""
+        width = self.schema.num_etypes
+        starts, stops = (self.keys.searchsorted((nodes + n) * width) for n in (0, 1))
+        columns, places = ranges(starts, stops - starts)
+        rows = locate(etypes, self.keys[places] % width)
+        return (rows * len(nodes) + columns)[rows >= 0], self.counts[places[rows >= 0]]
 
     def draw_members(self, etypes: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """A uniform member of each etype. It must have one."""

@@ -7,18 +7,19 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
-import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, clamp_min
 
 from biggae.graph import Adjacency, Schema
-from biggae.kernels.compiled import Array, arrays, compiled, compiles
-from biggae.kernels.lanes import prefetch
+from biggae.kernels.compiled import compiles
+from biggae.kernels.entries import entries_of
+from biggae.kernels.excluded import ExcludedEdges
+from biggae.kernels.formulas import formula, take
+from biggae.kernels.groups import offsets_of
 from biggae.kernels.memory import as_tensor, held
-from biggae.kernels.rows import Entries
-from biggae.kernels.sparse import Csr, expand, offsets_of, places_in, take
-
-EDGES_AHEAD = 128
+from biggae.kernels.padding import PaddedRows
+from biggae.kernels.searching import places_in
+from biggae.kernels.sparse import Csr
 
 
 class HopEdges(NamedTuple):
@@ -35,7 +36,10 @@ class HopEdges(NamedTuple):
 
 @dataclass(frozen=True)
 class Segments:
-    """A node's edges of one etype make a segment. Self loops have an etype after the last."""
+    """A node's edges of one etype make a segment. Self loops have an etype after the last.
+
+    In padded rows each entry is a segment, and those past the last offset are empty.
+    """
 
     offsets: Tensor  # of each node's segments
     etypes: Tensor
@@ -65,7 +69,7 @@ class Rows:
         """The entries of Â + weight·I."""
         if not weight:
             return self.entries
-        loops, values = self.loops, self.entries.values
+        loops, values = self.loops, self.entries.values  # an empty row repeats the next one's
         return replace(self.entries, values=values.scatter(0, loops, take(values, loops) + weight))
 
     def as_edges(self, inputs: Tensor, degrees: Tensor) -> HopEdges:
@@ -77,16 +81,6 @@ class Rows:
         edges = inputs, outputs, self.entries.values, self.entries.columns, degrees
         starts, outputs, weights, nodes, degrees = (take(column, kept) for column in edges)
         return HopEdges(starts, outputs, weights, etypes, nodes, degrees, take(inputs, self.loops))
-
-
-@dataclass(frozen=True)
-class ExcludedEdges:
-    """Edges that the encoder must not see, from either end."""
-
-    keys: Tensor  # of src, dst and etype, sorted
-    nodes: Tensor  # their distinct ends
-    counts: Tensor  # per node
-    strength: Tensor  # summed weight per node
 
 
 class AHat:
@@ -106,6 +100,7 @@ class AHat:
         self._strength = as_tensor(adjacency.strength, device)
         self.scale = (self._strength + 1).rsqrt_()
         self._scale_in_use = threading.Lock()  # validation samples while a thread prefetches
+        self._padded = PaddedRows(self.indptr, extra=1)
 
     def hold(self) -> None:
         """Get ready for reads at random."""
@@ -117,39 +112,21 @@ class AHat:
 
     def degrees(self, nodes: Tensor, excluded: ExcludedEdges | None = None) -> Tensor:
         """With `excluded`, the nodes must be sorted and include its ends."""
-        degrees = take(self.indptr, nodes + 1) - take(self.indptr, nodes)
+        degrees = _degrees(nodes, self.indptr)
         if excluded is not None:
-            degrees.scatter_add_(0, places_in(nodes, excluded.nodes), -excluded.counts)
+            degrees.index_add_(0, places_in(nodes, excluded.nodes), excluded.counts, alpha=-1)
         return degrees
 
     def find_edges(self, eids: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Their src, dst and etype."""
-        src = places_in(self.indptr, eids)
-        return src, take(self.indices, eids), self._etypes_at(eids)
-
-    def _etypes_at(self, eids: Tensor) -> Tensor:
-        return torch.zeros_like(eids) if self.etypes is None else take(self.etypes, eids).long()
+        dst, etypes = _far_ends(eids, self.indices, self.etypes)
+        return places_in(self.indptr, eids), dst, etypes
 
     def excluding(self, eids: Tensor, edges: Sequence[Tensor], schema: Schema) -> ExcludedEdges:
         """`edges` are what `find_edges` gave for these ids."""
-        src, dst, etypes = edges
-        reverses = etypes if self.etypes is None else schema.reverse(etypes)
-        keys = torch.cat([self._keys(src, dst, etypes), self._keys(dst, src, reverses)])
-        if self.weights is None and compiles(keys):
-            keys.numpy().sort()
-        else:
-            keys, order = keys.sort()
-        keys, repeats = keys.unique_consecutive(return_counts=True)
-        sources = keys // (self.num_nodes * self.num_etypes)
-        nodes, counts = sources.unique_consecutive(return_counts=True)
-        if self.weights is None:
-            return ExcludedEdges(keys, nodes, counts, counts.float())
-        weights = take(take(self.weights, eids).repeat(2), take(order, offsets_of(repeats)[:-1]))
-        strength = torch.segment_reduce(weights, "sum", lengths=counts)
-        return ExcludedEdges(keys, nodes, counts, strength)
-
-    def _keys(self, nodes: Tensor, neighbours: Tensor, etypes: Tensor) -> Tensor:
-        return (nodes * self.num_nodes + neighbours) * self.num_etypes + etypes
+        weights = None if self.weights is None else take(self.weights, eids)
+        reversing = 0 if self.etypes is None else schema.reverse(0)
+        return ExcludedEdges.of(edges, weights, self.num_nodes, self.num_etypes, reversing)
 
     @contextmanager
     def without(self, excluded: ExcludedEdges | None) -> Iterator[None]:
@@ -158,9 +135,8 @@ class AHat:
             if excluded is None:
                 yield
                 return
-            whole = take(self.scale, excluded.nodes)
-            left = (take(self._strength, excluded.nodes) - excluded.strength).clamp_(min=0)
-            self.scale.scatter_(0, excluded.nodes, (left + 1).rsqrt_())
+            whole, raised = _scales(excluded.nodes, excluded.strength, self._strength, self.scale)
+            self.scale.scatter_reduce_(0, excluded.nodes, raised, "amax")
             try:
                 yield
             finally:
@@ -172,20 +148,26 @@ class AHat:
         fanout: int = -1,
         pick: Callable[[Tensor], Tensor] | None = None,
         excluded: ExcludedEdges | None = None,
+        present: Tensor | None = None,
     ) -> Rows:
         """Of sorted nodes. `pick` gives `fanout` edge ids for each node that has more.
 
         An excluded edge gets the weight 0. It still counts in n/|S|, which keeps the rest unbiased.
+        With `present`, as `PaddedRows` takes it, the shape is fixed.
         """
-        degrees = self.degrees(nodes)
+        keys = excluded.keys if excluded else None
+        if present is not None:
+            offsets, count = self._padded.layout(nodes, present, fanout)
+            picked = pick(nodes) if pick and fanout >= 0 else None
+            entries = entries_of(self, nodes, offsets, count, picked, keys)
+            return self._padded_rows(offsets, *entries)
+        degrees, picked = self.degrees(nodes), None
         offsets = offsets_of((degrees if fanout < 0 else degrees.clamp(max=fanout)) + 1)
-        picked, keys = nodes[:0], excluded.keys if excluded else nodes[:0]
         if pick and fanout >= 0 and len(crowded := nodes.masked_select(degrees > fanout)):
-            picked = pick(crowded)
+            picked = pick(crowded if compiles(nodes) else nodes)
             if self.etypes is not None:  # a node's edges are in the order of their etypes
                 picked = picked.view(-1, fanout).sort().values.flatten()
-        find = self._entries if compiles(nodes) else self._plain_entries
-        columns, values, etypes = find(nodes, offsets, picked, keys)
+        columns, values, etypes = entries_of(self, nodes, offsets, int(offsets[-1]), picked, keys)
         if self.etypes is None:
             return Rows(Csr(offsets, columns, values), None)
         etypes = etypes.long()
@@ -195,105 +177,30 @@ class AHat:
         segments = Segments(torch.searchsorted(bounds, offsets), take(etypes, bounds[:-1]))
         return Rows(Csr(bounds, columns, values), segments)
 
-    def _entries(
-        self, nodes: Tensor, offsets: Tensor, picked: Tensor, keys: Tensor
-    ) -> list[Tensor]:
-        count, typed = int(offsets[-1]), self.etypes is not None
-        found = [torch.empty(count, dtype=torch.int64), torch.empty(count)]
-        found.append(torch.empty(count * typed, dtype=torch.int32))
-        weights = found[1][:0] if self.weights is None else self.weights
-        graph = self.indptr, self.indices, weights, found[2] if self.etypes is None else self.etypes
-        _fill(*arrays(*graph, self.scale, nodes, offsets, picked, *found), self.num_etypes)
-        if len(keys):
-            matrix = Entries(*arrays(offsets, *found[:2]))
-            _exclude(
-                *arrays(keys, nodes), matrix, *arrays(found[2]), len(self.scale), self.num_etypes
-            )
-        return found
-
-    def _plain_entries(
-        self, nodes: Tensor, offsets: Tensor, picked: Tensor, keys: Tensor
-    ) -> list[Tensor]:
-        degrees, counts = self.degrees(nodes), offsets.diff() - 1
-        _, rows, eids = expand(take(self.indptr, nodes), counts)
-        eids.masked_scatter_(take(degrees > counts, rows), picked)
-        neighbours, etypes = take(self.indices, eids), self._etypes_at(eids)
-        scales = take(self.scale, nodes)
-        values = take(scales * degrees / counts.clamp(min=1), rows) * take(self.scale, neighbours)
-        if self.weights is not None:
-            values *= take(self.weights, eids)
-        if len(keys):
-            wanted = self._keys(take(nodes, rows), neighbours, etypes)
-            places = torch.searchsorted(keys, wanted).clamp_(max=len(keys) - 1)
-            values *= take(keys, places) != wanted
-        places = torch.arange(1, len(eids) + 1, device=self.device).add_(rows)
-        loops = nodes, scales.square(), torch.full_like(nodes, self.num_etypes)
-        return [
-            loop.new_empty(len(nodes) + len(eids))
-            .scatter_(0, offsets[:-1], loop)
-            .scatter_(0, places, rest)
-            for loop, rest in zip(loops, (neighbours, values, etypes), strict=True)
-        ]
+    def _padded_rows(
+        self, offsets: Tensor, columns: Tensor, values: Tensor, etypes: Tensor
+    ) -> Rows:
+        if self.etypes is None:
+            return Rows(Csr(offsets, columns, values, padded_width=self.num_nodes), None)
+        bounds = torch.arange(len(columns) + 1, device=self.device).clamp_(max=offsets[-1])
+        return Rows(
+            Csr(bounds, columns, values, padded_width=self.num_nodes), Segments(offsets, etypes)
+        )
 
 
-@compiled
-def _fill(
-    indptr: Array,
-    indices: Array,
-    weights: Array,
-    etypes: Array,
-    scale: Array,
-    nodes: Array,
-    offsets: Array,
-    picked: Array,
-    columns: Array,
-    values: Array,
-    entry_etypes: Array,
-    num_etypes: int,
-) -> None:
-    """Each loop does one thing, so that its reads wait together. Indices are unsigned for speed."""
-    one, taken = np.uint64(1), np.uint64(0)
-    for row, node in enumerate(nodes):  # for now, the columns are edge ids
-        first, degree = np.uint64(offsets[row]), indptr[node + 1] - indptr[node]
-        count = np.uint64(offsets[row + 1]) - first - one
-        columns[first], factor = 0, np.float32(scale[node] * degree / count)
-        for at in range(count):
-            eid = picked[taken + at] if count < degree else indptr[node] + np.int64(at)
-            columns[first + one + at], values[first + one + at] = eid, factor
-        taken += count * np.uint64(count < degree)
-    for place in range(len(columns) * bool(len(indices))):
-        eid = np.uint64(columns[place])
-        coming = columns[np.uint64(min(place + EDGES_AHEAD, len(columns) - 1))]
-        prefetch(np.intp(indices.ctypes.data) + 8 * coming)
-        columns[place] = indices[eid]
-        if len(weights):
-            values[place] *= weights[eid]
-        if len(entry_etypes):
-            entry_etypes[place] = etypes[eid]
-    for row, node in enumerate(nodes):
-        columns[offsets[row]], values[offsets[row]] = node, scale[node]
-        if len(entry_etypes):
-            entry_etypes[offsets[row]] = num_etypes
-    for place, column in enumerate(columns):
-        values[place] *= scale[np.uint64(column)]
+@formula(torch.int64)
+def _degrees(nodes: Tensor, indptr: Tensor) -> Tensor:
+    return take(indptr, nodes + 1) - take(indptr, nodes)
 
 
-@compiled
-def _exclude(
-    excluded: Array, nodes: Array, matrix: Entries, etypes: Array, num_nodes: int, num_etypes: int
-) -> None:
-    offsets, columns, values = matrix
-    low = high = 0
-    for row, node in enumerate(nodes):
-        base = node * num_nodes * num_etypes
-        while low < len(excluded) and excluded[low] < base:
-            low += 1
-        while high < len(excluded) and excluded[high] < base + num_nodes * num_etypes:
-            high += 1
-        for at in range(np.uint64(offsets[row] + 1), np.uint64(offsets[row + 1] * (high > low))):
-            key = base + columns[at] * num_etypes + (etypes[at] if len(etypes) else 0)
-            place, size = low, high - low
-            while size > 1:
-                place += (size >> 1) * (excluded[np.uint64(place + (size >> 1))] <= key)
-                size -= size >> 1
-            values[at] *= excluded[np.uint64(place)] != key
+@formula(torch.int64, torch.int64)
+def _far_ends(eids: Tensor, indices: Tensor, etypes: Tensor | None) -> tuple[Tensor, Tensor]:
+    etype = eids * 0
+    if etypes is not None:
+        etype = etype + take(etypes, eids)
+    return take(indices, eids), etype
+
+
+@formula(torch.float32, torch.float32, each=2)
+def _scales(nodes: Tensor, lost: Tensor, strength: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
+    return take(scale, nodes), (clamp_min(take(strength, nodes) - lost, 0.0) + 1).rsqrt()

@@ -1,7 +1,10 @@
 """Loops that numpy cannot express. Numba compiles each on first use, and keeps it on disk."""
 
+import os
 from collections.abc import Callable
 from contextlib import suppress
+from importlib import import_module
+from types import ModuleType
 from typing import Any
 
 import numba
@@ -33,8 +36,14 @@ def inlined(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def compiles(tensor: Tensor) -> bool:
-    """Whether kernels can work on it. Elsewhere their twins in plain torch do."""
+    """Whether Numba's kernels can work on it. Elsewhere Triton's do, or twins in plain torch."""
     return tensor.device.type == "cpu"
+
+
+def triton_for(tensor: Tensor) -> ModuleType | None:
+    """The kernels for a GPU, if the user has asked for them."""
+    wanted = not compiles(tensor) and os.environ.get("BIGGAE_TRITON") == "1"
+    return import_module("biggae.kernels.gpu") if wanted else None
 
 
 def arrays(*tensors: Tensor) -> list[np.ndarray]:

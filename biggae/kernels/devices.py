@@ -1,8 +1,11 @@
-"""From --device to a device."""
+"""From --device to a device, and how tensors get there."""
 
 import os
+from dataclasses import fields, is_dataclass, replace
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from biggae.errors import UserError
 
@@ -37,3 +40,18 @@ def fitting_device(name: str, needed_bytes: int) -> torch.device:
         f"this needs about {needed_bytes / 2**30:.1f} GiB, and --device {name} has "
         f"{free / 2**30:.1f} GiB free; give --device cpu"
     )
+
+
+def move(value: Any, device: torch.device) -> Any:
+    """Nested dataclasses and lists of tensors, on a device. A host copy goes via pinned memory."""
+    if isinstance(value, Tensor):
+        if device.type != "cpu" and value.device.type == "cpu":
+            return value.pin_memory().to(device, non_blocking=True)
+        return value.to(device)
+    if isinstance(value, list):
+        return [move(item, device) for item in value]
+    if is_dataclass(value) and not isinstance(value, type):
+        return replace(
+            value, **{f.name: move(getattr(value, f.name), device) for f in fields(value)}
+        )
+    return value

@@ -9,9 +9,10 @@ from torch.autograd import Function
 
 from biggae.graph import mix
 from biggae.kernels.compiled import Array, arrays, compiled, compiles
+from biggae.kernels.formulas import formula, take
 from biggae.kernels.functional import by_rows
+from biggae.kernels.hashing import FIRST, GOLDEN, SECOND
 from biggae.kernels.lanes import LANES, exp, filled, load, positive, relu, store, where
-from biggae.kernels.sparse import take
 
 MAX_LOGSTD = 10
 
@@ -19,9 +20,25 @@ MAX_LOGSTD = 10
 def noise_of(nodes: Tensor, width: int, seed: int, bound: float) -> Tensor:
     """A row for each node, uniform within ±bound. It is the same whichever rank or thread asks."""
     key = mix(np.array([seed], np.uint64))
+    if not compiles(nodes):
+        signed = _signed_mix(nodes + int(key.view(np.int64)[0]))
+        return _uniform(range(len(nodes) * width), signed, width, bound / 2**31).view(-1, width)
     noise, keys = torch.empty(len(nodes), width), mix(nodes.numpy().view(np.uint64) + key)
     _fill_uniform(keys, *arrays(noise), bound)
     return noise
+
+
+def _signed_mix(x: Tensor) -> Tensor:
+    """`mix`, on int64: torch has no arithmetic on uint64."""
+    x = x + GOLDEN
+    x = (x ^ x >> 30 & 0x3FFFFFFFF) * FIRST
+    x = (x ^ x >> 27 & 0x1FFFFFFFFF) * SECOND
+    return x ^ x >> 31 & 0x1FFFFFFFF
+
+
+@formula(torch.float32)
+def _uniform(at: Tensor, keys: Tensor, width: int, unit: float) -> Tensor:
+    return (_signed_mix(take(keys, at // width) + at % width) >> 32) * unit
 
 
 _mix = compiled(mix)

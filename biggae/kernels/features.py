@@ -9,6 +9,7 @@ from torch import Tensor
 
 from biggae.graph import Features
 from biggae.kernels.memory import as_tensor, held
+from biggae.kernels.padding import PaddedRows
 from biggae.kernels.sparse import Csr, fetch
 
 
@@ -38,13 +39,18 @@ class FeatureStore:
         else:
             parts = features.indptr, features.indices, features.data
             self.matrix = Csr(*(as_tensor(part, device) for part in parts))
+            self._padded = PaddedRows(self.matrix.offsets)
 
-    def rows(self, nodes: Tensor) -> FeatureRows:
+    def rows(self, nodes: Tensor, present: Tensor | None = None) -> FeatureRows:
+        """With `present`, as `PaddedRows` takes it, in a fixed shape."""
         if isinstance(self.matrix, Tensor):
             return fetch(self.matrix, nodes)
         if 4 * len(nodes) > self.count:  # multiplying all rows is quicker than transposing some
             return SparseRows(self.matrix, self._transposed, nodes)
-        rows = self.matrix.rows(nodes)
+        if present is None:
+            rows = self.matrix.rows(nodes)
+        else:
+            rows = self._padded.of(self.matrix, self.width, nodes, present)
         return SparseRows(rows, rows.transposed(self.width))
 
     def whole(self) -> AllRows:

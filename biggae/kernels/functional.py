@@ -4,25 +4,30 @@ None adds floats in an order that depends on timing, so a seed gives the same by
 an input, to a gradient that it is handed, or to what it saved: other operations may share them.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, where
 from torch.autograd import Function
 from torch.nn.functional import normalize
 
+from biggae.io.spill import chunks
 from biggae.kernels import rows as kernels
-from biggae.kernels.compiled import arrays, compiles
+from biggae.kernels.compiled import arrays, compiles, triton_for
 from biggae.kernels.features import FeatureRows, SparseRows
+from biggae.kernels.formulas import formula, take
+from biggae.kernels.groups import Groups
 from biggae.kernels.products import product
 from biggae.kernels.rows import TINY_NORM
-from biggae.kernels.sparse import Csr, Groups, add_rows, fetch, put, take
+from biggae.kernels.searching import starts_in
+from biggae.kernels.sparse import Csr, add_rows, fetch, put
 from biggae.kernels.threads import by_threads, in_threads
 
 TILE_ROWS = 2048
+GPU_TILE_NUMBERS = 1 << 24
 THIN_WEIGHTS = 1 << 13  # up to here, rounding the rows to bfloat16 costs more than it saves
 
 
@@ -38,14 +43,26 @@ class Pairs:
     offsets: Tensor
     ends: Tensor  # each one's place in cat([src, dst])
     others: Tensor  # the row at the other end of its edge
+    padded: bool  # whether its shapes are fixed, so that a row is in `rows` once for each end
 
     @classmethod
-    def of(cls, src: Tensor, dst: Tensor, weights: Tensor | None, rows: int) -> "Pairs":
-        ends = Groups.of(torch.cat([src, dst]))
-        counts = torch.zeros(rows + 1, dtype=torch.int64, device=src.device)
-        offsets = counts.scatter_(0, ends.distinct + 1, ends.offsets.diff()).cumsum(0)
-        others = take(torch.cat([dst, src]), ends.order)
-        return cls(src, dst, weights, ends.distinct, offsets, ends.order, others)
+    def of(
+        cls, src: Tensor, dst: Tensor, weights: Tensor | None, rows: int, padded: bool = False
+    ) -> "Pairs":
+        both = torch.cat([src, dst])
+        if padded:
+            ends, order = both.sort(stable=True)
+            offsets = starts_in(range(rows + 1), ends)
+        else:
+            groups = Groups.of(both)
+            ends, order = groups.distinct, groups.order
+            counts = both.new_zeros(rows + 1).scatter_(0, ends + 1, groups.offsets.diff())
+            offsets = counts.cumsum(0)
+        others = _other_ends(order, both, len(src))
+        return cls(src, dst, weights, ends, offsets, order, others, padded)
+
+    def among_the_same_rows(self, src: Tensor, dst: Tensor) -> "Pairs":
+        return Pairs.of(src, dst, None, len(self.offsets) - 1, self.padded)
 
     def __iter__(self) -> Iterator[Tensor]:
         return iter((self.src, self.dst))
@@ -53,6 +70,11 @@ class Pairs:
     def gradient(self, grad: Tensor) -> Csr:
         """The matrix that takes z to its gradient, from that of the edges' inner products."""
         return Csr(self.offsets, self.others, take(grad.repeat(2), self.ends))
+
+
+@formula(torch.int64)
+def _other_ends(end: Tensor, both: Tensor, edges: int) -> Tensor:
+    return take(both, where(end < edges, end + edges, end - edges))
 
 
 def sparse_product(
@@ -82,13 +104,14 @@ def project(x: FeatureRows, weight: Tensor) -> Tensor:
 
 
 def distinct_rows(h: Tensor, rows: Tensor) -> Tensor:
-    """`h[rows]`, for sorted rows that do not repeat"""
+    """`h[rows]`, for sorted rows that repeat only as padding"""
     return h if len(rows) == len(h) else _DistinctRows.apply(h, rows)
 
 
 def unit(h: Tensor) -> Tensor:
     """`normalize(h, eps=TINY_NORM)`"""
-    return _Unit.apply(h.float()) if compiles(h) else normalize(h.float(), eps=TINY_NORM)
+    fused = compiles(h) or triton_for(h)
+    return _Unit.apply(h.float()) if fused else normalize(h.float(), eps=TINY_NORM)
 
 
 def pair_scores(z: Tensor, pairs: Pairs, *row_sets: Tensor) -> tuple[Tensor, ...]:
@@ -177,22 +200,25 @@ class _DistinctRows(Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        put(of_h := grads[0].new_zeros(ctx.height, grads[0].shape[1]), ctx.rows, grads[0])
+        of_h = grads[0].new_zeros(ctx.height, grads[0].shape[1])
+        (put if compiles(of_h) else add_rows)(of_h, ctx.rows, grads[0])
         return of_h, None
 
 
 class _Unit(Function):
     @staticmethod
     def forward(ctx: Any, h: Tensor) -> Tensor:
-        z, factors = torch.empty(h.shape), torch.empty(len(h))
-        by_rows(kernels.normalise, h, z, factors)
+        z, factors = h.new_empty(h.shape), h.new_empty(len(h))
+        gpu = triton_for(h)
+        (gpu.normalise if gpu else partial(by_rows, kernels.normalise))(h, z, factors)
         ctx.save_for_backward(z, factors)
         return z
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Tensor:
-        result = torch.empty(grads[0].shape)
-        by_rows(kernels.normalise_back, *ctx.saved_tensors, grads[0], result)
+        result, gpu = grads[0].new_empty(grads[0].shape), triton_for(grads[0])
+        back = gpu.normalise_back if gpu else partial(by_rows, kernels.normalise_back)
+        back(*ctx.saved_tensors, grads[0], result)
         return result
 
 
@@ -204,6 +230,8 @@ class _PairScores(Function):
         if compiles(z):
             scores = torch.empty(len(pairs.src))
             by_rows(partial(kernels.pair_dots, *arrays(z)), pairs.src, pairs.dst, scores)
+        elif gpu := triton_for(z):
+            scores = gpu.pair_dots(z, pairs.src, pairs.dst)
         else:
             scores = take(z, pairs.src).mul_(take(z, pairs.dst)).sum(dim=1)
         return scores, *(fetch(z, rows) for rows in row_sets)
@@ -214,6 +242,15 @@ class _PairScores(Function):
         for rows, grad in zip(ctx.row_sets, grads[1:], strict=True):
             add_rows(of_z, rows, grad)
         return of_z, None, None
+
+
+def in_tiles(work: Callable[[slice], None], count: int, like: Tensor) -> None:
+    """`work` on chunks of so many rows: small ones in the host's threads, large ones on a GPU."""
+    if compiles(like):
+        in_threads(work, count, TILE_ROWS)
+    else:
+        for at in chunks(count, GPU_TILE_NUMBERS // like.shape[1]):
+            work(at)
 
 
 def by_rows(kernel: Any, *tensors: Tensor) -> None:

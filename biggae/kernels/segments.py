@@ -3,31 +3,42 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, where
 from torch.autograd import Function
 
 from biggae.kernels.a_hat import Segments
-from biggae.kernels.compiled import Array, arrays, compiled, compiles
+from biggae.kernels.compiled import Array, arrays, compiled, compiles, triton_for
+from biggae.kernels.formulas import formula, take
 from biggae.kernels.functional import TILE_ROWS, summed
 from biggae.kernels.lanes import LANES, filled, load, store
-from biggae.kernels.sparse import take
+from biggae.kernels.padding import row_of
 from biggae.kernels.threads import in_threads
 
 
 def etype_sums(rows: Tensor, segments: Segments, scales: Tensor) -> Tensor:
     """For each node, the sum of `rows * scales[segments.etypes]` over its segments."""
-    if compiles(rows):
+    if compiles(rows) or triton_for(rows):
         return _EtypeSums.apply(rows, scales, segments)
-    owners = torch.repeat_interleave(segments.offsets.diff(), output_size=len(rows))
     sums = rows.new_zeros(len(segments.offsets) - 1, rows.shape[1])
-    return sums.index_add(0, owners, rows * take(scales, segments.etypes))
+    owners = _owners(range(len(rows)), segments.offsets)
+    return sums.index_add_(0, owners, rows * take(scales, segments.etypes))
+
+
+@formula(torch.int64)
+def _owners(at: Tensor, offsets: Tensor) -> Tensor:
+    """Empty segments are dealt out to all nodes, since a GPU adds to one row slowly."""
+    owner, is_real = row_of(at, offsets)
+    return where(is_real, owner, at % (len(offsets) - 1))
 
 
 class _EtypeSums(Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, scales: Tensor, segments: Segments) -> Tensor:
-        result = torch.empty(len(segments.offsets) - 1, rows.shape[1])
+        result = rows.new_empty(len(segments.offsets) - 1, rows.shape[1])
         ctx.save_for_backward(segments.offsets, segments.etypes, rows, scales)
+        if gpu := triton_for(rows):
+            gpu.etype_sums(segments.offsets, segments.etypes, rows, scales, result)
+            return result
         offsets, *given, sums = arrays(segments.offsets, segments.etypes, rows, scales, result)
         in_threads(
             lambda at: _sum(offsets[at.start :], *given, sums[at]), len(sums), TILE_ROWS // 4
@@ -36,6 +47,8 @@ class _EtypeSums(Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        if gpu := triton_for(grads[0]):
+            return *gpu.etype_sums_back(*ctx.saved_tensors, grads[0]), None
         offsets, etypes, rows, scales, grad = arrays(*ctx.saved_tensors, grads[0])
         of_rows = torch.empty(rows.shape)
 

@@ -10,8 +10,10 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from biggae.kernels.compiled import Array, arrays, compiled, compiles, inlined
+from biggae.kernels.formulas import take
+from biggae.kernels.groups import order_of
 from biggae.kernels.rows import Entries
-from biggae.kernels.sparse import Csr, Groups, take
+from biggae.kernels.sparse import Csr
 
 
 @dataclass(frozen=True)
@@ -102,7 +104,7 @@ def by_owner(matrix: Csr, world: int, into: Tensor) -> ByOwner:
 
 
 def _plain_by_owner(matrix: Csr, world: int, into: Tensor) -> ByOwner:
-    order = Groups.of(owners := _owner(matrix.columns, world)).order
+    order = order_of(owners := _owner(matrix.columns, world))
     fields = owners, matrix.entry_rows, matrix.columns // world, matrix.values.view(torch.int32)
     owners, rows, columns, into[:, 1] = (take(field, order) for field in fields)
     sums = owners * matrix.height + rows

@@ -9,11 +9,12 @@ from torch import Tensor
 from torch.autograd import Function
 from torch.nn.functional import pad, softplus
 
-from biggae.kernels.compiled import Array, arrays, compiled, compiles
+from biggae.kernels.compiled import Array, arrays, compiled, compiles, triton_for
+from biggae.kernels.formulas import take
 from biggae.kernels.functional import product_type, summed, tile_of
 from biggae.kernels.lanes import LANES, dot, exp, load, scale_into, store
 from biggae.kernels.products import product
-from biggae.kernels.sparse import Csr, take
+from biggae.kernels.sparse import Csr, add_rows
 from biggae.kernels.threads import in_threads
 
 TILE_TERMS = 1 << 18  # which stay in the cache from one product to the next
@@ -38,6 +39,8 @@ def sampled_softmax(
     """
     if compiles(queries):
         return _Softmax.apply(queries, pool, weights, scores, rows)
+    if triton_for(queries):
+        return _TritonSoftmax.apply(queries, pool, weights, scores, rows)
     terms = (queries @ pool.T).float().clamp(-60, 60).exp() * take(weights, rows.etypes)
     terms = pad(terms, (1, 0)).scatter(1, rows.excluded + 1, 0)
     masses, targets = terms.sum(dim=1).clamp(min=TINY_MASS).log(), rows.targets
@@ -86,6 +89,27 @@ class _Softmax(Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         return *(grad if grads[0] == 1 else grad * grads[0] for grad in ctx.grads), None
+
+
+class _TritonSoftmax(Function):
+    @staticmethod
+    def forward(
+        ctx: Any, queries: Tensor, pool: Tensor, weights: Tensor, scores: Tensor, rows: SoftmaxRows
+    ) -> Tensor:
+        gpu: Any = triton_for(queries)
+        terms, of_weights, of_scores = queries @ pool.T, None, torch.zeros_like(scores)
+        of_terms = torch.empty_like(terms)
+        by_query = weights.new_empty(terms.shape) if ctx.needs_input_grad[2] else None
+        losses = gpu.choose(rows, weights, scores, terms, of_terms, of_scores, by_query)
+        if by_query is not None:
+            add_rows(of_weights := weights.new_zeros(weights.shape), rows.etypes, by_query)
+        ctx.grads = (of_terms @ pool).float(), (of_terms.T @ queries).float(), of_weights, of_scores
+        return losses.sum()
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        scaled = iter(torch._foreach_mul([g for g in ctx.grads if g is not None], grads[0]))
+        return *(None if grad is None else next(scaled) for grad in ctx.grads), None
 
 
 @compiled

@@ -72,15 +72,17 @@ def average_precision(positive: np.ndarray, negative: np.ndarray) -> Estimate:
     return estimate(value, shrunk * (1 - shrunk) / len(positive))
 
 
-def ranks(positive: np.ndarray, negatives: np.ndarray, tolerance: float = 0) -> np.ndarray:
+def ranks(positive: Any, negatives: Any, tolerance: float = 0) -> Any:
     """Each positive's rank from 1 in its row of negatives, where -inf marks a gap.
 
     A tie counts half. A negative ties if it is within `tolerance` of the positive, relative to it.
+    They are arrays, or tensors on any device.
     """
     column = positive[:, None]
-    margin = tolerance * np.abs(column)
-    above = (negatives > column + margin).sum(axis=1, dtype=np.int32)
-    level = (negatives >= column - margin).sum(axis=1, dtype=np.int32)
+    margin = tolerance * abs(column)
+    narrow = {"dtype": np.int32} if isinstance(column, np.ndarray) else {}  # which is quicker
+    above = (negatives > column + margin).sum(1, **narrow)
+    level = (negatives >= column - margin).sum(1, **narrow)
     return 1 + (above + level) / 2
 
 

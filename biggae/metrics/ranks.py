@@ -4,10 +4,13 @@ from collections.abc import Iterator
 from typing import Self
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from biggae.console import progress
 from biggae.graph import Adjacency, Graph, Nodes, locate, pack, unpack
 from biggae.io.spill import chunks
+from biggae.kernels import CPU, as_tensor
 from biggae.metrics import estimates
 from biggae.metrics.heldout import HeldOut, sample_of
 from biggae.metrics.team import ALONE, Team
@@ -71,7 +74,10 @@ class FilteredRanks:
             distinct, rows = np.unique(keys[edges], return_inverse=True)
             rivals = self._rivals(scorer, *unpack(distinct), candidates)
             bar.update()
-            return estimates.ranks(true[edges], rivals[rows], TIE) - 1
+            if rivals.device == CPU:
+                return estimates.ranks(true[edges], rivals.numpy()[rows], TIE) - 1
+            own, places = (as_tensor(array, rivals.device) for array in (true[edges], rows))
+            return estimates.ranks(own, rivals[places], TIE).cpu().numpy() - 1
 
         with progress("rank", len(tiles), "tiles") as bar:
             for (edges, _), more in zip(tiles, scorer.each(beaten_by, len(tiles), 1), strict=True):
@@ -88,11 +94,12 @@ class FilteredRanks:
 
     def _rivals(
         self, scorer: Scorer, etypes: np.ndarray, queries: Nodes, candidates: np.ndarray
-    ) -> np.ndarray:
-        scores = scorer.matrix(queries, candidates, etypes).cpu().numpy()
+    ) -> Tensor:
+        scores = scorer.matrix(queries, candidates, etypes).contiguous()
         rows, nodes = self._known.neighbours(queries, etypes, candidates[[0, -1]])
         if not self._schema.keeps_loops:
             rows, nodes = np.append(rows, np.arange(len(queries))), np.append(nodes, queries)
         columns = locate(candidates, nodes)
-        scores[rows[columns >= 0], columns[columns >= 0]] = -np.inf
+        cells = torch.from_numpy((rows * len(candidates) + columns)[columns >= 0])
+        scores.view(-1).index_fill_(0, cells.to(scores.device), -np.inf)
         return scores

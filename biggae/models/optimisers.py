@@ -1,5 +1,6 @@
 """Optimisers whose state is a flat dictionary of tensors. The table's update only touched rows."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
@@ -7,9 +8,12 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adam import adam
 
-from biggae.kernels import ROWS_AT_ONCE, Csr, by_threads, fetch, take, updates
-from biggae.kernels.compiled import arrays, compiles
+from biggae.kernels import ROWS_AT_ONCE, Csr, by_threads, fetch, formula, take, updates
+from biggae.kernels.compiled import arrays, compiles, triton_for
+from biggae.kernels.padding import full_rows
 from biggae.kernels.updates import BETA1, BETA2, EPSILON
+
+LOG_BETA1, LOG_BETA2 = math.log(BETA1), math.log(BETA2)
 
 
 class Adam:
@@ -45,11 +49,22 @@ class Adam:
 
 
 class RowGradient(NamedTuple):
-    """The gradient of some distinct rows of a table, as a product that is yet to be made."""
+    """The gradient of some rows of a table, as a product that is yet to be made.
+
+    The rows are distinct, but for those whose row of a padded matrix is empty.
+    """
 
     rows: Tensor
     matrix: Csr
     dense: Tensor
+
+    def made(self) -> tuple[Tensor, Tensor]:
+        """The rows and their gradients. Padding repeats others, so it writes what they write."""
+        grads = self.matrix @ self.dense
+        if not self.matrix.padded_width:
+            return self.rows, grads
+        full = full_rows(range(len(grads)), self.matrix.offsets)
+        return take(self.rows, full), take(grads, full)
 
     def apply(self, kernel: Callable[..., None], state: list[Tensor], *rates: float) -> None:
         entries = self.matrix.in_parts()
@@ -65,7 +80,7 @@ class RowGradient(NamedTuple):
 class TableOptimiser(Protocol):
     state: dict[str, Tensor]
 
-    def step(self, gradient: RowGradient, step: int) -> None: ...
+    def step(self, gradient: RowGradient, step: int | Tensor) -> None: ...
 
 
 class LazyAdam:
@@ -76,19 +91,28 @@ class LazyAdam:
         mean = torch.zeros_like(table, dtype=torch.float32)
         self.state = {"table.mean": mean, "table.square": torch.zeros_like(mean)}
 
-    def step(self, gradient: RowGradient, step: int) -> None:
+    def step(self, gradient: RowGradient, step: int | Tensor) -> None:
         (means, squares), table = self.state.values(), self._table
-        size = self._lr * (1 - BETA2**step) ** 0.5 / (1 - BETA1**step)
+        step = step if isinstance(step, Tensor) else torch.full((), step, device=table.device)
+        size = _adam_size(step.view(1), self._lr)
         if compiles(table):
-            gradient.apply(updates.adam, [table, means, squares], size)
+            gradient.apply(updates.adam, [table, means, squares], float(size))
             return
-        rows, grads = gradient.rows, gradient.matrix @ gradient.dense
+        if gpu := triton_for(table):
+            gpu.adam(*gradient, table, means, squares, size)
+            return
+        rows, grads = gradient.made()
         mean = fetch(means, rows).lerp_(grads, 1 - BETA1)
         square = fetch(squares, rows).lerp_(grads.square_(), 1 - BETA2)
         means.index_copy_(0, rows, mean)
         squares.index_copy_(0, rows, square)
-        updated = fetch(table, rows).addcdiv_(mean, square.sqrt_().add_(EPSILON), value=-size)
+        updated = fetch(table, rows).addcdiv_(mean.mul_(-size), square.sqrt_().add_(EPSILON))
         table.index_copy_(0, rows, updated.to(table.dtype))
+
+
+@formula(torch.float32)
+def _adam_size(step: Tensor, lr: float) -> Tensor:
+    return lr * (1 - (step * LOG_BETA2).exp()).sqrt() / (1 - (step * LOG_BETA1).exp())
 
 
 class RowAdagrad:
@@ -99,12 +123,15 @@ class RowAdagrad:
         self._table, self._lr, self._floor = table, lr, floor
         self.state = {"table.square": table.new_zeros(len(table), dtype=torch.float32)}
 
-    def step(self, gradient: RowGradient, step: int) -> None:
+    def step(self, gradient: RowGradient, step: int | Tensor) -> None:
         squares, table = self.state["table.square"], self._table
         if compiles(table):
             gradient.apply(updates.adagrad, [table, squares], float(self._lr), self._floor)
             return
-        rows, grads = gradient.rows, gradient.matrix @ gradient.dense
+        if gpu := triton_for(table):
+            gpu.adagrad(*gradient, table, squares, float(self._lr), self._floor)
+            return
+        rows, grads = gradient.made()
         total = torch.linalg.vector_norm(grads, dim=1).square_().add_(take(squares, rows))
         squares.scatter_(0, rows, total)
         rates = total.add_(self._floor).rsqrt_()[:, None]

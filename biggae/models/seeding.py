@@ -7,8 +7,11 @@ import torch
 
 
 @contextmanager
-def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
+def seeded(seed: int | None, device: torch.device | None = None) -> Iterator[None]:
     """Seed them for a while, and leave the user's own draws undisturbed."""
+    if seed is None:
+        yield
+        return
     gpus = [device] if device and device.type == "cuda" else []
     with torch.random.fork_rng(gpus):
         torch.default_generator.manual_seed(seed)

@@ -5,16 +5,26 @@ from copy import copy
 from dataclasses import dataclass, replace
 from typing import Self
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from biggae.graph import Schema
-from biggae.kernels import ExcludedEdges, FeatureRows, FeatureStore, Groups, Pairs, move, take
+from biggae.kernels import (
+    EdgeOrder,
+    ExcludedEdges,
+    FeatureRows,
+    FeatureStore,
+    Groups,
+    Pairs,
+    in_order,
+    take,
+)
 from biggae.sampling.blocks import Block, BlockSampler
-from biggae.sampling.edges import EdgeOrder
+from biggae.sampling.draws import Draws, key_of
 from biggae.sampling.near import NearNegatives, draw_near
 from biggae.sampling.negatives import NegativeSampler, Pools
+
+KEYS_FOR_NEGATIVES = 5
 
 
 @dataclass(frozen=True)
@@ -31,8 +41,7 @@ class EdgeBatch(Pairs):
 
     seeds: Tensor  # the node of each row, sorted
     degrees: Tensor  # of each seed, without the excluded edges
-    src_seeds: int  # how many seeds are of the first node type
-    src_ends: int  # and how many of those are an edge's end
+    src_ends: int  # how many of `rows` are of the first node type
     graph_edges: int  # how many edges they were drawn from, counted from both ends
     etypes: Tensor
     # 2 × 2·edges: at each dst and then each src, its degree by the edge's etype there, and by the
@@ -45,7 +54,7 @@ class Batch:
     subgraph: Subgraph
     edges: EdgeBatch
     negatives: Pools
-    noise_seed: int
+    noise_seed: int | None = None  # unless torch's generator has been seeded already
 
 
 @dataclass(frozen=True)
@@ -60,6 +69,7 @@ class Sampling:
     near_negatives: bool = False
     input_degrees: bool = False
     in_place: bool = False  # the first block reads its features or table where they lie
+    padded: bool = False  # every step has the same shapes, so that the host never waits for one
 
 
 class BatchSampler:
@@ -73,62 +83,77 @@ class BatchSampler:
         rank: int = 0,
         world: int = 1,
     ) -> None:
-        self.sampling, self.schema, self.features, self._rank = sampling, schema, features, rank
+        self.sampling, self.schema, self.features = sampling, schema, features
         self.blocks, self.negatives, self.a_hat = blocks, negatives, blocks.a_hat
         sizes = len(self.a_hat.indices), sampling.batch_size, sampling.run_length
-        self._order = EdgeOrder(*sizes, sampling.seed, rank, world)
+        self._order = EdgeOrder(*sizes, key_of(sampling.seed), rank, world)
+        self._key = key_of(sampling.seed, 1 + rank)
 
-    def reading(self, in_place: bool) -> Self:
+    def unpadded(self, in_place: bool) -> Self:
         sampler = copy(self)
-        sampler.sampling = replace(self.sampling, in_place=in_place)
+        sampler.sampling = replace(self.sampling, in_place=in_place, padded=False)
         return sampler
 
+    def noise_seed(self, step: int) -> int:
+        return key_of(self._key, step)
+
     def batch(self, step: int) -> Batch:
+        found = self.draw(torch.full((), step, device=self.a_hat.device))
+        return replace(found, noise_seed=self.noise_seed(step))
+
+    def draw(self, step: Tensor) -> Batch:
+        """Nothing but `step` tells one batch from another, so a CUDA graph can replay this."""
         sampling, schema, a_hat = self.sampling, self.schema, self.a_hat
-        rng = np.random.default_rng([sampling.seed, step, self._rank])
-        eids = move(torch.from_numpy(np.sort(self._order.eids(step))), a_hat.device)
+        draws = Draws(step + self._key, KEYS_FOR_NEGATIVES + len(sampling.fanouts))
+        eids = in_order(self._order.eids(step))
         src, dst, etypes = edges = a_hat.find_edges(eids)
-        pools, pool_weights = self.negatives.draw(rng)
+        pools, pool_weights = self.negatives.draw(draws)
         excluded = a_hat.excluding(eids, edges, schema) if sampling.exclude_edges else None
         end_degrees, pool_degrees = self.negatives.count(edges, pools[0], excluded)
 
         near, usable = src[:0], None
         if sampling.near_negatives:
-            near, usable = draw_near(a_hat, schema, src, dst, rng)
+            near, usable = draw_near(a_hat, schema, torch.cat([src, dst]), draws)
 
-        relabelled = Groups.of(torch.cat(groups := [src, dst, near, *pools]))
+        nodes, padded = torch.cat(groups := [src, dst, near, *pools]), sampling.padded
+        relabelled = Groups.padded(nodes, schema.num_nodes) if padded else Groups.of(nodes)
         src, dst, near, *pools = relabelled.labels.split(list(map(len, groups)))
         seeds = relabelled.distinct
         weights = None if a_hat.weights is None else take(a_hat.weights, eids)
-        pairs = Pairs.of(src, dst, weights, len(seeds))
-        src_seeds = int((seeds < schema.src.stop).sum()) if schema.bipartite else len(seeds)
+        pairs = Pairs.of(src, dst, weights, len(seeds), padded)
         edge_batch = EdgeBatch(
             **vars(pairs),
             seeds=seeds,
             degrees=a_hat.degrees(seeds, excluded),
-            src_seeds=src_seeds,
-            src_ends=int((pairs.rows < src_seeds).sum()) if schema.bipartite else len(pairs.rows),
+            src_ends=self._src_ends(pairs, seeds),
             graph_edges=len(a_hat.indices),
             etypes=etypes,
             etype_degrees=end_degrees,
         )
         negatives = Pools(pools, pool_weights, self.negatives.sizes, pool_degrees)
         if usable is not None:
-            negatives = replace(
-                negatives, near=NearNegatives.of(src, dst, near, usable, len(seeds))
-            )
-        subgraph = self.subgraph(seeds, sampling.fanouts, rng, excluded)
-        return Batch(subgraph, edge_batch, negatives, int(rng.integers(2**63)))
+            negatives = replace(negatives, near=NearNegatives.of(pairs, near, usable))
+        present = relabelled.offsets if padded else None
+        subgraph = self.subgraph(seeds, sampling.fanouts, draws, excluded, present)
+        return Batch(subgraph, edge_batch, negatives)
+
+    def _src_ends(self, pairs: Pairs, seeds: Tensor) -> int:
+        if not self.schema.bipartite:
+            return len(pairs.rows)
+        if pairs.padded:  # each edge has one end of each type
+            return len(pairs.src)
+        return int((take(seeds, pairs.rows) < self.schema.src.stop).sum())
 
     def subgraph(
         self,
         seeds: Tensor,
         fanouts: Sequence[int],
-        rng: np.random.Generator,
+        draws: Draws,
         excluded: ExcludedEdges | None = None,
+        present: Tensor | None = None,
     ) -> Subgraph:
         in_place, store = self.sampling.in_place, self.features
-        blocks = self.blocks.sample(seeds, fanouts, rng, excluded, in_place)
+        blocks = self.blocks.sample(seeds, fanouts, draws, excluded, in_place, present)
         if self.sampling.input_degrees:
             blocks = [
                 replace(block, input_degrees=self.a_hat.degrees(block.inputs.used, excluded))
@@ -136,4 +161,6 @@ class BatchSampler:
             ]
         if store is None:
             return Subgraph(blocks, None)
-        return Subgraph(blocks, store.whole() if in_place else store.rows(blocks[0].inputs.used))
+        if in_place:
+            return Subgraph(blocks, store.whole())
+        return Subgraph(blocks, store.rows(blocks[0].inputs.used, blocks[0].inputs.present))

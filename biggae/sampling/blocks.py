@@ -4,9 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
-import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, where
 
 from biggae.graph import Adjacency
 from biggae.kernels import (
@@ -16,9 +15,11 @@ from biggae.kernels import (
     HopEdges,
     Rows,
     distinct_rows,
+    formula,
     sparse_product,
     take,
 )
+from biggae.sampling.draws import Draws
 from biggae.sampling.neighbours import choose_picker
 
 
@@ -38,12 +39,21 @@ class Block(Rows):
         return sparse_product(self.inputs.matrix, self.inputs.transposed, h, plus)
 
     def dst_rows(self, h: Tensor) -> Tensor:
-        return distinct_rows(h, take(self.inputs.matrix.columns, self.loops))
+        rows = take(self.inputs.matrix.columns, self.loops)
+        if self.entries.padded_width:
+            rows = _unless_empty(range(len(rows)), rows, (self.segments or self.entries).offsets)
+        return distinct_rows(h, rows)
 
     def edges(self) -> HopEdges:
         assert self.input_degrees is not None
         columns = self.inputs.matrix.columns
         return self.as_edges(columns, take(self.input_degrees, columns))
+
+
+@formula(torch.int64, each=2)
+def _unless_empty(at: Tensor, row: Tensor, offsets: Tensor) -> Tensor:
+    """Empty rows have no self loop. Each gets another input, since a GPU adds to one slowly."""
+    return where(take(offsets, at) < take(offsets, at + 1), row, at)
 
 
 class BlockSampler:
@@ -58,17 +68,22 @@ class BlockSampler:
         self,
         nodes: Tensor,
         fanouts: Sequence[int],
-        rng: np.random.Generator,
+        draws: Draws,
         excluded: ExcludedEdges | None = None,
         in_place: bool = False,
+        present: Tensor | None = None,
     ) -> list[Block]:
-        """A block per hop, from the inputs to the sorted nodes. The first may be `in_place`."""
+        """A block per hop, from the inputs to the sorted nodes. The first may be `in_place`.
+
+        With `present`, as `PaddedRows` takes it, their shapes are fixed.
+        """
         blocks: list[Block] = []
         with self.a_hat.without(excluded):
             for hop, fanout in enumerate(fanouts, 1):
-                pick = partial(self.picker, fanout=fanout, seed=int(rng.integers(2**31)))
-                nodes = blocks[0].inputs.used if blocks else nodes
-                rows = self.a_hat.rows(nodes, fanout, pick, excluded)
+                pick = partial(self.picker, fanout=fanout, key=draws.key())
+                if blocks:
+                    nodes, present = blocks[0].inputs.used, blocks[0].inputs.present
+                rows = self.a_hat.rows(nodes, fanout, pick, excluded, present)
                 compacted = None if in_place and hop == len(fanouts) else rows.entries.compacted()
                 blocks.insert(0, Block(rows.entries, rows.segments, compacted))
         return blocks

@@ -7,13 +7,13 @@ list is an order within that neighbourhood, which these teach.
 from dataclasses import dataclass
 from typing import Self
 
-import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, where
 
 from biggae.graph import Schema
-from biggae.kernels import AHat, Pairs, move
+from biggae.kernels import AHat, Pairs, formula, take
 from biggae.kernels.walks import are_linked, walk
+from biggae.sampling.draws import Draws
 
 TRIES = 3  # for a walk to end at a non-neighbour
 
@@ -24,30 +24,46 @@ class NearNegatives:
     usable: Tensor  # rows × ends: which of those are no edge
 
     @classmethod
-    def of(cls, src: Tensor, dst: Tensor, nodes: Tensor, usable: Tensor, seeds: int) -> Self:
+    def of(cls, edges: Pairs, nodes: Tensor, usable: Tensor) -> Self:
         """From what `draw_near` gave, with all nodes as rows of the encoder's output."""
-        ends = torch.cat([src, dst]).repeat(len(usable))
-        others = torch.cat([nodes, nodes.roll(len(src))][: len(usable)])
-        return cls(Pairs.of(torch.cat([src, ends]), torch.cat([dst, others]), None, seeds), usable)
+        (src, dst), (of_src, of_dst), rows = edges, nodes.chunk(2), len(usable)
+        ends, others = [src, dst] * rows, [of_src, of_dst, of_dst, of_src][: 2 * rows]
+        pairs = edges.among_the_same_rows(torch.cat([src, *ends]), torch.cat([dst, *others]))
+        return cls(pairs, usable)
 
 
-def draw_near(
-    a_hat: AHat, schema: Schema, src: Tensor, dst: Tensor, rng: np.random.Generator
-) -> tuple[Tensor, Tensor]:
+def draw_near(a_hat: AHat, schema: Schema, ends: Tensor, draws: Draws) -> tuple[Tensor, Tensor]:
     """A node for each of cat([src, dst]), and whether it is usable: by that end, and by the other.
 
     It is two hops away, or three with two node types, where the other end has no use for it.
     """
-    ends = torch.cat([src, dst])
-
-    def are_usable(ends: Tensor, nodes: Tensor) -> Tensor:
-        return (ends != nodes) & ~are_linked(a_hat, ends, nodes)
-
-    draws = torch.from_numpy(rng.random((2 + schema.bipartite, TRIES * len(ends))))
-    starts = ends.repeat_interleave(TRIES)
-    tried = walk(a_hat, starts, move(draws, a_hat.device))
-    usable, first = are_usable(starts, tried).view(-1, TRIES).max(dim=1)
-    nodes = tried.view(-1, TRIES).gather(1, first[:, None])[:, 0]
+    graph = a_hat.indptr, a_hat.indices, a_hat.largest_degree.bit_length()
+    starts = ends[:, None].expand(-1, TRIES).flatten()
+    tried = _tried(starts, draws.bits(len(starts)), *graph, 2 + schema.bipartite)
+    nodes, usable = _first_usable(range(len(ends)), *tried)
     if schema.bipartite:
         return nodes, usable[None]
-    return nodes, torch.stack([usable, are_usable(ends, nodes.roll(len(src)))])
+    return nodes, torch.stack([usable, _is_usable(ends, nodes.roll(len(ends) // 2), *graph)])
+
+
+def _is_far(end: Tensor, node: Tensor, indptr: Tensor, indices: Tensor, depth: int) -> Tensor:
+    return (end != node) & ~are_linked(end, node, indptr, indices, depth)
+
+
+_is_usable = formula(torch.bool, each=2)(_is_far)
+
+
+@formula(torch.int64, torch.bool, each=2)
+def _tried(
+    start: Tensor, bits: Tensor, indptr: Tensor, indices: Tensor, depth: int, hops: int
+) -> tuple[Tensor, Tensor]:
+    node = walk(start, bits, indptr, indices, hops)
+    return node, _is_far(start, node, indptr, indices, depth)
+
+
+@formula(torch.int64, torch.bool)
+def _first_usable(end: Tensor, tried: Tensor, usable: Tensor) -> tuple[Tensor, Tensor]:
+    place = end * TRIES
+    for _ in range(1, TRIES):
+        place = where(take(usable, place), place, place + 1)
+    return take(tried, place), take(usable, place)

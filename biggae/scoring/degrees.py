@@ -2,13 +2,15 @@
 
 from abc import abstractmethod
 from dataclasses import dataclass
+from functools import partial, reduce
 from itertools import pairwise
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, clamp_max, log1p
 
-from biggae.graph import EtypeDegrees, Etypes, Nodes
+from biggae.graph import EtypeDegrees, Etypes, Nodes, locate, sorted_set
+from biggae.kernels import CPU, as_tensor, formula
 from biggae.scoring.base import Scorer
 
 OFFSET = 8.0  # c in the coordinate c + term/c, whose products are about c² + both ends' terms
@@ -42,9 +44,18 @@ class DegreeProduct(Scorer):
 
 def degree_term(slopes: Tensor, along: Tensor, against: Tensor, total: Tensor) -> Tensor:
     """From a node's degree by an etype, by its reverse, and in all."""
-    first, second, third, fourth = slopes.unbind(-1)
-    term = first * along.log1p() + second * along.clamp(max=1)
-    return term + third * against.log1p() + fourth * total.log1p()
+    if slopes.device == CPU:
+        terms = map(torch.mul, slopes.unbind(-1), _features(along, against, total))
+        return reduce(torch.add, terms)
+    counts = torch.broadcast_tensors(along, against, total)  # on a GPU, in fewer launches
+    features = torch.stack(_features(*(count.flatten() for count in counts)))
+    with torch.autocast(total.device.type, enabled=False):
+        return torch.einsum("...k,k...->...", slopes, features.view(-1, *counts[0].shape))
+
+
+@formula(*[torch.float32] * 4, each=3)
+def _features(along: Tensor, against: Tensor, total: Tensor) -> tuple[Tensor, ...]:
+    return log1p(along), clamp_max(along, 1.0), log1p(against), log1p(total)
 
 
 @dataclass(eq=False)
@@ -56,15 +67,38 @@ class LearnedDegrees(DegreeProduct):
 
     def coordinate(self, nodes: Nodes, etypes: Etypes) -> np.ndarray:
         degrees, reverses = self.degrees, self.degrees.schema.reverse(etypes)
-        nodes = nodes if self.nodes is None else self.nodes[nodes]
+        nodes = self._nodes_at(nodes)
         in_all = degrees.adjacency.degrees_of(nodes)
         counts = degrees(nodes, etypes), degrees(nodes, reverses), in_all
-        along, against, total = (torch.from_numpy(count).float() for count in counts)
-        term = degree_term(self.slopes[np.array(etypes)], along, against, total)
+        return self._from_counts(np.array(etypes), *map(torch.from_numpy, counts)).numpy()
+
+    def add_to(self, scores: Tensor, queries: Nodes, candidates: Nodes, etypes: Etypes) -> Tensor:
+        """A GPU takes all the queries' etypes at once."""
+        if scores.device == CPU:
+            return super().add_to(scores, queries, candidates, etypes)
+        degrees, nodes = self.degrees, self._nodes_at(candidates)
+        placed = partial(as_tensor, device=scores.device)
+        reverses = degrees.schema.reverse(etypes := np.broadcast_to(etypes, len(queries)))
+        both = sorted_set(np.append(etypes, reverses))
+        along = scores.new_zeros(len(both), len(nodes))
+        along.view(-1).scatter_(0, *map(placed, degrees.cells(both, nodes)))
+        against = along[placed(locate(both, degrees.schema.reverse(both)))]
+        total = placed(degrees.adjacency.degrees_of(nodes))
+        others = self._from_counts(both[:, None], along, against, total)
+        own = placed(self.coordinate(queries, etypes))
+        return scores.addcmul_(own[:, None], others[placed(locate(both, reverses))])
+
+    def _nodes_at(self, rows: Nodes) -> Nodes:
+        return rows if self.nodes is None else self.nodes[rows]
+
+    def _from_counts(self, etypes: np.ndarray, *counts: Tensor) -> Tensor:
+        along, against, total = (count.float() for count in counts)
+        term = degree_term(self.slopes[etypes].to(along.device), along, against, total)
         if self.contrast != 1:
-            opposite = degree_term(self.slopes[reverses], against, along, total)
+            slopes = self.slopes[self.degrees.schema.reverse(etypes)].to(along.device)
+            opposite = degree_term(slopes, against, along, total)
             term = term + (self.contrast - 1) * (term - opposite) / 2
-        return ((OFFSET + term / OFFSET) * self.weight**0.5).numpy()
+        return (OFFSET + term / OFFSET) * self.weight**0.5
 
 
 @dataclass(eq=False)

@@ -5,9 +5,9 @@ import torch
 from torch import Tensor
 
 from biggae.graph import Etypes, Nodes
-from biggae.kernels import in_threads, product, take
+from biggae.kernels import CPU, as_tensor, in_tiles, product, take
 from biggae.scoring.base import Excluded, Top
-from biggae.scoring.embeddings import EmbeddingScorer
+from biggae.scoring.embeddings import EmbeddingScorer, rows_at
 from biggae.scoring.quantised import Quantised
 
 
@@ -30,16 +30,18 @@ class DotScorer(EmbeddingScorer):
         scores, etypes = np.empty(len(src), np.float32), np.broadcast_to(etypes, len(src))
 
         def score(part: slice) -> None:
-            ends = self.query_vectors(src[part], etypes[part]), self.z.numpy()[dst[part]]
-            scores[part] = np.einsum("ij,ij->i", *ends, dtype=np.float64)
+            ends = self._query_rows(src[part], etypes[part]), rows_at(self.z, dst[part])
+            if self.z.device == CPU:
+                scores[part] = np.einsum("ij,ij->i", *map(Tensor.numpy, ends), dtype=np.float64)
+            else:
+                scores[part] = ends[0].mul_(ends[1]).sum(1, dtype=torch.float64).cpu().numpy()
 
-        in_threads(score, len(src), 2048)
+        in_tiles(score, len(src), self.z)
         return scores
 
     def matrix(self, queries: Nodes, candidates: Nodes, etypes: Etypes = 0) -> Tensor:
-        vectors = torch.from_numpy(self.query_vectors(queries, etypes)).to(self.device)
-        rows = take(self._on_device, torch.from_numpy(candidates).to(self.device))
-        return product(vectors, rows.T)
+        vectors = self._query_rows(queries, etypes).to(self.device)
+        return product(vectors, take(self._on_device, as_tensor(candidates, self.device)).T)
 
     def top(
         self, queries: Nodes, candidates: Nodes, excluded: Excluded, k: int, etypes: Etypes = 0

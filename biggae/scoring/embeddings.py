@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from biggae.graph import Adjacency, EtypeDegrees, Etypes, Nodes, Schema
-from biggae.kernels import as_tensor, take
+from biggae.kernels import CPU, as_tensor, take
 from biggae.scoring.base import Histories, ModelScorer, prefixed, unprefixed
 
 OFFSET = 4.0  # c in that coordinate, c + term/c
@@ -25,7 +25,9 @@ class EmbeddingScorer(ModelScorer):
         cls.by_name[cls.__name__] = cls
 
     def __init__(self, z: Tensor, **weights: np.ndarray) -> None:
-        self.z = self._on_device = self._of_queries = z
+        """A dense scorer works where z lies, as validation needs. Others bring it to the host."""
+        self.z = self._on_device = self._of_queries = z if self.is_dense else z.cpu()
+        self.device = self.z.device
         self.weights, self._first_query, self._popularity = weights, 0, 1.0
 
     @classmethod
@@ -41,7 +43,7 @@ class EmbeddingScorer(ModelScorer):
 
     def vectors(self, nodes: Nodes, etype: int | None) -> Tensor:
         """Their products with those of the etype's reverse are the scores. None gives rows of z."""
-        return take(self.z, torch.from_numpy(nodes))
+        return rows_at(self.z, nodes)
 
     def retriever(self, etype: int) -> "EmbeddingScorer":
         """The same scores for one etype, with `z` as the candidates' vectors, to index."""
@@ -78,9 +80,19 @@ class EmbeddingScorer(ModelScorer):
 
     def query_vectors(self, queries: Nodes, etypes: Etypes = 0) -> np.ndarray:
         """What the candidates' rows of `z` are multiplied with."""
-        vectors = self._of_queries.numpy()[queries - self._first_query]
-        vectors[:, -1] *= self._popularity
+        return self._query_rows(queries, etypes).cpu().numpy()
+
+    def _query_rows(self, queries: Nodes, etypes: Etypes) -> Tensor:
+        vectors = rows_at(self._of_queries, queries - self._first_query)
+        if self._popularity != 1:
+            vectors[:, -1] *= self._popularity
         return vectors
 
     def serve(self) -> None:
         """Get ready for many requests of one query each."""
+
+
+def rows_at(z: Tensor, nodes: Nodes) -> Tensor:
+    if z.device == CPU:
+        return torch.from_numpy(z.numpy()[nodes])
+    return take(z, as_tensor(nodes, z.device))

@@ -12,7 +12,7 @@ from biggae.kernels import as_tensor
 from biggae.scoring.base import Histories, prefixed, unprefixed
 from biggae.scoring.degrees import OFFSET, LearnedDegrees
 from biggae.scoring.dot import DotScorer
-from biggae.scoring.embeddings import EmbeddingScorer
+from biggae.scoring.embeddings import EmbeddingScorer, rows_at
 
 T = TypeVar("T")
 
@@ -25,7 +25,7 @@ class Operators(NamedTuple):
     swap: Tensor
 
     def __call__(self, rows: Tensor, etypes: Etypes) -> Tensor:
-        etypes = np.array(etypes)
+        etypes = as_tensor(np.array(etypes), rows.device)
         return rows * self.diagonal[etypes] + rows[:, self.swap] * self.cross[etypes]
 
 
@@ -47,7 +47,8 @@ class RelationalScorer(DotScorer):
 
     def __init__(self, z: Tensor, operators: Operators, degrees: LearnedDegrees | None) -> None:
         super().__init__(z)
-        self.operators, self.degrees, self._by_etype = operators, degrees, Latest[DotScorer](8)
+        self.operators = Operators(*(part.to(z.device) for part in operators))
+        self.degrees, self._by_etype = degrees, Latest[DotScorer](8)
         if degrees:
             self.offset, self.etype_degrees = OFFSET**2 * degrees.weight, degrees.degrees
 
@@ -65,8 +66,8 @@ class RelationalScorer(DotScorer):
         stored = prefixed("relations", stored | self.operators._asdict())
         return super().arrays() | stored | prefixed("roles", term.degrees.arrays)
 
-    def query_vectors(self, queries: Nodes, etypes: Etypes = 0) -> np.ndarray:
-        return self.operators(torch.from_numpy(self.z.numpy()[queries]), etypes).numpy()
+    def _query_rows(self, queries: Nodes, etypes: Etypes) -> Tensor:
+        return self.operators(rows_at(self.z, queries), etypes)
 
     def pairs(self, src: Nodes, dst: Nodes, etypes: Etypes = 0) -> np.ndarray:
         scores = super().pairs(src, dst, etypes)

@@ -17,7 +17,6 @@ from biggae.errors import BiggaeError, Interrupted
 from biggae.kernels import spare_like
 from biggae.runs.checkpoints import Progress, Tensors, state_name, weights_name
 from biggae.runs.folder import Run
-from biggae.sampling import Batch
 from biggae.training.deadline import Deadline, in_words
 from biggae.training.saving import JointCheckpoints
 from biggae.training.stopping import CheckpointClock, stop_signals
@@ -90,15 +89,15 @@ class Loop:
 
     def train(self) -> None:
         progress, preset, last = self.progress, self.preset, self.last_step
-        batches, first = self.trainer.batches(progress.step), progress.step
+        steps, first = self.trainer.steps(progress.step), progress.step
         with (
             self.trainer.threads(),
-            closing(batches),
+            closing(steps),
             stop_signals() as signals,
             progress_bar("train", int(last) if last < math.inf else None, "steps", first) as meter,
         ):
             while not self.is_done:
-                self._step(batches)
+                self._step(steps)
                 meter.update()
                 if progress.step == first + FORECAST_AFTER:
                     self._forecast()
@@ -124,12 +123,20 @@ class Loop:
                     )
             self._checkpoint()
 
-    def _step(self, batches: Iterator[tuple[Batch, Batch]]) -> None:
-        started, batch = time.monotonic(), next(batches)
+    def _step(self, steps: Iterator[Tensor]) -> None:
+        started = time.monotonic()
+        self._losses.append(next(steps))
         self.progress.step += 1
-        self._losses.append(self.trainer.step(*batch, self.progress.step))
         self._step_seconds.append(time.monotonic() - started)
-        self._steps_in_a_pass = self.trainer.graph.num_nodes / len(batch[0].edges.seeds)
+        self._steps_in_a_pass = self.trainer.graph.num_nodes / self.trainer.seeds_per_step
+
+    def _summed_loss(self) -> float:
+        """A GPU lags behind the host. The wait for it is part of these steps' time."""
+        started, count = time.monotonic(), len(self._losses)
+        loss = float(torch.stack(self._losses).double().sum())
+        for place in range(-count, 0):
+            self._step_seconds[place] += (time.monotonic() - started) / count
+        return loss
 
     def _seconds_left(self) -> float:
         """For steps, if a last look and a checkpoint of the best step and the last must follow."""
@@ -137,6 +144,7 @@ class Loop:
         return self._deadline.left(pass_seconds) - self._look_seconds - 2 * self.clock.latest
 
     def _forecast(self) -> None:
+        self._summed_loss()
         each = statistics.median(self._step_seconds)
         each += self._look_seconds / self.preset.validate_every
         steps = min(self.last_step - self.progress.step, max(0, self._seconds_left()) / each)
@@ -149,7 +157,7 @@ class Loop:
 
     def _sync(self, signals: list[int]) -> tuple[int, bool, bool]:
         """Read the losses. Agree on a signal, an overdue checkpoint, and whether time is up."""
-        loss = float(torch.stack(self._losses).double().sum())
+        loss = self._summed_loss()
         is_late = self._seconds_left() < SYNC_EVERY * statistics.median(self._step_seconds)
         report = [loss, max(signals, default=0), self.clock.overdue, is_late]
         reports = torch.stack(self.trainer.ranks.gather(torch.tensor(report, dtype=torch.float64)))

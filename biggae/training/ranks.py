@@ -114,11 +114,17 @@ def _mean_in_rank_order(ranks: Ranks, bucket: dist.GradBucket) -> torch.futures.
     buffer = bucket.buffer()
     parts = [torch.empty_like(buffer) for _ in range(ranks.world)]
 
-    def mean(gathered: torch.futures.Future[Any]) -> Tensor:
-        gathered.wait()  # which raises if it failed
+    def mean() -> Tensor:
         return buffer.copy_(reduce(Tensor.add_, parts).div_(ranks.world))
 
-    return dist.all_gather(parts, buffer, ranks.group, async_op=True).get_future().then(mean)
+    work = dist.all_gather(parts, buffer, ranks.group, async_op=True)
+    if ranks.device.type == "cpu":
+        return work.get_future().then(lambda gathered: (gathered.wait(), mean())[1])
+    # A callback would run on a stream of its own, while this one may reuse the parts' memory.
+    work.wait()  # which holds up this stream, and not the host
+    done = torch.futures.Future[Tensor]()
+    done.set_result(mean())
+    return done
 
 
 @contextmanager
@@ -176,9 +182,12 @@ def repeatable(device: torch.device) -> Iterator[None]:
         yield
         return
     workspace = os.environ.get("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    torch.use_deterministic_algorithms(True, warn_only=True)
+    settings: Any = torch.utils.deterministic
+    fills, settings.fill_uninitialized_memory = settings.fill_uninitialized_memory, False
+    torch.use_deterministic_algorithms(True, warn_only=True)  # which would fill each new tensor
     try:
         with environment(CUBLAS_WORKSPACE_CONFIG=workspace):
             yield
     finally:
         torch.use_deterministic_algorithms(False)
+        settings.fill_uninitialized_memory = fills

@@ -2,18 +2,29 @@
 
 import os
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
 from biggae.errors import UserError
 from biggae.graph import Graph
-from biggae.kernels import SPILL_BYTES
+from biggae.kernels import CPU, SPILL_BYTES
 from biggae.models.presets.base import Preset
 from biggae.process import available_bytes
 from biggae.training.smoothing import count_phases
 from biggae.training.validation import NODES_AT_ONCE, WIDE_FANOUT, Validator
 
 BASE_BYTES = 500 << 20  # Python, torch and DGL
+
+
+class Homes(NamedTuple):
+    """Where the large arrays lie. A graph is on a GPU only if its table is."""
+
+    graph: torch.device  # the adjacency and the features
+    table: torch.device
+
+
+ON_HOST = Homes(CPU, CPU)
 
 
 @dataclass(frozen=True)
@@ -25,6 +36,7 @@ class Needs:
     step: int  # or a phase of the table's start, if that is more
     validation: int  # its fixed blocks, and a pass over them
     mapped: int  # adjacency and features, which the host pages from disk
+    padding: int  # what a step takes besides, where it samples on a GPU
 
     @classmethod
     def of(cls, preset: Preset, graph: Graph, ranks: int = 1) -> "Needs":
@@ -62,26 +74,37 @@ class Needs:
             step=step,
             validation=validation,
             mapped=8 * (nodes + edges) + 4 * edges * graph.summary["weighted"] + features,
+            padding=_padded_step(preset, graph),
         )
-
-    @property
-    def on_device(self) -> int:
-        return self.table + self.spare + self.step + self.validation + self.mapped
 
     def on_host(self, ranks: int) -> int:
         spare = self.spare * (self.spare <= SPILL_BYTES)
         return ranks * (BASE_BYTES + self.table + spare + self.step + self.validation)
 
 
-def place(needs: Needs, device: torch.device, sampler: str) -> torch.device:
-    """The home of the adjacency, features and table. Refuses a run that cannot fit."""
+def _padded_step(preset: Preset, graph: Graph) -> int:
+    """Its blocks have room for the longest rows, and with etypes each entry has a row of sums."""
+    nodes, edges, found = graph.num_nodes, 2 * graph.summary["train_edges"], 0
+    rows = min(nodes, 2 * ((1 + preset.near_negatives) * preset.batch_size + preset.pool_size))
+    width = preset.hidden or preset.dim
+    for fanout in preset.sampled_fanouts:
+        entries = rows + (edges if fanout < 0 else min(edges, rows * fanout))
+        rows = min(nodes, entries)
+        found += entries * (200 + 20 * width * graph.schema.has_etypes) + 16 * rows * width
+    return found
+
+
+def place(needs: Needs, device: torch.device, sampler: str) -> Homes:
+    """On a GPU as much as fits, the table first. Refuses a run that cannot fit at all."""
     ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    home, required = torch.device("cpu"), needs.on_host(ranks)
+    homes, required = ON_HOST, needs.on_host(ranks)
     if device.type != "cpu":
-        free = torch.cuda.mem_get_info(device)[0]
-        if sampler != "dgl" and needs.on_device < 0.8 * free:
+        room = 0.8 * torch.cuda.mem_get_info(device)[0] - needs.step - needs.validation
+        if (room := room - needs.table - needs.spare) > 0:
+            homes = Homes(CPU, device)
+        if room > needs.mapped + needs.padding and sampler != "dgl":
             # A checkpoint passes through the host.
-            home, required = device, ranks * (BASE_BYTES + needs.table)
+            homes, required = Homes(device, device), ranks * (BASE_BYTES + needs.table)
     if required > (available := available_bytes()):
         flags = "--batch-size or --fanout"
         if needs.table > needs.step:
@@ -90,7 +113,7 @@ def place(needs: Needs, device: torch.device, sampler: str) -> torch.device:
             f"training needs about {gibibytes(required)} of memory for {ranks} rank(s), and "
             f"{gibibytes(available)} is free; lower {flags}, or use more machines"
         )
-    return home
+    return homes
 
 
 def gibibytes(count: int) -> str:

@@ -10,14 +10,14 @@ from biggae.kernels import (
     AHat,
     chunks_by_edges,
     fetch,
-    in_threads,
+    in_tiles,
     large_matrix,
+    move,
     offsets_of,
     product,
     put,
 )
-from biggae.kernels.compiled import compiles
-from biggae.kernels.functional import TILE_ROWS
+from biggae.kernels.compiled import compiles, triton_for
 from biggae.kernels.relaxation import move_towards, relax
 from biggae.training.table import Table
 
@@ -38,7 +38,7 @@ class Smoother:
         count, own = count_phases(schema), table.shard.nodes().numpy()
         self._share = OVERSHOOT if count > 1 else 1.0
         phases = hashed(own.view(np.uint64)) % np.uint64(count)
-        self._phases = [torch.from_numpy(own[phases == n]).to(rows.device) for n in range(count)]
+        self._phases = [torch.from_numpy(own[phases == n]).to(a_hat.device) for n in range(count)]
         height = max(map(len, self._phases))
         self._moved = large_matrix(height, rows.shape[1], rows.device, rows.dtype)
 
@@ -52,14 +52,18 @@ class Smoother:
 
     def _phase(self, nodes: Tensor) -> None:
         table, a_hat, moved = self._table, self._a_hat, self._moved[: len(nodes)]
-        own = table.shard.rows_of(nodes)
+        own = table.shard.rows_of(nodes).to(moved.device)
         with table.shared():
             if table.shards is not None and compiles(table.rows):
                 relax(a_hat, nodes, table.shards, self._share, moved)
             else:
                 for at in chunks_by_edges(a_hat, offsets_of(a_hat.degrees(nodes)).cpu().numpy()):
-                    sums = table.product(a_hat.rows(nodes[at]).by_node)
-                    move_towards(fetch(table.rows, own[at]), sums, self._share, moved[at])
+                    matrix = move(a_hat.rows(nodes[at]).by_node, moved.device)
+                    if table.shards is not None and (gpu := triton_for(moved)):
+                        gpu.relax(matrix, table.rows, self._share, moved[at])
+                    else:
+                        sums = table.product(matrix)
+                        move_towards(fetch(table.rows, own[at]), sums, self._share, moved[at])
         put(table.rows, own, moved)
 
 
@@ -73,19 +77,19 @@ def count_phases(schema: Schema) -> int:
 def mix(rows: Tensor, others: Tensor, share: float, matrix: Tensor | None) -> None:
     """Move each row this share of the way to unit(other·matrix), and give it unit length."""
 
-    def move(at: slice) -> None:
+    def mix_tile(at: slice) -> None:
         aims = others[at].float() if matrix is None else product(others[at].float(), matrix)
         move_towards(rows[at], aims, share, rows[at])
 
-    in_threads(move, len(rows), TILE_ROWS)
+    in_tiles(mix_tile, len(rows), rows)
 
 
 def whitening(table: Table) -> Tensor | None:
     """Propagation alone would turn all rows one way. This matrix keeps the directions in use."""
     rows, shard = table.rows, table.shard
     nodes = torch.arange(0, table.num_nodes, 1 + table.num_nodes // 20_000)
-    sample = fetch(rows, shard.rows_of(nodes[shard.holds(nodes)]).to(rows.device)).cpu()
-    products = torch.stack(table.ranks.gather(product(sample.T, sample))).double().sum(dim=0)
+    sample = fetch(rows, shard.rows_of(nodes[shard.holds(nodes)]).to(rows.device))
+    products = torch.stack(table.ranks.gather(product(sample.T, sample).cpu())).double().sum(dim=0)
     variances, directions = torch.linalg.eigh(products)
     if variances[-1] <= MAX_SKEW * variances.mean():
         return None

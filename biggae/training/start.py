@@ -7,9 +7,8 @@ import torch
 
 from biggae.console import log, progress
 from biggae.errors import Interrupted
-from biggae.kernels import CPU, in_threads, kernel_threads, spare_like
+from biggae.kernels import CPU, in_tiles, kernel_threads, spare_like
 from biggae.kernels.draws import noise_of
-from biggae.kernels.functional import TILE_ROWS
 from biggae.models.gae import GAE
 from biggae.runs.checkpoints import START, Damaged, Tensors, load_into, set_aside
 from biggae.training.deadline import Deadline
@@ -55,9 +54,10 @@ def _fill_with_noise(trainer: Trainer, table: Table) -> None:
     seed, bound = trainer.preset.seed, trainer.preset.table_bound(table.num_nodes)
 
     def fill(at: slice) -> None:
-        table.rows[at].copy_(noise_of(table.shard.nodes(at), table.rows.shape[1], seed, bound))
+        nodes = table.shard.nodes(at).to(table.rows.device)
+        table.rows[at].copy_(noise_of(nodes, table.rows.shape[1], seed, bound))
 
-    in_threads(fill, len(table.rows), TILE_ROWS)
+    in_tiles(fill, len(table.rows), table.rows)
 
 
 def _table_alone(trainer: Trainer) -> GAE:

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from biggae.io.spill import chunks
-from biggae.kernels import CHUNK_ROWS, Compacted, Csr, fetch, large_matrix, offsets_of
+from biggae.kernels import CHUNK_ROWS, Compacted, Csr, fetch, large_matrix, move, offsets_of
 from biggae.kernels.shards import Shard, by_owner, over_shards, sums_of
 from biggae.models.optimisers import RowGradient
 from biggae.training.ranks import Ranks
@@ -65,6 +65,7 @@ class Table:
 
     def product(self, entries: Csr) -> Tensor:
         """`entries @ table`, within `shared`."""
+        entries = move(entries, self.rows.device)
         if self.shards is not None:
             return over_shards(entries, self.shards) @ self.shards.flatten(0, 1)
         if entries.height <= CHUNK_ROWS:
@@ -106,6 +107,7 @@ class Exchange:
     """A product with a table that lies with several ranks, as one of them sees it."""
 
     def __init__(self, table: Table, entries: Csr, finished: bool = False) -> None:
+        entries = entries.without_padding()  # the host must count what is sent anyway
         self._table, self._mail, self._entries = table, table.ranks.mail, entries
         outbox = self._mail.outbox(len(entries.columns), 2, torch.int32, table.rows.device)
         self._asked = by_owner(entries, table.ranks.world, outbox)

@@ -23,6 +23,7 @@ from biggae.training.launch import Launch
 from biggae.training.loop import Callback, Loop
 from biggae.training.ranks import Ranks, join_ranks, repeatable
 from biggae.training.recovery import mend_controls, restore, revalidate
+from biggae.training.replay import wants_cuda_graph
 from biggae.training.saving import JointCheckpoints
 from biggae.training.second_stage import encoder_share, train_pair_decoder
 from biggae.training.sizing import Needs, gibibytes, place
@@ -168,16 +169,32 @@ def _trainer(
     graph: Graph, preset: Preset, transform: Transform | None, ranks: Ranks, settings: TrainSettings
 ) -> Trainer:
     needs = Needs.of(preset, graph, ranks.world)
-    home = place(needs, ranks.device, settings.sampler)
+    homes = place(needs, ranks.device, settings.sampler)
     log.info(preset.describe())
     memory = gibibytes(needs.on_host(ranks.world))
     log.info(f"{ranks.world} rank(s) on {ranks.device.type}; about {memory} of memory")
     if settings.device == "auto" and ranks.device == CPU and torch.cuda.is_available():
         log.warning("no GPU is used: that needs one for each rank, and for --encoder DGL with CUDA")
     encoder, sampler = find_encoder(settings.encoder), settings.sampler
-    return Trainer(
-        graph, preset, ranks, transform=transform, sampler=sampler, home=home, encoder=encoder
+    trainer = Trainer(
+        graph, preset, ranks, transform=transform, sampler=sampler, homes=homes, encoder=encoder
     )
+    if ranks.device != CPU:
+        _say_where(trainer, sampler)
+    return trainer
+
+
+def _say_where(trainer: Trainer, sampler: str) -> None:
+    places = {CPU: "the host", trainer.ranks.device: "the GPU"}
+    table = f", and the table on {places[trainer.homes.table]}" if trainer.table else ""
+    log.info(f"the graph is on {places[trainer.homes.graph]}{table}")
+    if trainer.homes.graph == CPU:
+        why = "as --sampler dgl asks" if sampler == "dgl" else "since the GPU lacks the room"
+        log.info(f"the host draws each batch ahead, into pinned memory, {why}")
+    if trainer.replays:
+        log.info("each step is one CUDA graph")
+    elif wants_cuda_graph():
+        log.warning("no CUDA graph: that needs one rank, the graph on the GPU, and no --encoder")
 
 
 def _resumed_or_begun(

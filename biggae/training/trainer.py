@@ -1,8 +1,8 @@
 """One rank's model, table and optimisers, and the step that updates them."""
 
 import math
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Generator
+from contextlib import AbstractContextManager, closing
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -32,6 +32,8 @@ from biggae.models.seeding import seeded
 from biggae.runs.checkpoints import model_weights
 from biggae.sampling import Batch, BatchSampler, BlockSampler
 from biggae.training.ranks import Ranks
+from biggae.training.replay import replayed, wants_cuda_graph
+from biggae.training.sizing import ON_HOST, Homes
 from biggae.training.table import Exchange, Read, Table
 from biggae.training.validation import Aucs, Validation, Validator
 
@@ -39,7 +41,7 @@ BF16_FROM_BATCH = 2048
 
 
 class Trainer:
-    """`home` is where the adjacency, the features and the table lie. The model is on the rank's."""
+    """The model is on the rank's device. The `homes` of the large arrays may be the host."""
 
     def __init__(
         self,
@@ -49,20 +51,23 @@ class Trainer:
         *,
         transform: Transform | None = None,
         sampler: str = "auto",
-        home: torch.device = CPU,
+        homes: Homes = ON_HOST,
         encoder: EncoderClass | None = None,
     ) -> None:
-        self.graph, self.preset, self.home = graph, preset, home
+        self.graph, self.preset, self.homes = graph, preset, homes
+        self.seeds_per_step = 1  # at the latest one
         self.inherited: np.ndarray | None = None  # pairs that validation must leave out
         self.ranks = ranks = ranks or Ranks()
         self.model = preset.build_model(graph.schema, encoder).to(ranks.device)
         self._ddp_model = ranks.data_parallel(self.model, some_unused=encoder is not None)
         self._optimiser = Adam(self.trainable(), preset.lr_of)
 
-        features = _input_features(graph, preset, transform or graph.transform, home)
-        blocks = BlockSampler(graph.adjacency("train"), sampler, home)
+        features = _input_features(graph, preset, transform or graph.transform, homes.graph)
+        blocks = BlockSampler(graph.adjacency("train"), sampler, homes.graph)
         negatives = preset.negative_sampler(graph, blocks.a_hat)
-        sampling = replace(preset.sampling(), in_place=self._reads_in_place(training=True))
+        # A user's layers would take padding for nodes.
+        padded, in_place = homes.graph != CPU and not encoder, self._reads_in_place(training=True)
+        sampling = replace(preset.sampling(), in_place=in_place, padded=padded)
         self.sampler = BatchSampler(
             sampling, graph.schema, blocks, negatives, features, ranks.rank, ranks.world
         )
@@ -75,7 +80,7 @@ class Trainer:
         self._asked: tuple[Batch, Read | Exchange] | None = None
         if preset.table_width:
             dtype = torch.bfloat16 if preset.half_table else torch.float32
-            self.table = Table.empty(graph.num_nodes, preset.table_width, dtype, home, ranks)
+            self.table = Table.empty(graph.num_nodes, preset.table_width, dtype, homes.table, ranks)
             self._table_optimiser = preset.table_optimiser(self.table.rows)
             narrow = all(ranks.exchange(self.bf16))
             sent_as = torch.bfloat16 if narrow else torch.float32
@@ -96,7 +101,7 @@ class Trainer:
     def _validator(self) -> Validator | None:
         held = HeldOut.of(self.graph, "val", self.inherited)
         usable = held.all_edges.size if self.graph.schema.has_etypes else held.warm
-        sampler = self.sampler.reading(self._reads_in_place(training=False))
+        sampler = self.sampler.unpadded(self._reads_in_place(training=False))
         return Validator(self.graph, held, sampler, self.ranks) if usable else None
 
     @property
@@ -134,9 +139,27 @@ class Trainer:
         of_table = self._table_optimiser.state if self._table_optimiser else {}
         return self._optimiser.state | of_table
 
+    @property
+    def replays(self) -> bool:
+        """Whether a step is one CUDA graph. Between ranks the host must count what is sent."""
+        return wants_cuda_graph() and self.sampler.sampling.padded and self.ranks.world == 1
+
+    def steps(self, taken: int) -> Generator[Tensor, None, None]:
+        """Take each step after so many, and give its loss, unread."""
+        if self.replays:
+
+            def step(number: Tensor) -> Tensor:
+                return self.step(batch := self.sampler.draw(number), batch, number + 1)
+
+            yield from replayed(step, self.sampler.noise_seed, taken, self.ranks.device)
+        else:
+            with closing(self.batches(taken)) as batches:
+                for number, batch in enumerate(batches, taken + 1):
+                    yield self.step(*batch, number)
+
     def batches(self, first_step: int) -> Lookahead[tuple[Batch, Batch]]:
         """Each step's batch, at home and on the device. A spare thread of the host works ahead."""
-        device, home, sampler = self.ranks.device, self.home, self.sampler
+        device, home, sampler = self.ranks.device, self.homes.graph, self.sampler
 
         def load(step: int) -> tuple[Batch, Batch]:
             batch = sampler.batch(step)
@@ -155,7 +178,7 @@ class Trainer:
         device, table_sums = self.ranks.device, None
         self.model.train()
         if self.table:  # the model is handed ÂT, so that T itself needs no dense gradient
-            asked = self._ask(batch)
+            asked = self._ask(batch, on_device)
             table_sums, self._asked = move(asked.sums(), device).requires_grad_(), None
         blocks, x = on_device.subgraph.blocks, Inputs(on_device.subgraph.features, table_sums)
         with (
@@ -166,19 +189,21 @@ class Trainer:
         loss.backward()
         if table_sums is None or table_sums.grad is None:
             return loss.detach(), None
-        return loss.detach(), asked.send_back(table_sums.grad.to(self.home))
+        return loss.detach(), asked.send_back(table_sums.grad.to(self.homes.table))
 
-    def step(self, batch: Batch, on_device: Batch, step: int) -> Tensor:
+    def step(self, batch: Batch, on_device: Batch, step: int | Tensor) -> Tensor:
         """Take step number `step`, counted from 1. Returns the loss, unread."""
+        self.seeds_per_step = len(batch.edges.seeds)
         loss, table_gradient = self.gradients(batch, on_device)
         self._optimiser.step()
         if table_gradient and self._table_optimiser:
             if self.ranks.world > 1 and self._batches:  # while the gradient is on its way
-                self._ask(self._batches.peek()[0])
+                self._ask(*self._batches.peek())
             self._table_optimiser.step(table_gradient(), step)
         return loss
 
-    def _ask(self, batch: Batch) -> Read | Exchange:
+    def _ask(self, batch: Batch, on_device: Batch) -> Read | Exchange:
+        batch = batch if self.homes.table == CPU else on_device
         if not (self._asked and self._asked[0] is batch):
             entries = self.model.encoder.table_entries(batch.subgraph.blocks)
             self._asked = batch, self._table_in_steps.ask(*entries)

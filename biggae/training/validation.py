@@ -22,7 +22,7 @@ from biggae.models.decoders.base import Decoder
 from biggae.models.encoders.base import Inputs, as_parts
 from biggae.models.gae import GAE
 from biggae.models.layerwise import Reader
-from biggae.sampling import BatchSampler, Subgraph
+from biggae.sampling import BatchSampler, Draws, Subgraph
 from biggae.scoring import Scorer, degree_baselines
 from biggae.training.ranks import Ranks
 from biggae.training.table import Table
@@ -67,7 +67,7 @@ class _OfNodes(Scorer):
     rows: np.ndarray
 
     def __post_init__(self) -> None:
-        self.is_dense = self.scorer.is_dense
+        self.is_dense, self.device = self.scorer.is_dense, self.scorer.device
 
     def pairs(self, src: Nodes, dst: Nodes, etypes: Etypes = 0) -> np.ndarray:
         return self.scorer.pairs(self.rows[src], self.rows[dst], etypes)
@@ -115,7 +115,8 @@ class Validator:
         fanouts = [-1 if first < 0 else max(first, WIDE_FANOUT), *inner]
         fanouts = [-1] * len(fanouts) if len(a_hat.indices) <= EXACT_TO_EDGES else fanouts
         seeds = torch.from_numpy(self._nodes[at]).to(a_hat.device)
-        subgraph = self._sampler.subgraph(seeds, fanouts, np.random.default_rng(at.start))
+        draws = Draws(torch.full((), at.start, device=a_hat.device), len(fanouts))
+        subgraph = self._sampler.subgraph(seeds, fanouts, draws)
         return subgraph, move([subgraph, seeds, a_hat.degrees(seeds)], self._device)
 
     def _parts(self, model: GAE, table: Reader | None) -> list[Tensor]:
@@ -127,7 +128,7 @@ class Validator:
             sums = table(model.encoder.table_entries(at_home.blocks)[0]) if table else None
             z = model.encode(subgraph.blocks, Inputs(subgraph.features, move(sums, self._device)))
             parts = model.decoder.parts(as_parts(z), seeds, degrees)
-            found.append([part.float().cpu() for part in parts])
+            found.append([part.float() for part in parts])
         return [torch.cat(part) for part in zip(*found, strict=True)]
 
     def ndcg_of_paths(self) -> float | None:

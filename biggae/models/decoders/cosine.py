@@ -46,7 +46,7 @@ class CosineDecoder(Decoder):
         degrees, parts = edges.degrees, zip(as_parts(z), self._losses, strict=False)
         prior = self.popularity(edges.seeds, degrees) if self.popularity else degrees * 0.0
         losses = [loss(part, prior, edges, negatives) for part, loss in parts]
-        return torch.stack(losses).sum()
+        return sum(losses[1:], losses[0])
 
     def parts(self, means: list[Tensor], nodes: Tensor, degrees: Tensor) -> list[Tensor]:
         return [*means, self.popularity.coordinate(nodes, degrees)] if self.popularity else means

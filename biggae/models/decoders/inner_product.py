@@ -2,9 +2,9 @@
 
 import torch
 from torch import Tensor
-from torch.nn.functional import softplus
 
 from biggae.kernels import pair_scores
+from biggae.kernels.logistic import cross_entropy
 from biggae.models.decoders.base import Decoder
 from biggae.sampling import EdgeBatch, Pools
 
@@ -30,19 +30,15 @@ class InnerProduct(Decoder):
         With two node types, only pairs across them count, so there is no diagonal.
         """
         (n, others), m = negatives.sizes, edges.graph_edges
-        scores, first, second = pair_scores(z, edges, *negatives)
-        any_pair = softplus((first @ second.T).float()).mean()
-        if mu is not None:
-            # These few nodes' ε would drown the gradient; the mirrored draw μ − σ·ε cancels it.
-            first_mu, second_mu = mu.split([len(first), len(second)])
-            mirrored = (2 * first_mu - first) @ (2 * second_mu - second).T
-            any_pair = (any_pair + softplus(mirrored.float()).mean()) / 2
         all_pairs = n * others * (1 + self.bipartite)
-        weights = 1 if edges.weights is None else edges.weights
-        positive = (softplus(-scores) * weights).mean() / 2
-        negative = all_pairs * any_pair - m * softplus(scores).mean()
-        if not self.bipartite:
-            diagonal = torch.cat([first, second]).square().sum(dim=1)
-            positive = positive + n / (2 * m) * softplus(-diagonal).mean()
-            negative = negative - n * softplus(diagonal).mean()
-        return positive + negative / (2 * max(all_pairs - m, 1))
+        per_non_edge = 1 / (2 * max(all_pairs - m, 1))
+        scores, pooled = pair_scores(z, edges, torch.cat(negatives.rows))
+        # These few nodes' ε would drown the gradient; the mirrored draw μ − σ·ε cancels it.
+        draws = pooled[None] if mu is None else torch.stack([pooled, pooled.lerp(mu, 2)])
+        first, second = draws.split(list(map(len, negatives.rows)), dim=1)
+        # Any pair counts as a non-edge, and for those in P that is taken back.
+        loss = cross_entropy(first @ second.mT, as_non_edge=all_pairs * per_non_edge)
+        loss = loss + cross_entropy(scores, 1 / 2, -m * per_non_edge, edges.weights)
+        if self.bipartite:
+            return loss
+        return loss + cross_entropy(pooled.square().sum(dim=1), n / (2 * m), -n * per_non_edge)

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor, clamp_max, log1p, nn
 
-from biggae.kernels import take
+from biggae.kernels import formula, take
 from biggae.scoring.embeddings import OFFSET
 
 COUNTED_DEGREES = 256
@@ -36,10 +36,14 @@ class Popularity(nn.Module):
 
     def forward(self, nodes: Tensor, degrees: Tensor) -> Tensor:
         """The logarithm of the estimate, centred over each node type."""
-        place = degrees.clamp(max=COUNTED_DEGREES)
-        place += (nodes >= self._src_nodes) * (COUNTED_DEGREES + 1)
-        return degrees.log1p() + take(self.corrections.flatten(), place)
+        return _estimate(nodes, degrees, self.corrections.flatten(), self._src_nodes)
 
     def coordinate(self, nodes: Tensor, degrees: Tensor) -> Tensor:
         """A column whose products give the sum: (c + a/c)(c + b/c) ≈ c² + a + b."""
         return (OFFSET + self(nodes, degrees) / OFFSET)[:, None]
+
+
+@formula(torch.float32, each=2)
+def _estimate(node: Tensor, degree: Tensor, corrections: Tensor, src_nodes: int) -> Tensor:
+    place = clamp_max(degree, COUNTED_DEGREES) + (node >= src_nodes) * (COUNTED_DEGREES + 1)
+    return log1p(degree) + take(corrections, place)

@@ -4,20 +4,21 @@ The operator mixes each coordinate with one other, as a complex number's product
 and (b, a) differ. Without a direction it is a positive diagonal, which both ends can share.
 """
 
+import math
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from functools import cache, partial
 from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor, nn
-from torch.nn.functional import softplus
+from torch import Tensor, nn, where
+from torch.nn.functional import hardtanh
 
 from biggae.config import EdgeSet
 from biggae.graph import Graph, Nodes, Schema
-from biggae.kernels import Csr, Groups, Segments, take
+from biggae.kernels import Csr, Segments, formula, order_of, take
+from biggae.kernels.logistic import cross_entropy
 from biggae.kernels.segments import etype_sums
 from biggae.kernels.softmax import SoftmaxRows, merge_repeats, sampled_softmax
 from biggae.models.decoders.base import Decoder, Terms
@@ -89,44 +90,47 @@ class RelationalDecoder(Decoder):
         queries = straight + etype_sums(flipped, batch.segments, cross)
         scores = (queries * targets).sum(dim=1) + batch.terms
         yield sampled_softmax(queries, pooled, batch.pool_weights, scores, batch.rows)
-        yield PENALTY * self.temperature * queries.square().sum(dim=1).mean()
+        yield (queries * queries).sum() * (PENALTY * self.temperature / len(queries))
         if self.schema.keeps_loops:  # the query itself is then a candidate, and a close one
             itself = (queries * sources).sum(dim=1) + take(batch.opposite_terms, batch.reverses)
-            yield (softplus(itself - scores) * (batch.nodes != batch.targets)).mean()
+            yield cross_entropy(scores - itself, as_edge=1, weights=batch.nodes != batch.targets)
         if self.judges_direction:
             transposed = straight + etype_sums(flipped, batch.segments, cross.flip(0))
             opposite = (transposed * targets).sum(dim=1) + batch.opposite_terms
             opposite = opposite + take(batch.opposite_terms, batch.reverses)
-            yield softplus(opposite - scores - take(batch.terms, batch.reverses)).mean()
+            yield cross_entropy(scores + take(batch.terms, batch.reverses) - opposite, as_edge=1)
 
     def _queries(self, edges: EdgeBatch, negatives: Pools) -> Queries:
         (pool,), of_pool, reverse = negatives.rows, negatives.degrees, self.schema.reverse
         assert edges.etype_degrees is not None and of_pool is not None and negatives.weights
-        order = Groups.of(etypes := torch.cat([edges.etypes, reverse(edges.etypes)])).order
-        ends = torch.cat([edges.src, edges.dst]), torch.cat([edges.dst, edges.src])
-        columns = etypes, *ends, *edges.etype_degrees
-        etypes, nodes, targets, along, against = (take(column, order) for column in columns)
-        slopes, degrees = self.relation_slopes.flatten(0, 1), edges.degrees.float()
+        order = order_of(etypes := torch.cat([edges.etypes, reverse(edges.etypes)]))
+        etypes, reverses, nodes, targets, degrees = _ends(order, etypes, *edges, edges.degrees)
+        slopes, along = self.relation_slopes.flatten(0, 1), edges.etype_degrees[:, order]
+        both_ways = take(slopes, torch.cat([reverses, etypes])).view(2, len(order), -1)
+        terms, opposite_terms = degree_term(both_ways, along, along.flip(0), degrees)
 
-        every = torch.arange(len(slopes), device=pool.device)
-        counts = of_pool, take(of_pool, reverse(every)), take(degrees, pool)
-        places, weights = merge_repeats(pool, negatives.weights[0], len(degrees))
-        weights = weights * degree_term(slopes[:, None], *counts).clamp(max=30).exp()
+        against = of_pool.unflatten(0, self.relation_slopes.shape[:2]).flip(1).flatten(0, 1)
+        counts = of_pool, against, take(edges.degrees, pool)
+        places, weights = merge_repeats(pool, negatives.weights[0], len(edges.degrees))
+        weights = weights * hardtanh(degree_term(slopes[:, None], *counts), -math.inf, 30).exp()
         if self.schema.bipartite:
-            is_dst = pool >= edges.src_seeds
+            is_dst = take(edges.seeds, pool) >= self.schema.src.stop
+            every = torch.arange(len(slopes), device=pool.device)
             weights = weights * (is_dst == self.schema.is_reverse(every[:, None]))
 
-        each = Csr.selecting(torch.arange(len(etypes), device=pool.device))
-        shares = each.values if edges.weights is None else take(edges.weights.repeat(2), order)
-        excluded = torch.stack([take(places, nodes), take(places, targets)], dim=1)
+        each = torch.arange(len(order) + 1, device=pool.device)
+        shares = slopes.new_full(order.shape, 1 / len(order))
+        if edges.weights is not None:
+            shares *= take(edges.weights.repeat(2), order)
+        ends = torch.stack([nodes, targets], dim=1)
         return Queries(
-            Segments(each.offsets, etypes),
+            Segments(each, etypes),
             nodes,
             targets,
             take(order.argsort().roll(len(edges.src)), order),
-            degree_term(take(slopes, reverse(etypes)), along, against, take(degrees, targets)),
-            degree_term(take(slopes, etypes), against, along, take(degrees, targets)),
-            SoftmaxRows(replace(each, values=shares / len(etypes)), reverse(etypes), excluded),
+            terms,
+            opposite_terms,
+            SoftmaxRows(Csr(each, each[:-1], shares), reverses, places[ends]),
             weights,
         )
 
@@ -163,3 +167,14 @@ class RelationalDecoder(Decoder):
         diagonal, cross = (torch.cat(matrices, dim=1).cpu() for matrices in by_part)
         swap = torch.cat([torch.arange(part.start, part.stop).flip(0) for part in parts])
         return Operators(diagonal, cross, swap - parts[0].start)
+
+
+@formula(*[torch.int64] * 5)
+def _ends(
+    end: Tensor, etypes: Tensor, src: Tensor, dst: Tensor, degrees: Tensor
+) -> tuple[Tensor, ...]:
+    """At places in cat([src, dst]): the etype, its reverse, the end, the other and its degree."""
+    first, second = take(src, end % len(src)), take(dst, end % len(src))
+    own, other = where(end < len(src), first, second), where(end < len(src), second, first)
+    reverse = take(etypes, (end + len(src)) % len(etypes))
+    return take(etypes, end), reverse, own, other, take(degrees, other)

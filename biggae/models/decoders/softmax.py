@@ -4,11 +4,13 @@ import math
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
+from torch import Tensor, clamp_max, clamp_min, searchsorted, where
 
-from biggae.kernels import Csr, pair_scores, take
+from biggae.kernels import Csr, formula, in_order, pair_scores, take
 from biggae.kernels.softmax import SoftmaxRows, merge_repeats, sampled_softmax
 from biggae.sampling import EdgeBatch, NearNegatives, Pools
+
+INFINITY = math.inf
 
 
 @dataclass(frozen=True)
@@ -29,17 +31,14 @@ class Softmax:
         products, *vectors = pair_scores(z, pairs, *pools, *(edges.rows[at] for at in sides))
         pooled, queries = vectors[: len(pools)], vectors[len(pools) :]
         temperature = self._temperature(products[count:].detach(), near)
-        logits, shares = products / temperature, self._shares(edges)
-        scores = logits[:count].repeat(2) + take(prior, torch.cat([edges.dst, edges.src]))
-        losses = []
-        if near:
-            # −log(a / (a + b + c)) = −log(a / (a + b)) − log((a + b) / (a + b + c)), with a the
-            # target's mass, b that of its near negatives and c the pool's.
-            rivals = (logits[count:] + take(prior, pairs.dst[count:])).view_as(near.usable)
-            rivals = rivals.masked_fill(~near.usable, -torch.inf)
-            with_near = torch.cat([scores[None], rivals]).logsumexp(dim=0)
-            losses.append((shares * (with_near - scores)).sum())
-            scores = with_near
+        # A column per end. The first row is its target, and any others are its near negatives.
+        cosines = torch.cat([products[:count], products])
+        priors = _priors(range(len(cosines)), *pairs, near and near.usable.flatten(), prior, count)
+        logits, shares = (cosines / temperature + priors).view(-1, 2 * count), self._shares(edges)
+        # −log(a / (a + b + c)) = −log(a / (a + b)) − log((a + b) / (a + b + c)), with a the
+        # target's mass, b that of its near negatives and c the pool's.
+        scores = logits.logsumexp(dim=0) if near else logits[0]
+        losses = [(shares * (scores - logits[0])).sum()] if near else []
 
         shares, offsets = take(shares, edges.ends), take(edges.offsets, edges.rows)
         offsets = torch.cat([offsets, edges.offsets[-1:]])
@@ -52,18 +51,46 @@ class Softmax:
             choices = SoftmaxRows(targets, torch.zeros_like(places), places[:, None])
             asking, rivals = queries[number], pooled[number] / temperature
             losses.append(sampled_softmax(asking, rivals, weights[None], scores, choices))
-        return torch.stack(losses).sum()
+        return sum(losses[1:], losses[0])
 
     def _temperature(self, cosines: Tensor, near: NearNegatives | None) -> Tensor | float:
         """On a road network near nodes have cosines of 0.95, which a mild softmax cannot order."""
         if not (near and self.least_temperature):
             return self.temperature
-        gap = 1 - cosines.masked_fill(~near.usable.flatten(), torch.nan).nanmedian()
-        return (gap / 2).nan_to_num(math.inf).clamp(self.least_temperature, self.temperature)
+        gaps = in_order(_gap(cosines, near.usable.flatten()))
+        return _half_the_median(range(1), gaps, self.least_temperature, self.temperature)
 
     def _shares(self, edges: EdgeBatch) -> Tensor:
         """Of each end in the loss. Every node's list counts alike, however many edges it has."""
-        degrees = take(edges.degrees, torch.cat([edges.src, edges.dst]))
-        shares = (degrees + 2.0).pow_(-self.degree_discount)
+        shares = _discount(torch.cat([edges.src, edges.dst]), edges.degrees, self.degree_discount)
         shares /= shares.sum()
         return shares if edges.weights is None else shares * edges.weights.repeat(2)
+
+
+@formula(torch.float32)
+def _priors(
+    at: Tensor, src: Tensor, dst: Tensor, usable: Tensor | None, prior: Tensor, count: int
+) -> Tensor:
+    """Of the edges' dst, their src, and the near negatives, where -inf leaves one out."""
+    pair = where(at < count, at, at - count)
+    found = take(prior, where((at < count) | (pair >= count), take(dst, pair), take(src, pair)))
+    if usable is not None:
+        found = where((pair < count) | take(usable, clamp_min(pair - count, 0)), found, -INFINITY)
+    return found
+
+
+@formula(torch.float32, each=2)
+def _gap(cosine: Tensor, usable: Tensor) -> Tensor:
+    return where(usable, 1 - cosine, INFINITY)
+
+
+@formula(torch.float32)
+def _half_the_median(at: Tensor, gaps: Tensor, least: float, most: float) -> Tensor:
+    """Of those sorted gaps that are finite. A GPU's own `nanmedian` may wait for the host."""
+    finite = searchsorted(gaps, at + INFINITY)
+    return clamp_max(clamp_min(take(gaps, finite // 2) / 2, least), most)
+
+
+@formula(torch.float32)
+def _discount(end: Tensor, degrees: Tensor, power: float) -> Tensor:
+    return ((take(degrees, end) + 2.0).log() * -power).exp()
