@@ -5,7 +5,7 @@ Imports are inside the functions, so that `import biggae` and `--help` need no t
 
 import os
 import shlex
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from copy import deepcopy
 from functools import partial
@@ -29,6 +29,7 @@ from biggae.config import (
     refuse_unknown,
 )
 from biggae.console import log
+from biggae.errors import UserError
 from biggae.files import PathLike, local_path, without_credentials
 from biggae.keywords import shows_keywords
 from biggae.training.deadline import Deadline
@@ -84,14 +85,13 @@ def embed(
 ) -> Summary:
     """Write every node's embedding. The inner product of two is their score."""
     from biggae.io.outputs import EMBEDDINGS, write_output
-    from biggae.serving.writing import WROTE, write_embeddings, write_parts
+    from biggae.serving.parts import write_parts
+    from biggae.serving.writing import WROTE, write_embeddings
 
-    chosen = EmbedSettings.build(settings)
+    write = partial(write_embeddings, run, EmbedSettings.build(settings))
     if int(os.environ.get("WORLD_SIZE", 1)) > 1 and "RANK" in os.environ:
-        return write_parts(run, local_path(output), chosen)
-    return write_output(
-        output, EMBEDDINGS, overwrite, [], partial(write_embeddings, run, chosen), WROTE
-    )
+        return write_parts(output, EMBEDDINGS, [], write, WROTE)
+    return write_output(output, EMBEDDINGS, overwrite, [], write, WROTE)
 
 
 @shows_keywords(EvaluateSettings)
@@ -131,28 +131,56 @@ def score(
 
 @shows_keywords(RecommendSettings)
 def recommend(
-    run: PathLike, output: PathLike, *, overwrite: bool = False, **settings: Unpack[kw.Recommend]
+    run: PathLike,
+    output: PathLike,
+    *,
+    overwrite: bool = False,
+    all_ranks: bool = False,
+    **settings: Unpack[kw.Recommend],
 ) -> Summary:
-    """Predict new links: each node's best, or the graph's."""
-    from biggae.io.outputs import PAIRS, write_output
+    """Predict new links: each node's best, or the graph's.
+
+    With `all_ranks`, every rank of a torchrun job must call it, and writes a part of a folder.
+    """
     from biggae.serving.answers import write_recommendations
 
     chosen = RecommendSettings.build(settings)
+    if all_ranks and chosen.overall:
+        raise UserError("ranks divide the queries, and --overall has none; run it alone")
     write = partial(write_recommendations, run, chosen)
-    return write_output(output, PAIRS, overwrite, chosen.files(), write, "{links:,} links")
+    return _write_links(output, overwrite, chosen.files(), write, all_ranks)
 
 
 @shows_keywords(SearchSettings)
 def similar(
-    run: PathLike, output: PathLike, *, overwrite: bool = False, **settings: Unpack[kw.Similar]
+    run: PathLike,
+    output: PathLike,
+    *,
+    overwrite: bool = False,
+    all_ranks: bool = False,
+    **settings: Unpack[kw.Similar],
 ) -> Summary:
-    """Find the nodes most like a node, on its own side."""
-    from biggae.io.outputs import PAIRS, write_output
+    """Find the nodes most like a node, on its own side.
+
+    With `all_ranks`, every rank of a torchrun job must call it, and writes a part of a folder.
+    """
     from biggae.serving.answers import write_similar
 
     chosen = SearchSettings.build(settings)
     write = partial(write_similar, run, chosen)
-    return write_output(output, PAIRS, overwrite, chosen.files(), write, "{links:,} links")
+    return _write_links(output, overwrite, chosen.files(), write, all_ranks)
+
+
+def _write_links(
+    output: PathLike, overwrite: bool, inputs: list, write: Callable[..., Summary], all_ranks: bool
+) -> Summary:
+    from biggae.io.outputs import PAIRS, write_output
+
+    if not all_ranks:
+        return write_output(output, PAIRS, overwrite, inputs, write, "{links:,} links")
+    from biggae.serving.parts import write_parts
+
+    return write_parts(output, PAIRS, inputs, write, "{links:,} links")
 
 
 def match(

@@ -71,12 +71,13 @@ def _command(
 
     def call(as_json: bool, **given: Any) -> None:
         if int(os.environ.get("WORLD_SIZE", 1)) > 1:
-            if function not in (api.train, api.embed, api.evaluate):
+            if function in (api.evaluate, api.recommend, api.similar):
+                given["all_ranks"] = True
+            elif function not in (api.train, api.embed):
                 raise UserError(
-                    "only train, embed and evaluate run under torchrun; run "
+                    "only train, embed, evaluate, recommend and similar run under torchrun; run "
                     f"{function.__name__} alone"
                 )
-            given |= {"all_ranks": True} if function is api.evaluate else {}
         positional = [given.pop(name) for name in names]
         result = function(*positional, **{k: v for k, v in given.items() if v not in (None, ())})
         if as_json and is_speaker():

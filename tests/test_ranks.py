@@ -17,6 +17,7 @@ from biggae.runs.folder import Run
 from biggae.training.ranks import Ranks
 from tests.helpers import (
     assert_learned,
+    cli,
     embedded_bytes,
     finish,
     nearest_neighbours,
@@ -140,6 +141,29 @@ def test_the_ranks_parts_equal_one_file(tmp_path):
         True
     ] * 2
     assert pq.read_table(tmp_path / "parts").equals(pq.read_table(tmp_path / "one.parquet"))
+
+
+def test_ranks_divide_a_search(runs, tmp_path):
+    script = tmp_path / "search.py"
+    script.write_text(
+        "import sys; from biggae.cli import main\n"
+        "run, folder, *requests = sys.argv[1:]\n"
+        "for number, (command, *flags) in enumerate(map(str.split, requests)):\n"
+        "    main([command, run, '-o', f'{folder}/{number}', '--json', *flags])"
+    )
+    requests = "recommend --top=3 --explain", "similar --top=2", "recommend --id=5"
+    said = finish(torchrun(2, script, runs["dense"], tmp_path, *requests)).stdout.splitlines()
+    for number, (command, *flags) in enumerate(map(str.split, requests)):
+        alone = cli(command, runs["dense"], "-o", tmp_path / "one.parquet", "--json", *flags)
+        assert json.loads(said[number]) | {"output": ""} == json.loads(alone.stdout) | {
+            "output": ""
+        }
+        parts, whole = (pq.read_table(tmp_path / name) for name in (str(number), "one.parquet"))
+        assert parts.drop("score").equals(whole.drop("score"))
+        assert parts["score"].to_numpy() == approx(whole["score"].to_numpy(), abs=1e-4)
+    assert all(pq.read_metadata(part).num_rows == 300 for part in (tmp_path / "0").iterdir())
+    with pytest.raises(biggae.UserError, match="run it alone"):
+        biggae.recommend(runs["dense"], tmp_path / "no", overall=5, all_ranks=True)
 
 
 @pytest.mark.parametrize(

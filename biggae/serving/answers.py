@@ -16,6 +16,7 @@ from biggae.console import log
 from biggae.files import PathLike
 from biggae.io.outputs import PAIRS, write_tables
 from biggae.io.spill import chunks
+from biggae.metrics.team import ALONE, Team
 from biggae.serving.export import open_model
 from biggae.serving.requests import Recommendation, Request, Similarity
 
@@ -47,7 +48,7 @@ def write_scores(
 
 
 def write_recommendations(
-    run: PathLike, settings: RecommendSettings, output: Path
+    run: PathLike, settings: RecommendSettings, output: Path, team: Team = ALONE
 ) -> dict[str, Any]:
     detailed = bool(settings.where or settings.explain or settings.history is not None)
     model = open_model(run, settings, detailed=detailed)
@@ -56,18 +57,24 @@ def write_recommendations(
             f"--min-weight or a weight of 0 dropped {model.dropped_rows:,} rows, whose pairs may "
             "come back as answers; to prevent that, give the edge list to --exclude"
         )
-    return _write_links(Recommendation(model, settings, guess=True), output)
+    return _write_links(Recommendation(model, settings, guess=True), output, team)
 
 
-def write_similar(run: PathLike, settings: SearchSettings, output: Path) -> dict[str, Any]:
+def write_similar(
+    run: PathLike, settings: SearchSettings, output: Path, team: Team = ALONE
+) -> dict[str, Any]:
     model = open_model(run, settings, detailed=bool(settings.where))
-    return _write_links(Similarity(model, settings, guess=True), output)
+    return _write_links(Similarity(model, settings, guess=True), output, team)
 
 
-def _write_links(request: Request, output: Path) -> dict[str, Any]:
-    rows, recall = write_tables(output, PAIRS, request.tables()), request.search.recall
-    exact = recall is None and not request.search.shortlisted
-    return {"links": rows, "exact": exact, "recall": 1.0 if exact else recall}
+def _write_links(request: Request, output: Path, team: Team) -> dict[str, Any]:
+    team.check_same("number of queries", len(request.queries))
+    request.queries = request.queries[team.share(len(request.queries))]
+    written, search = write_tables(output, PAIRS, request.tables()), request.search
+    own = [written, search.recall is None and not search.shortlisted, search.recall]  # None is NaN
+    rows, exact, recalls = team.joined(np.array([own], float)).T
+    recall = 1.0 if exact.all() else min(recalls[recalls >= 0].tolist(), default=None)
+    return {"links": int(rows.sum()), "exact": bool(exact.all()), "recall": recall}
 
 
 def write_matches(run: PathLike, settings: MatchSettings, output: Path) -> dict[str, Any]:

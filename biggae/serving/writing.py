@@ -13,16 +13,16 @@ from torch import Tensor
 from biggae.config import EmbedSettings, ModelSettings
 from biggae.console import log, progress
 from biggae.errors import UserError
-from biggae.files import PathLike, local_path, new_folder, refuse_strangers, restore_folder
+from biggae.files import PathLike, local_path
 from biggae.graph import Graph
-from biggae.io.outputs import EMBEDDINGS, kind_of, write_tables
+from biggae.io.outputs import EMBEDDINGS, write_tables
 from biggae.io.spill import chunks
 from biggae.kernels import CHUNK_ROWS
 from biggae.runs.embedding import Embeddings, device_for
 from biggae.runs.folder import Run
 from biggae.serving.directory import Directory, Side
 from biggae.serving.export import is_exported, open_model
-from biggae.training.ranks import Ranks, join_ranks
+from biggae.training.ranks import Ranks
 from biggae.training.table import Table
 
 WROTE = "{rows:,} embeddings of width {dim}"
@@ -53,27 +53,10 @@ class _Vectors:
                 bar.update(len(nodes))
 
 
-def write_embeddings(given: PathLike, settings: EmbedSettings, output: Path) -> dict[str, Any]:
-    return _write(given, settings, output, Ranks())
-
-
-def write_parts(given: PathLike, output: Path, settings: EmbedSettings) -> dict[str, Any]:
-    with join_ranks("cpu") as ranks, ExitStack() as stack:
-        folder = None
-        if ranks.leads:
-            restore_folder(output)
-            refuse_strangers(output, "it", _is_part)
-            folder = stack.enter_context(new_folder(output, _is_part))
-        path = Path(ranks.exchange(str(folder))[0]) / f"part-{ranks.rank:05}.parquet"
-        if not path.parent.is_dir():
-            raise UserError(f"rank {ranks.rank} cannot see {output}; write to shared storage")
-        summary = _write(given, settings, path, ranks)
-        ranks.meet()  # all parts are whole before the folder gets its name
-    log.info(f"wrote {WROTE.format(**summary)} to {output}")
-    return {"output": str(output)} | summary
-
-
-def _write(given: PathLike, settings: EmbedSettings, path: Path, ranks: Ranks) -> dict[str, Any]:
+def write_embeddings(
+    given: PathLike, settings: EmbedSettings, path: Path, ranks: Ranks | None = None
+) -> dict[str, Any]:
+    ranks = ranks or Ranks()
     with ExitStack() as stack:
         exported = is_exported(local_path(given))
         given_to = given, settings, ranks
@@ -137,7 +120,3 @@ def _of_model(given: PathLike, settings: EmbedSettings, ranks: Ranks) -> _Vector
     parts = list(chunks(len(model.z), CHUNK_ROWS))
     dim = vectors(sides[0], slice(0, 1)).shape[1]
     return _Vectors(model.directory, sides, dim, parts, {"embedding": vectors})
-
-
-def _is_part(path: Path) -> bool:
-    return path.name.startswith("part-") and kind_of(path) == EMBEDDINGS
