@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export BIGGAE_DATA
 
-.PHONY: demo test test-avx2 lint reference gpu-check
+.PHONY: demo test test-avx2 lint reference triton-check gpu-check slurm-check
 
 demo: .venv/.installed
 	$(BIN)/biggae dataset synthetic -o demo --nodes 5000 --edges 6000 --communities 250 --features 1024
@@ -26,11 +26,22 @@ lint: .venv/.installed-dev
 reference: .venv/.installed-dev
 	$(BIN)/python docs/reference.py build/reference
 
-# Fails where torch sees no GPU, so that skipped tests cannot pass for a check.
-gpu-check: .venv/.installed-dev
-	$(BIN)/python -c "import torch; print(torch.cuda.device_count(), 'x', torch.cuda.get_device_name())"
-	$(BIN)/pytest -m cuda
-	BIGGAE_DEVICE=cuda BIGGAE_RESULTS=results/cuda $(BIN)/python -m benchmarks.speed throughput table
+# For an A100 and an H100. It needs no GPU.
+triton-check: .venv/.installed-dev
+	$(BIN)/python -m tests.compile_triton 80 90
+
+# It installs nothing, and takes .venv's Python if there is one. It fails where torch sees no GPU,
+# so that skipped tests cannot pass for a check. A failed test does not cost the figures.
+gpu-check: PYTHON := $(firstword $(wildcard $(BIN)/python) $(PYTHON))
+gpu-check:
+	$(PYTHON) -c "import torch; print(torch.cuda.device_count(), 'x', torch.cuda.get_device_name())"
+	$(PYTHON) -m pytest -q -n auto --maxprocesses 8 -m 'cuda or hypothesis' \
+		tests/test_cuda.py tests/test_twins.py; tests=$$?; \
+	BIGGAE_DEVICE=cuda $(PYTHON) -m benchmarks.gpu race steps job && exit $$tests
+
+# As root, with Debian's slurm-wlm, munge and iproute2. No other Slurm on the machine is touched.
+slurm-check: .venv/.installed-dev
+	unshare --net --uts $(BIN)/pytest tests/check_slurm.py
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -15,7 +15,7 @@ from typing import Any
 ROOT = Path(__file__).parent.parent
 RESULTS = Path(os.environ.get("BIGGAE_RESULTS", ROOT / "results"))
 WORK = RESULTS / "work"
-DEVICE = os.environ.get("BIGGAE_DEVICE", "cpu")  # of biggae and of plain torch
+DEVICE = os.environ.get("BIGGAE_DEVICE", "cpu")  # of biggae and of plain torch, in gpu.py
 
 Row = dict[str, Any]
 

@@ -20,7 +20,6 @@ import numpy as np
 import biggae
 from benchmarks.contenders import CLASSES, VGAE
 from benchmarks.harness import (
-    DEVICE,
     WORK,
     Results,
     Row,
@@ -135,9 +134,6 @@ def throughput() -> str:
     """The same VGAE on 1M nodes."""
     ways = ", single edges", ", single edges, float32", ""
     entrants = [Entrant(f"biggae VGAE{way}") for way in ways]
-    if DEVICE != "cpu":
-        note = "\nThese peers are written for the CPU, so none is raced against a GPU.\n"
-        return _race("throughput", *_million(), entrants, BATCH_SIZE) + note
     names, missing = _present(["DGL, ÂX precomputed", "DGL", "PyG"])
     entrants += list(map(Entrant, names)) + [Entrant("DGL", allocator=False)] * ("DGL" in names)
     return _race("throughput", *_million(), entrants, BATCH_SIZE) + missing
