@@ -2,17 +2,22 @@
 
 import sys
 from contextlib import ExitStack, contextmanager
+from importlib.metadata import version
 from importlib.util import find_spec
 from unittest.mock import patch
 
 import pytest
 import torch
+from packaging.version import Version
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from biggae.kernels.compiled import compiles
 
-HAS_TRITON = find_spec("triton") is not None
-needs_triton = pytest.mark.skipif(not HAS_TRITON, reason="Triton is not installed")
+# The interpreters of 3.6 and 3.7 cannot loop beside a current numpy.
+HAS_TRITON = bool(find_spec("triton")) and (
+    torch.cuda.is_available() or Version(version("triton")) >= Version("3.9")
+)
+needs_triton = pytest.mark.skipif(not HAS_TRITON, reason="it needs Triton, without a GPU 3.9")
 
 
 @contextmanager
