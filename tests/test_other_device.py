@@ -1,6 +1,7 @@
 """The path that a GPU takes, on a stand-in that notices a tensor in the wrong place."""
 
 import re
+import sys
 from contextlib import contextmanager
 from unittest.mock import patch
 
@@ -15,7 +16,7 @@ from biggae.runs.folder import Run
 from biggae.sampling import import_dgl
 from biggae.training.sizing import Needs
 from biggae.training.train import train_run
-from tests.helpers import needs_dgl, read_embeddings, trainer_for
+from tests.helpers import needs_dgl, read_embeddings, refusal, trainer_for
 from tests.stand_in import DEVICE, THERE, noting, same_noise_in_each_row, standing_in
 
 ROOMS = {"all on the host": 0, "the table there": 1000, "all there": 2**40}
@@ -97,6 +98,15 @@ def test_auto_takes_gpus_only_if_each_rank_can_have_one(monkeypatch):
     for ranks, expected in (("2", "cuda:1"), ("3", "cpu")):
         monkeypatch.setenv("LOCAL_WORLD_SIZE", ranks)
         assert str(choose_device("auto")) == expected
+
+
+def test_asking_for_a_missing_triton_is_refused_before_training(graphs, tmp_path, monkeypatch):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: True)
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 1)
+    monkeypatch.setitem(sys.modules, "triton", None)
+    monkeypatch.setenv("BIGGAE_TRITON", "1")
+    assert "needs Triton" in refusal("train", graphs["bare"].path, "-o", tmp_path / "run")
+    assert not (tmp_path / "run").exists()
 
 
 @needs_dgl

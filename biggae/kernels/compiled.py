@@ -40,9 +40,13 @@ def compiles(tensor: Tensor) -> bool:
     return tensor.device.type == "cpu"
 
 
+def wants_triton() -> bool:
+    return os.environ.get("BIGGAE_TRITON") == "1"
+
+
 def triton_for(tensor: Tensor) -> ModuleType | None:
     """The kernels for a GPU, if the user has asked for them."""
-    wanted = not compiles(tensor) and os.environ.get("BIGGAE_TRITON") == "1"
+    wanted = not compiles(tensor) and wants_triton()
     return import_module("biggae.kernels.gpu") if wanted else None
 
 

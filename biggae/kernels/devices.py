@@ -2,12 +2,14 @@
 
 import os
 from dataclasses import fields, is_dataclass, replace
+from importlib.util import find_spec
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from biggae.errors import UserError
+from biggae.kernels.compiled import wants_triton
 
 CPU = torch.device("cpu")
 
@@ -26,6 +28,8 @@ def choose_device(name: str) -> torch.device:
         )
     if ":" in name and ranks > 1:
         raise UserError(f"--device {name} would put every rank on one GPU; give --device cuda")
+    if wants_triton() and not find_spec("triton"):
+        raise UserError("BIGGAE_TRITON=1 needs Triton; install it, or unset the variable")
     return torch.device("cuda", index)
 
 
