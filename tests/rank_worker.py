@@ -3,11 +3,14 @@
 import json
 import os
 import sys
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
 import torch
 from safetensors.torch import save_file
+from torch.testing import assert_close
 
 import biggae
 from biggae.console import on_stderr
@@ -17,7 +20,8 @@ from biggae.training.mail import SharedMail
 from biggae.training.ranks import join_ranks
 from biggae.training.table import Table
 from tests.helpers import trainer_for
-from tests.stand_in import DEVICE, standing_in
+from tests.stand_in import DEVICE, THERE, same_noise_in_each_row, standing_in
+from tests.test_gpu_step import after_steps
 
 FLAGS = {"model": "vgae", "dim": 9, "batch_size": 32, "fanout": "3"}
 PRESETS = {"default": {}, "paper": {"preset": "paper", "no_features": True}}
@@ -59,6 +63,15 @@ def look_inside(graph, folder, ranks):
     save_file(trainer.weights(), folder / f"weights-{ranks.rank}")
 
 
+def check_steps_on_the_stand_in(graph, ranks):
+    """With padded batches, and the table and the gradients sent as between GPUs."""
+    build = partial(trainer_for, Graph.open(graph), {"smoothing": 2}, sampler="torch", **FLAGS)
+    with same_noise_in_each_row():
+        with standing_in(1 << 30):
+            found = after_steps(build(replace(ranks, device=DEVICE), THERE["homes"]), 2)
+        assert_close(found, after_steps(build(ranks), 2), atol=2e-4, rtol=2e-3)
+
+
 def main(graph, folder, device):
     with join_ranks(device) as ranks:
         look_inside(graph, folder / "memory", ranks)
@@ -68,6 +81,8 @@ def main(graph, folder, device):
         patch("biggae.training.table.CHUNK_ROWS", 300),
     ):
         look_inside(graph, folder / "sockets", ranks)
+        if device == "cpu":
+            check_steps_on_the_stand_in(graph, ranks)
     del ranks  # which holds the group
     for name, flags in PRESETS.items():
         flags = FLAGS | flags | {"device": device}
