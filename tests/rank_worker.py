@@ -10,7 +10,6 @@ from unittest.mock import patch
 
 import torch
 from safetensors.torch import save_file
-from torch.testing import assert_close
 
 import biggae
 from biggae.console import on_stderr
@@ -21,7 +20,7 @@ from biggae.training.ranks import join_ranks
 from biggae.training.table import Table
 from tests.helpers import trainer_for
 from tests.stand_in import DEVICE, THERE, same_noise_in_each_row, standing_in
-from tests.test_gpu_step import after_steps
+from tests.test_gpu_step import after_steps, assert_same_steps
 
 FLAGS = {"model": "vgae", "dim": 9, "batch_size": 32, "fanout": "3"}
 PRESETS = {"default": {}, "paper": {"preset": "paper", "no_features": True}}
@@ -69,7 +68,7 @@ def check_steps_on_the_stand_in(graph, ranks):
     with same_noise_in_each_row():
         with standing_in(1 << 30):
             found = after_steps(build(replace(ranks, device=DEVICE), THERE["homes"]), 2)
-        assert_close(found, after_steps(build(ranks), 2), atol=2e-4, rtol=2e-3)
+        assert_same_steps(build(ranks), found)
 
 
 def main(graph, folder, device):

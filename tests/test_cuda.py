@@ -38,7 +38,7 @@ def build(graphs, typed_graphs):
 @pytest.mark.parametrize("case", CASES)
 def test_steps_equal_the_cpus(build, back_end, case):
     with same_noise_in_each_row():
-        assert_same_steps(case, build(case), after_steps(build(case, **THERE), 2))
+        assert_same_steps(build(case), after_steps(build(case, **THERE), 2))
 
 
 @pytest.mark.parametrize("homes", [ON_HOST, ON_HOST._replace(table=GPU)])
@@ -46,7 +46,7 @@ def test_steps_equal_the_cpus(build, back_end, case):
 def test_steps_from_the_hosts_batches_equal_the_cpus(build, back_end, case, homes):
     with same_noise_in_each_row():
         there = build(case, ranks=THERE["ranks"], homes=homes)
-        assert_same_steps(case, build(case), after_steps(there, 2))
+        assert_same_steps(build(case), after_steps(there, 2))
 
 
 @pytest.mark.filterwarnings("ignore:Synchronization debug mode")

@@ -52,13 +52,13 @@ def after_steps(trainer, count, first=0):
     return losses, {name: tensor.detach().cpu().clone() for name, tensor in state.items()}
 
 
-def assert_same_steps(case, trainer, found):
+def assert_same_steps(trainer, found):
     """As this trainer's, which must have changed something."""
     before, expected = after_steps(trainer, 0)[1], after_steps(trainer, len(found[0]))
     for state in (before, expected[1], found[1]):
         # Adam magnifies the rounding of a gradient that cancels. Its moments are still compared.
         state.pop("relation_slopes", None)
-    rounding = 0.01 if CASES[case][1].get("half_table") else 2e-4
+    rounding = 0.01 if trainer.preset.half_table else 2e-4
     assert_close(found, expected, atol=rounding, rtol=10 * rounding)
     learned = "table" if trainer.table else "first"
     assert not found[1][learned].allclose(before[learned], 10 * rounding, rounding)
@@ -70,7 +70,7 @@ def test_steps_there_equal_steps_here(build, case, back_end):
     with same_noise_in_each_row():
         with standing_in(2**40, triton=back_end == "triton"):
             found = after_steps(build(case, **THERE), 2)
-        assert_same_steps(case, build(case), found)
+        assert_same_steps(build(case), found)
 
 
 @pytest.mark.parametrize("back_end", BACK_ENDS)
