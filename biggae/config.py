@@ -258,9 +258,10 @@ class TrainSettings(DeviceSettings):
     """What the user asked of training. The preset fills in what is left as None."""
 
     preset: str = setting(
-        "'default' predicts best; 'paper' is Kipf and Welling's model.",
+        "'default' predicts links best; 'nodes' gives the best features for a classifier or a "
+        "clustering; 'paper' is Kipf and Welling's model.",
         default="default",
-        choices=("default", "paper"),
+        choices=("default", "nodes", "paper"),
     )
     model: str = setting("Plain or variational.", default="gae", choices=("gae", "vgae"))
     decoder: str = setting(

@@ -22,6 +22,7 @@ CASES = {  # a graph, flags, and changes to the preset
     "default, features": ("sparse", FEW, LARGE),
     "default, all neighbours": ("dense", FEW | {"fanout": "-1,2"}, HUBS),
     "default, two sides": ("two-sided", FEW | {"half_table": True}, HUBS),
+    "nodes": ("sparse", FEW | {"preset": "nodes", "model": "vgae"}, HUBS),
     "paper": ("bare", FEW | PAPER, {"run_length": 4}),
     "paper, many": ("bare", MANY | PAPER | {"fanout": "1"}, {}),
     "paper, sparse features": ("sparse", FEW | PAPER | {"negatives": 2, "fanout": "1"}, {}),

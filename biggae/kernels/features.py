@@ -12,6 +12,8 @@ from biggae.kernels.memory import as_tensor, held
 from biggae.kernels.padding import PaddedRows
 from biggae.kernels.sparse import Csr, fetch
 
+SAMPLED_ROWS = 20_000
+
 
 @dataclass(frozen=True)
 class SparseRows:
@@ -32,7 +34,7 @@ FeatureRows = Tensor | SparseRows | AllRows
 
 class FeatureStore:
     def __init__(self, features: Features, device: torch.device | str = "cpu") -> None:
-        self.count, self.width = features.shape
+        (self.count, self.width), self._features = features.shape, features
         self.matrix: Tensor | Csr
         if isinstance(features, np.ndarray):
             self.matrix = as_tensor(features, device)
@@ -52,6 +54,10 @@ class FeatureStore:
         else:
             rows = self._padded.of(self.matrix, self.width, nodes, present)
         return SparseRows(rows, rows.transposed(self.width))
+
+    def sample(self) -> Features:
+        """Evenly spaced rows, on the host."""
+        return self._features[:: 1 + self.count // SAMPLED_ROWS]
 
     def whole(self) -> AllRows:
         assert isinstance(self.matrix, Tensor)

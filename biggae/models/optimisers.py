@@ -19,9 +19,15 @@ LOG_BETA1, LOG_BETA2 = math.log(BETA1), math.log(BETA2)
 class Adam:
     """torch's Adam without `torch.optim.Optimizer`, whose first use imports the whole compiler."""
 
-    def __init__(self, parameters: dict[str, nn.Parameter], lr_of: Callable[[str], float]) -> None:
-        """`lr_of` gives a parameter's rate from its name, at each step."""
-        self._parameters, self._lr_of = parameters, lr_of
+    def __init__(
+        self,
+        parameters: dict[str, nn.Parameter],
+        lr_of: Callable[[str], float],
+        decay_of: Callable[[str], float] = lambda _: 0.0,
+    ) -> None:
+        """These give a parameter's rate and weight decay from its name, at each step."""
+        self._parameters = parameters
+        self._group_of = lambda name: (lr_of(name), decay_of(name))
         self.state: dict[str, Tensor] = {}
         for name, parameter in self._parameters.items():
             self.state[f"{name}.mean"] = torch.zeros_like(parameter)
@@ -30,10 +36,10 @@ class Adam:
 
     def step(self) -> None:
         used = {name: p for name, p in self._parameters.items() if p.grad is not None}
-        for lr in set(map(self._lr_of, used)):
-            self._update({name: p for name, p in used.items() if self._lr_of(name) == lr}, lr)
+        for group in set(map(self._group_of, used)):
+            self._update({n: p for n, p in used.items() if self._group_of(n) == group}, *group)
 
-    def _update(self, used: dict[str, nn.Parameter], lr: float) -> None:
+    def _update(self, used: dict[str, nn.Parameter], lr: float, decay: float) -> None:
         parameters: list[Tensor] = list(used.values())
         means, squares, steps = (
             [self.state[f"{name}.{part}"] for name in used] for part in ("mean", "square", "step")
@@ -42,7 +48,7 @@ class Adam:
         with torch.no_grad():
             adam(
                 parameters, grads, means, squares, [], steps, fused=True, amsgrad=False,
-                beta1=BETA1, beta2=BETA2, lr=lr, weight_decay=0, eps=EPSILON, maximize=False,
+                beta1=BETA1, beta2=BETA2, lr=lr, weight_decay=decay, eps=EPSILON, maximize=False,
             )  # fmt: skip
         for parameter in parameters:
             parameter.grad = None

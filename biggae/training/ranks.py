@@ -55,6 +55,11 @@ class Ranks(Team):
             part[:length].to(tensor.device) for part, length in zip(parts, lengths, strict=True)
         ]
 
+    def broadcast(self, tensor: Tensor) -> None:
+        """Overwrite it with rank 0's."""
+        if self.world > 1 and tensor.numel():
+            dist.broadcast(tensor, 0, self.group)
+
     def lengths(self, tensor: Tensor) -> list[int]:
         return torch.cat(self.gather(torch.tensor([len(tensor)]))).tolist()
 

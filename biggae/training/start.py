@@ -42,6 +42,8 @@ def initialise(
     model.decoder.fit(trainer.graph.adjacency("train").degrees)
     if features:
         model.encoder.fit(features)
+        for fitted in model.encoder.buffers():  # another processor may round them otherwise
+            trainer.ranks.broadcast(fitted)
     if table:
         with kernel_threads():
             _fill_with_noise(trainer, table)
@@ -104,7 +106,10 @@ def _smooth(
             stop, overdue, is_late = map(max, zip(*ranks.exchange(report), strict=True))
             start.cut_to = rounds * is_late
             is_last = is_late or rounds == most
-            if is_last or (rounds > 1 and rounds.bit_count() == 1):
+            if not trainer.preset.mixes_rounds:
+                if is_last:
+                    mix(mixture.rows, table.rows, 1, whitening(table))
+            elif is_last or (rounds > 1 and rounds.bit_count() == 1):
                 # Whitened rows are sharper, but mostly noise where a graph has few communities.
                 matrix = whitening(table) if trainer.validates else None
                 mix(mixture.rows, table.rows, NEWEST_SHARE if rounds > 2 else 1, matrix)

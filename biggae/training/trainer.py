@@ -60,7 +60,7 @@ class Trainer:
         self.ranks = ranks = ranks or Ranks()
         self.model = preset.build_model(graph.schema, encoder).to(ranks.device)
         self._ddp_model = ranks.data_parallel(self.model, some_unused=encoder is not None)
-        self._optimiser = Adam(self.trainable(), preset.lr_of)
+        self._optimiser = Adam(self.trainable(), preset.lr_of, preset.decay_of)
 
         features = _input_features(graph, preset, transform or graph.transform, homes.graph)
         blocks = BlockSampler(graph.adjacency("train"), sampler, homes.graph)

@@ -27,11 +27,14 @@ class CosineDecoder(Decoder):
         table: Softmax | None,
         popularity: bool,
         temperature: float,
+        table_shares: Sequence[float] = (),
+        popularity_weights: Sequence[float] = (),
     ) -> None:
         """`features` and `table` are the losses of the parts that the encoder has."""
+        shares = table_shares or TABLE_SHARES
         super().__init__(
-            table_share=TABLE_SHARES if features and table else (float(bool(table)),),
-            popularity_weight=POPULARITY_WEIGHTS if popularity else (0.0,),
+            table_share=shares if features and table else (float(bool(table)),),
+            popularity_weight=popularity_weights or POPULARITY_WEIGHTS if popularity else (0.0,),
         )
         self.temperature = temperature
         self._losses = list(filter(None, [features, table]))

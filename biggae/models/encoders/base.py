@@ -72,7 +72,7 @@ class Encoder(nn.Module, ABC):
     precomputed = False  # whether `inputs` takes ÂX in place of X
 
     def forward(self, blocks: list, x: Inputs | Tensor) -> Parts | tuple[Parts, Parts]:
-        """μ, and log σ if it is variational."""
+        """μ, and log σ if it is variational. With fewer blocks than layers, it ends early."""
         features, table = x if isinstance(x, Inputs) else (x, None)
         h = self.inputs(features, table if self.table_layer is None else None)
         for index, block in enumerate(blocks[-self.depth :]):
@@ -82,7 +82,7 @@ class Encoder(nn.Module, ABC):
 
     def table_entries(self, blocks: list[Block]) -> tuple[Csr, Compacted | None]:
         """The matrix whose product with the table it takes, and that compacted, if it is known."""
-        block = blocks[(self.table_layer or 0) - self.depth]
+        block = blocks[-self.depth :][self.table_layer or 0]
         if self.table_layer is None:
             return Csr.selecting(block.inputs.used), None
         weight = self.trained_self_weight if self.training else self.self_weight

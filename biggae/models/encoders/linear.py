@@ -39,15 +39,18 @@ class FeatureMap(nn.Module):
 
     def fit(self, x: FeatureStore) -> None:
         if isinstance(x.matrix, Tensor):
-            sample = x.matrix[:: 1 + x.count // 20_000].double()
+            sample = torch.tensor(x.sample(), dtype=torch.float64)
             self.centre.copy_(sample.mean(dim=0))
             self.spread.fill_(float(sample.var(dim=0, correction=0).sum().sqrt()) or 1)
 
+    def matrix(self) -> Tensor:
+        return self.weight
+
     def forward(self, x: FeatureRows) -> Tensor:
         if self.bias is None:
-            return unit(project(x, self.weight))
+            return unit(project(x, self.matrix()))
         assert isinstance(x, Tensor)
-        return unit(project(x - self.centre, self.weight / self.spread) + self.bias)
+        return unit(project(x - self.centre, self.matrix() / self.spread) + self.bias)
 
 
 class LinearEncoder(Encoder):

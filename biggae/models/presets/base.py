@@ -92,6 +92,7 @@ class Preset(ABC):
     precompute = False  # the innermost hop is ÂX, computed once
     near_negatives = False  # each edge has negatives of its own, beside the pools
     smoothing = 0  # most rounds of propagating the noise that a table starts from
+    mixes_rounds = True  # that start keeps the earlier rounds that help to rank links
 
     @classmethod  # noqa: B027
     def check(cls, settings: TrainSettings) -> None:
@@ -138,6 +139,10 @@ class Preset(ABC):
 
     def lr_of(self, parameter: str) -> float:
         return self.lr
+
+    def decay_of(self, parameter: str) -> float:
+        """The loss gains half this times the parameter's squared length."""
+        return 0.0
 
     def for_custom_encoder(self) -> Self:
         """Without what only the preset's own encoder can use."""

@@ -9,11 +9,12 @@ from biggae.graph import Schema
 from biggae.models.encoders.custom import EncoderClass, find_encoder, tried_depth
 from biggae.models.presets.base import Preset, Shape, fanouts_of
 from biggae.models.presets.default import Default
+from biggae.models.presets.nodes import Nodes
 from biggae.models.presets.paper import Paper
 from biggae.models.presets.relational import Relational
 from biggae.models.seeding import seeded
 
-PRESETS: dict[str, type[Preset]] = {"default": Default, "paper": Paper}
+PRESETS: dict[str, type[Preset]] = {"default": Default, "paper": Paper, "nodes": Nodes}
 FOR_ETYPES: dict[str, type[Preset]] = PRESETS | {"default": Relational}
 CUSTOM_FANOUT = 10
 LEAST_EDGES_FOR_PAIR = 100
