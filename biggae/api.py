@@ -18,6 +18,7 @@ from biggae.config import (
     EvaluateSettings,
     MatchSettings,
     ModelSettings,
+    OutlierSettings,
     PrepareSettings,
     RecommendSettings,
     ScoreSettings,
@@ -83,13 +84,19 @@ def train(
 def embed(
     run: PathLike, output: PathLike, *, overwrite: bool = False, **settings: Unpack[kw.Embed]
 ) -> Summary:
-    """Write every node's embedding. The inner product of two is their score."""
+    """Write every node's embedding, as .parquet, .csv, .npy or word2vec's .vec.
+
+    The inner product of two is their score.
+    """
     from biggae.io.outputs import EMBEDDINGS, write_output
+    from biggae.io.vector_files import check_form
     from biggae.serving.parts import write_parts
     from biggae.serving.writing import WROTE, write_embeddings
 
-    write = partial(write_embeddings, run, EmbedSettings.build(settings))
-    if int(os.environ.get("WORLD_SIZE", 1)) > 1 and "RANK" in os.environ:
+    write = partial(write_embeddings, run, chosen := EmbedSettings.build(settings))
+    in_parts = int(os.environ.get("WORLD_SIZE", 1)) > 1 and "RANK" in os.environ
+    check_form(output, chosen.sigma, in_parts)
+    if in_parts:
         return write_parts(output, EMBEDDINGS, [], write, WROTE)
     return write_output(output, EMBEDDINGS, overwrite, [], write, WROTE)
 
@@ -199,6 +206,18 @@ def match(
     return write_output(output, PAIRS, overwrite, [], write, "{pairs:,} pairs")
 
 
+@shows_keywords(OutlierSettings)
+def outliers(
+    run: PathLike, output: PathLike, *, overwrite: bool = False, **settings: Unpack[kw.Outliers]
+) -> Summary:
+    """Rank the nodes by how unusual their links and features are."""
+    from biggae.io.outputs import OUTLIERS, write_output
+    from biggae.serving.answers import write_outliers
+
+    write = partial(write_outliers, run, OutlierSettings.build(settings))
+    return write_output(output, OUTLIERS, overwrite, [], write, "{nodes:,} outlier scores")
+
+
 def report(
     run: PathLike, output: PathLike, *, overwrite: bool = False, encoder: Any = None
 ) -> Summary:
@@ -227,7 +246,7 @@ def load(run: PathLike, **settings: Unpack[kw.Model]) -> "TrainedModel":
     """A RUN or a MODEL in memory, to call `recommend`, `similar`, `score` and the rest on."""
     from biggae.serving.export import open_model
 
-    model = open_model(run, ModelSettings.build(settings), calibrated=True, detailed=True)
+    model = open_model(run, ModelSettings.build(settings), whole=True)
     model = deepcopy(model)  # with no tie to a mapped file, so that its folder may change or go
     model.scorer.first_stage.serve()
     return model
@@ -266,12 +285,14 @@ def fit(
     from biggae.graph.prepare import prepare_graph
     from biggae.io.outputs import EMBEDDINGS, protect_inputs, write_output
     from biggae.io.remote import is_remote
+    from biggae.io.vector_files import check_form
     from biggae.runs.folder import FITTED_GRAPH, locked
     from biggae.serving.directory import Directory
     from biggae.serving.writing import PASSES_TO_EMBED, WROTE, check_embedding, write_embeddings
     from biggae.training.train import check_settings, check_trainable, train_run
 
     check_settings(training)
+    check_form(output, embedding.sigma)
     inputs = [edges, *preparing.inputs().values()]
     name = Path(without_credentials(str(output))).name
     beside = name if is_remote(output) else local_path(output)

@@ -187,7 +187,10 @@ class PrepareSettings(TableSettings):
     text: str | None = setting(
         "Columns of titles or descriptions: a feature per word.", metavar="COLS", twice="adds"
     )
-    label: str | None = setting("Column of classes. [default: 'label']", metavar="COL")
+    label: str | None = setting(
+        "Column of classes, or of lists of them. [default: 'label', or lists in 'labels']",
+        metavar="COL",
+    )
     names: str | None = setting("Column of display names.", metavar="COL")
     missing: str = setting(
         "What a missing feature row or value gets.", default="error", choices=("error", "zero")
@@ -485,6 +488,21 @@ class RecommendSettings(SearchSettings, TableSettings):
             )
         if chosen and self.history is not None:
             raise UserError("--history names the nodes to answer for; drop --ids and --id")
+
+
+@dataclass(kw_only=True)
+class OutlierSettings(ModelSettings):
+    top: int | None = setting(
+        "Only the most unusual nodes. [default: all]", int, metavar="K", bounds=(1, 2**31)
+    )
+    side: str | None = setting("Only one side of a bipartite graph.", choices=("src", "dst"))
+    where: Any = setting(
+        "Only nodes that have this value. Repeat it for several columns, which must all hold, or "
+        "for several values of one.",
+        object,
+        metavar="COL=VALUE",
+        twice="adds",
+    )
 
 
 @dataclass(kw_only=True)

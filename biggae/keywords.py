@@ -162,6 +162,16 @@ class Recommend(Request, Similar, total=False):
     pass
 
 
+class Unusual(TypedDict, total=False):
+    top: int | None
+    side: SideName
+    where: str | Sequence[str] | Mapping[str, Any] | None
+
+
+class Outliers(Unusual, Model, total=False):
+    pass
+
+
 class Synthetic(TypedDict, total=False):
     nodes: int | None
     edges: int | None

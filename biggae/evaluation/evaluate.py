@@ -12,7 +12,7 @@ from biggae.evaluation.foreign import foreign_scorer
 from biggae.graph import EtypeDegrees, Graph
 from biggae.metrics.estimates import auc
 from biggae.metrics.heldout import SPLITS, Comparison, HeldOut
-from biggae.metrics.labels import labelled_nodes, probe_labels
+from biggae.metrics.labels import Probe
 from biggae.metrics.protocols import Protocols, retrieval_queries
 from biggae.runs.embedding import EmbeddingCache
 from biggae.scoring import Scorer
@@ -47,11 +47,14 @@ def evaluate_run(cache: EmbeddingCache, ks: list[int], embeddings: Any = None) -
                 other = judged if same else protocols.judge(baseline, ks)
                 result["baselines"][name], gains[name] = other.figures, judged.gain_over(other)
                 bar.update()
-    if len(labelled_nodes(graph)[0]):
-        result["labels"] = probe_labels(graph, (foreign or cache.first_stage("train")).z)
+    if probe := Probe.of(graph):
+        others = {name: probe.judge(vectors) for name, vectors in _vectors_to_beat(cache)}
+        found = probe.judge((foreign or cache.first_stage("train")).z.numpy())
+        result["labels"] = found | probe.describe() | {"baselines": others}
     losses = {name: _losses(test, result["baselines"][name], gains[name]) for name in gains}
     lost = {name: metrics for name, metrics in losses.items() if metrics}
-    return result | {"gains": gains, "loses_to": lost, "decoder": run.preset.decoder}
+    trained_as = {"decoder": run.preset.decoder, "preset": run.preset.name}
+    return result | {"gains": gains, "loses_to": lost} | trained_as
 
 
 def passes_to_evaluate(graph: Graph, decoder: str) -> float:
@@ -66,6 +69,13 @@ def baselines(cache: EmbeddingCache) -> Iterator[tuple[str, Scorer]]:
     for name, weights in cache.run.controls().items():
         yield name, cache.first_stage("train", weights).on(cache.device)
     yield from heuristics(cache.run.graph)
+
+
+def _vectors_to_beat(cache: EmbeddingCache) -> Iterator[tuple[str, Any]]:
+    if transform := (graph := cache.run.graph).transform:
+        yield "features", graph.features(transform)
+    for name, weights in cache.run.controls().items():
+        yield name, cache.first_stage("train", weights).z.numpy()
 
 
 def auc_on_new_edges(model: TrainedModel, edges: np.ndarray) -> float:

@@ -17,7 +17,7 @@ from biggae.evaluation.evaluate import baselines, evaluate_run
 from biggae.files import new_file
 from biggae.graph import Graph, Nodes, NodeType, locate
 from biggae.metrics.heldout import Comparison, HeldOut, sample_of
-from biggae.metrics.labels import labelled_nodes
+from biggae.metrics.labels import NodeLabels
 from biggae.metrics.protocols import Protocols
 from biggae.runs.embedding import EmbeddingCache
 from biggae.runs.folder import Run
@@ -26,7 +26,7 @@ from biggae.serving.directory import Directory
 from biggae.serving.links import LinkSearch
 from biggae.serving.model import TrainedModel
 
-TOP = 100
+TOP, OUTLIERS = 100, 10
 MAP_NODES = 1500
 EXAMPLE_NODES, EXAMPLE_HISTORY, EXAMPLE_LINKS = 8, 8, 5
 
@@ -34,7 +34,7 @@ EXAMPLE_NODES, EXAMPLE_HISTORY, EXAMPLE_LINKS = 8, 8, 5
 def write_report(run: Run, output: Path) -> dict[str, Any]:
     graph, cache = run.graph, EmbeddingCache(run)
     z, result = cache.first_stage("train").z, evaluate_run(cache, [10, 50])
-    model = TrainedModel.of(cache, detailed=True)
+    model = TrainedModel.whole(cache)
     examples, script = _example_nodes(model), files(__package__).joinpath("map.js").read_text()
     page: dict[str, Any] = {
         "script": script,
@@ -49,7 +49,9 @@ def write_report(run: Run, output: Path) -> dict[str, Any]:
         "test": result["test"],
         "verdicts": text.verdicts(result),
         "examples": [_example(model, node) for node in examples[:, None]],
+        "outliers": _outliers(model),
         "top": None,
+        "labels": result["labels"] and (*text.label_table(result), text.label_verdicts(result)),
     }
     if result["test"]:
         held = HeldOut.of(graph, "test", run.inherited)
@@ -87,8 +89,9 @@ def _curves(cache: EmbeddingCache, compared: Comparison) -> str:
 def _map(
     graph: Graph, z: Tensor, directory: Directory, wanted: np.ndarray
 ) -> dict[str, Any] | None:
-    """A sample of the nodes, and the `wanted` ones."""
-    labelled, labels, names = labelled_nodes(graph)
+    """A sample of the nodes, and the `wanted` ones, coloured by their first label."""
+    entries, classes, names = NodeLabels.of(graph)
+    labelled, first = np.unique(entries, return_index=True)
     nodes = np.union1d(sample_of(graph.num_nodes, MAP_NODES), wanted)
     if len(nodes) < 5:
         return None
@@ -96,7 +99,7 @@ def _map(
         classes = (nodes >= graph.node_types[0].stop).astype(int)
         names = [s.name for s in graph.node_types]
     else:
-        classes = np.append(labels, len(names))[locate(labelled, nodes)]
+        classes = np.append(classes[first], len(names))[locate(labelled, nodes)]
         names = [*names, "no label"]
     titles = []
     for ntype in graph.node_types:
@@ -145,6 +148,11 @@ def _example(model: TrainedModel, node: np.ndarray) -> dict[str, Any]:
         "more": len(history) - len(shown),
         "answers": answers,
     }
+
+
+def _outliers(model: TrainedModel) -> list[dict[str, Any]]:
+    rows = model.outliers(top=OUTLIERS).to_pylist()
+    return [row | {"title": _title(row["id"], row.get("name"))} for row in rows]
 
 
 def _hubs(model: TrainedModel) -> list[tuple[str, int]]:

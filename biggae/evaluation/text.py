@@ -8,6 +8,7 @@ NAMES = {
     "model": "model",
     "inner_product": "inner product",
     "untrained": "untrained encoder",
+    "features": "raw features",
     "carried": "carried weights",
     "adamic_adar": "Adamic-Adar",
     "item_neighbours": "item neighbours",
@@ -115,38 +116,60 @@ def verdicts(result: Result) -> list[str]:
     if result["test_edges_left_out"]:
         count = result["test_edges_left_out"]
         lines.append(f"{count:,} test edges are left out, because an earlier run trained on them.")
-    if labels := result["labels"]:
-        lines.append(
-            f"Labels ({labels['classes']} classes, {labels['nodes']:,} nodes): logistic regression "
-            f"accuracy {figure(labels, 'probe_accuracy')} against "
-            f"{labels['majority_accuracy']:.3f} for the commonest class; "
-            f"k-means NMI {figure(labels, 'kmeans_nmi')}."
-        )
+    return lines
+
+
+def label_table(result: Result) -> tuple[str, list[list[str]]]:
+    """A caption, and below the titles a row for each method."""
+    labels = result["labels"]
+    columns, several = {"model": labels} | labels["baselines"], labels["multilabel"]
+    methods = {"probe_accuracy": "Micro-F1" if several else "accuracy", "kmeans_nmi": "NMI"}
+    rows = [[name, *(figure(c, key) for c in columns.values())] for key, name in methods.items()]
+    caption = (
+        f"{labels['nodes']:,} nodes in {labels['classes']} classes: logistic regression, where "
+        f"guessing the commonest gives {labels['majority_accuracy']:.3f}, and k-means"
+    )
+    return caption, [["", *(NAMES[name] for name in columns)], *rows]
+
+
+def label_verdicts(result: Result) -> list[str]:
+    labels, key = result["labels"], "probe_accuracy"
+    others, high = labels["baselines"].items(), labels["ci95"][key][1]
+    better = [NAMES[name] for name, other in others if other["ci95"][key][0] > high]
+    lines = [f"For these labels the model loses to the {name}." for name in better]
+    if result["preset"] != "nodes":
+        lines.append("--preset nodes trains vectors for labels and clusters, and not for links.")
     return lines
 
 
 def render(result: Result) -> str:
-    test = result["test"]
-    if not test:
-        return "\n".join(["There are no test edges to measure on.", *verdicts(result)])
+    lines = _link_lines(result) if result["test"] else ["There are no test edges to measure on."]
+    lines += verdicts(result)
+    if result["labels"]:
+        caption, rows = label_table(result)
+        lines += [f"Labels of {caption}", *map(_line, rows), *label_verdicts(result)]
+    return "\n".join(lines)
 
-    def line(cells: list[str]) -> str:
-        return f"  {cells[0]:<12}" + "".join(f"{cell:<19}" for cell in cells[1:]).rstrip()
 
-    titles, groups = comparison(result)
+def _line(cells: list[str]) -> str:
+    return f"  {cells[0]:<12}" + "".join(f"{cell:<19}" for cell in cells[1:]).rstrip()
+
+
+def _link_lines(result: Result) -> list[str]:
+    test, (titles, groups) = result["test"], comparison(result)
     warm = " between warm nodes" * ("uniform" in test["negatives"])
     lines = [f"{test['edges']:,} test edges{warm}; ± is a 95% confidence interval"]
-    lines.append(line(["", *titles]))
+    lines.append(_line(["", *titles]))
     for negatives, rows in groups.items():
-        lines += [f"against {negatives}", *map(line, rows)]
+        lines += [f"against {negatives}", *map(_line, rows)]
     lines.append("by the lower training degree of the two ends")
-    lines.append(line(["degree", "edges", "AUC", "MRR"]))
+    lines.append(_line(["degree", "edges", "AUC", "MRR"]))
     for band in test["by_degree"]:
         lines.append(
-            line([band["degree"], f"{band['edges']:,}", figure(band, "auc"), figure(band, "mrr")])
+            _line([band["degree"], f"{band['edges']:,}", figure(band, "auc"), figure(band, "mrr")])
         )
     if rows := relation_rows(result):
-        lines += ["by relation", *map(line, rows[: 1 + SHOWN_RELATIONS])]
+        lines += ["by relation", *map(_line, rows[: 1 + SHOWN_RELATIONS])]
         if more := len(rows[1 + SHOWN_RELATIONS :]):
             lines.append(f"  and {more:,} more, which --json lists")
-    return "\n".join(lines + verdicts(result))
+    return lines

@@ -19,7 +19,7 @@ from biggae.errors import UserError
 from biggae.graph.edges import EdgeRows
 from biggae.graph.ids import IdColumn, IdMap
 from biggae.graph.row_ids import with_ids, without_ids
-from biggae.graph.terms import fit_terms, is_list_of_text, looks_tagged, split_tags
+from biggae.graph.terms import fit_terms, is_list_of_text, label_lists, looks_tagged, split_tags
 from biggae.graph.transform import Column, ScaleFitter, stays_sparse, terms_of
 from biggae.io.columns import id_column
 from biggae.io.inputs import open_nodes
@@ -96,12 +96,20 @@ class NodeTable:
     def _find_label(self) -> str | None:
         source = self.source
         if self.settings.label or source.named:
-            found = source.find(self.settings.label or "label")
+            found = source.find(self.settings.label or "label") or self._lists_of_labels()
             return found if found != self.id else None
         # Without a header, a last column of words after numbers is a class, as in LINQS files.
         *middle, last = [name for name in source.columns if name != self.id] or [self.id]
         words = last not in (self.id, self.names) and self._kind(last) == "category"
         return last if words and all(self._kind(name) == "number" for name in middle) else None
+
+    def _lists_of_labels(self) -> str | None:
+        """A column `labels` of lists, unless a flag makes features of it."""
+        settings, name = self.settings, self.source.find("labels")
+        words = _words(settings.features, settings.tags, settings.text)
+        if settings.label or not name or any(name in self.matching(word) for word in words):
+            return None
+        return name if label_lists(pa.chunked_array([self.source.head.column(name)])) else None
 
     def _asked_features(self, reserved: set[str | None]) -> list[str]:
         asked = []

@@ -11,10 +11,15 @@ import pyarrow.compute as pc
 from biggae.io.source import is_text
 
 MOST_TERMS = 20_000  # of one column; the commonest are kept
+SEVERAL_LABELS = r"\S ?\| ?\S|^\[.*\]$"  # a comma or a semicolon may be part of a class's name
+
+
+def is_list(kind: pa.DataType) -> bool:
+    return pa.types.is_list(kind) or pa.types.is_large_list(kind)
 
 
 def is_list_of_text(kind: pa.DataType) -> bool:
-    return (pa.types.is_list(kind) or pa.types.is_large_list(kind)) and is_text(kind.value_type)
+    return is_list(kind) and is_text(kind.value_type)
 
 
 def looks_tagged(values: pa.Array) -> bool:
@@ -35,6 +40,14 @@ def split_tags(values: pa.ChunkedArray, name: str) -> pa.ChunkedArray:
     return pc.split_pattern_regex(
         pc.utf8_trim_whitespace(bare.cast(pa.string())), rf"{edge}[{separator}]{edge}"
     )
+
+
+def label_lists(values: pa.ChunkedArray) -> pa.Array | None:
+    """If a node may have several: as lists, or as text such as a|b or [1, 2]."""
+    if is_text(values.type) and pc.any(pc.match_substring_regex(values, SEVERAL_LABELS)).as_py():
+        values = split_tags(values, "label")
+    nested = is_list(values.type) or pa.types.is_fixed_size_list(values.type)
+    return values.combine_chunks() if nested else None
 
 
 def vectoriser(kind: str, vocabulary: list[str] | None = None) -> Any:

@@ -25,7 +25,7 @@ class Format(NamedTuple):
 def _array(file: File) -> Source:
     array = matrices.load_array(file)
     if file.holds == "nodes":
-        return node_object_source(array, file.name)
+        return node_object_source(matrices.with_ids_beside(array, file), file.name)
     return edge_object_source(array, file.name, file.bipartite)
 
 

@@ -1,5 +1,6 @@
 """Output files: whole or absent, and never in place of a file that biggae did not write."""
 
+import functools
 import hashlib
 import json
 from collections.abc import Callable, Iterable
@@ -19,12 +20,13 @@ from biggae.io.inputs import is_path
 from biggae.io.parts import list_files
 from biggae.io.source import is_text
 from biggae.io.spelling import escaped
+from biggae.io.vectors import ids_beside
 
 REPORT_MARK = '<meta name="generator" content="biggae">'
-EMBEDDINGS, PAIRS, REPORT = "embeddings", "scored pairs", "a report"
+EMBEDDINGS, PAIRS, OUTLIERS, REPORT = "embeddings", "scored pairs", "outliers", "a report"
 # Arrow carries a schema's metadata into any table derived from it, but not the footer's own.
 SEAL, SEALED = "biggae.seal", "sealed"
-RECEIPT = ".{}.biggae"
+IDS = "the ids of embeddings"
 
 Notes = dict[str, str]  # "kind", and whatever else a command records of its output
 
@@ -45,7 +47,9 @@ def write_output(
             raise UserError(f"{name} is an input of this command; choose another output")
         with (
             TemporaryDirectory() as scratch,
-            remote.mirrored(str(given), Path(scratch), RECEIPT) as path,
+            remote.mirrored(
+                str(given), Path(scratch), functools.partial(_companions, kind)
+            ) as path,
         ):
             check_replaceable(path, name, kind, overwrite)
             summary = write(path)
@@ -68,6 +72,12 @@ def check_replaceable(path: Path, name: str, kind: str, overwrite: bool) -> None
         )
     if found != kind and not overwrite:
         raise UserError(f"{name} holds {found}; choose another name, or give --overwrite")
+    if kind == EMBEDDINGS and (ids := ids_beside(path)):
+        check_replaceable(ids, name.removesuffix(path.name) + ids.name, IDS, overwrite)
+
+
+def _companions(kind: str, path: Path) -> list[Path]:
+    return list(filter(None, [_receipt(path), ids_beside(path) if kind == EMBEDDINGS else None]))
 
 
 def protect_inputs(output: Path, inputs: Iterable[Any]) -> None:
@@ -130,15 +140,19 @@ def write_tables(
                 if writer:
                     writer.close()
         if as_csv:
-            # The file being replaced stays listed, in case of a kill before the rename.
-            earlier = {_checksum(path): notes_of(path)} if path.exists() else {}
-            write_json(_receipt(path), earlier | {_checksum(partial): notes})
+            write_receipt(path, partial, notes)
     return rows
 
 
+def write_receipt(path: Path, partial: Path, notes: Notes) -> None:
+    """A file with no metadata has its notes beside it, under its checksum."""
+    # The file being replaced stays listed, in case of a kill before the rename.
+    earlier = {_checksum(path): notes_of(path)} if path.exists() else {}
+    write_json(_receipt(path), earlier | {_checksum(partial): notes})
+
+
 def _receipt(path: Path) -> Path:
-    """CSV has no metadata, so its notes lie beside it, under its checksum."""
-    return path.with_name(RECEIPT.format(path.name))
+    return path.with_name(f".{path.name}.biggae")
 
 
 def _checksum(path: Path) -> str:

@@ -5,7 +5,7 @@ there whole before any byte is sent.
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
@@ -107,10 +107,10 @@ def download(url: str, scratch: Path) -> Path:
 
 
 @contextmanager
-def mirrored(url: str, scratch: Path, beside: str) -> Iterator[Path]:
+def mirrored(url: str, scratch: Path, beside: Callable[[Path], list[Path]]) -> Iterator[Path]:
     """A local stand-in for an output, with what is there now. It is sent if the block succeeds.
 
-    `beside` is the pattern of a companion's name, which travels first.
+    `beside` names its companions, which travel first.
     """
     from pyarrow.fs import FileType, copy_files
 
@@ -122,7 +122,8 @@ def mirrored(url: str, scratch: Path, beside: str) -> Iterator[Path]:
             )
         if filesystem.get_file_info(folder.partition("/")[0]).type == FileType.NotFound:
             raise UserError(f"the bucket of {without_credentials(url)} does not exist")
-        places = {scratch / file: f"{folder}/{file}" for file in (beside.format(name), name)}
+        files = *beside(scratch / name), scratch / name
+        places = {file: f"{folder}/{file.name}" for file in files}
         for local, key in places.items():
             if filesystem.get_file_info(key).is_file:
                 copy_files(key, str(local), source_filesystem=filesystem)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -104,3 +105,8 @@ def _spark_vectors(batch: Batch, name: str, column: pa.Array, width: int | None)
 
 def _floats(values: pa.Array) -> np.ndarray:
     return values.cast(pa.float32(), safe=False).to_numpy(zero_copy_only=False)
+
+
+def ids_beside(path: Path) -> Path | None:
+    """Where `embed` puts the ids of a bare matrix's rows."""
+    return path.with_suffix(".ids.parquet") if path.suffix.lower() == ".npy" else None

@@ -1,4 +1,4 @@
-"""What `score`, `recommend`, `similar` and `match` write."""
+"""What `score`, `recommend`, `similar`, `match` and `outliers` write."""
 
 from pathlib import Path
 from typing import Any
@@ -8,16 +8,19 @@ import numpy as np
 from biggae.config import (
     MatchSettings,
     ModelSettings,
+    OutlierSettings,
     RecommendSettings,
     ScoreSettings,
     SearchSettings,
 )
 from biggae.console import log
-from biggae.files import PathLike
-from biggae.io.outputs import PAIRS, write_tables
+from biggae.files import PathLike, local_path
+from biggae.io.outputs import OUTLIERS, PAIRS, write_tables
 from biggae.io.spill import chunks
 from biggae.metrics.team import ALONE, Team
-from biggae.serving.export import open_model
+from biggae.serving.directory import Directory
+from biggae.serving.export import is_exported, open_cache, open_model
+from biggae.serving.outliers import outlier_table, surprisals_of
 from biggae.serving.requests import Recommendation, Request, Similarity
 
 
@@ -87,3 +90,14 @@ def write_matches(run: PathLike, settings: MatchSettings, output: Path) -> dict[
     how = "an optimal matching" if method == "optimal" else "greedy, over the best candidates"
     log.info(f"{how}; total score {total:,.1f}, {unmatched:,} nodes left")
     return {"pairs": rows, "method": method, "total": total, "unmatched": unmatched}
+
+
+def write_outliers(run: PathLike, settings: OutlierSettings, output: Path) -> dict[str, Any]:
+    if is_exported(local_path(run)):
+        table = open_model(run, settings).outlier_table(settings)
+    else:  # with no TrainedModel, whose pair decoder would count its paths in vain
+        graph = (cache := open_cache(run, settings)).graph
+        columns = {ntype.name: graph.columns(ntype) for ntype in graph.node_types if settings.where}
+        found = surprisals_of(cache, settings.edges)
+        table = outlier_table(found, Directory.of(graph), columns, settings)
+    return {"nodes": write_tables(output, OUTLIERS, [table])}

@@ -34,25 +34,32 @@ from biggae.serving.sums import NeighbourSums
 if TYPE_CHECKING:
     from biggae.runs.embedding import EmbeddingCache
 
-FORMAT_VERSION = 3  # earlier ones lack some files, and need no migration
+FORMAT_VERSION = 4  # earlier ones lack some files, and need no migration
 MANIFEST = "model.json"
 _ALWAYS_WRITTEN = "messages.npy", "edges-indptr.npy"
 _FILES_OF_SUMS = {"messages": "messages", "lengths": "lengths"}
 _FILES_OF_SUMS["etype_scales"] = "relations-messages"
 _OWN_FILES = re.compile(
     r"(model|arrays)\.json|(nodes|columns)-(node|src|dst)\.parquet"
-    r"|(embeddings|messages|lengths|parts)\.npy"
+    r"|(embeddings|messages|lengths|parts|surprisals)\.npy"
     r"|(edges|paths|words|ranker|scorer|roles|relations)-[a-z0-9._]+\.npy"
 )
 
 
 def open_model(
-    given: PathLike, settings: ModelSettings, calibrated: bool = False, detailed: bool = False
+    given: PathLike,
+    settings: ModelSettings,
+    calibrated: bool = False,
+    detailed: bool = False,
+    whole: bool = False,
 ) -> TrainedModel:
-    """From a RUN or a MODEL."""
+    """From a RUN or a MODEL, which is always `whole`."""
     path = local_path(given)
     if not is_exported(path):
-        return TrainedModel.of(_cache_of(given, settings), settings.edges, calibrated, detailed)
+        cache, edges = open_cache(given, settings), settings.edges
+        if whole:
+            return TrainedModel.whole(cache, edges)
+        return TrainedModel.of(cache, edges, calibrated, detailed)
     if settings.edges != "all" or settings.graph:
         raise UserError(
             f"{path} has one graph's embeddings; --edges train and --graph need the RUN"
@@ -61,7 +68,7 @@ def open_model(
     return model.on(fitting_device(settings.device, model.z.nbytes))
 
 
-def _cache_of(given: PathLike, settings: ModelSettings) -> "EmbeddingCache":
+def open_cache(given: PathLike, settings: ModelSettings) -> "EmbeddingCache":
     """The imports are here, since a MODEL answers without the encoder."""
     from biggae.runs.embedding import EmbeddingCache
     from biggae.runs.folder import Run
@@ -84,10 +91,11 @@ def export_run(cache: "EmbeddingCache", output: Path, overwrite: bool) -> dict[s
         raise UserError(
             f"{output} holds a model, which may be in use; give --overwrite to replace it"
         )
-    model = TrainedModel.of(cache, calibrated=True, detailed=True)
+    model = TrainedModel.whole(cache)
     sums = dict(vars(model.sums))
     arrays = model.scorer.arrays() | prefixed("edges", model.known.arrays())
     arrays |= {file: sums.pop(name) for name, file in _FILES_OF_SUMS.items()}
+    arrays["surprisals"] = model.surprisals
     manifest = {
         "format": "biggae.model",
         "version": FORMAT_VERSION,
@@ -153,4 +161,5 @@ def _read(path: Path) -> TrainedModel:
         scorer = PairScorer.from_arrays(arrays, first, schema, known, sums.widths)
     calibration = manifest["calibration"] and Calibration(**manifest["calibration"])
     facts = manifest["has_degree_term"] or schema.has_etypes, manifest["dropped_rows"]
-    return TrainedModel(directory, scorer, known, *facts, calibration, sums, columns)
+    surprisals = arrays.get("surprisals")
+    return TrainedModel(directory, scorer, known, *facts, calibration, sums, columns, surprisals)

@@ -11,7 +11,15 @@ import torch
 from torch import Tensor
 
 from biggae import keywords as kw
-from biggae.config import EdgeSet, ModelSettings, PairSettings, RecommendSettings, SearchSettings
+from biggae.config import (
+    EdgeSet,
+    ModelSettings,
+    OutlierSettings,
+    PairSettings,
+    RecommendSettings,
+    SearchSettings,
+)
+from biggae.console import log
 from biggae.errors import UserError
 from biggae.graph import Adjacency, Etypes, Nodes, NodeType, Schema, sorted_set
 from biggae.io.id_lists import read_ids
@@ -19,10 +27,12 @@ from biggae.kernels import sum_over_common, unit
 from biggae.keywords import shows_keywords
 from biggae.metrics.heldout import HeldOut
 from biggae.scoring import DotScorer, Latest, ModelScorer
+from biggae.scoring.outliers import surprisals
 from biggae.serving.calibration import Calibration
 from biggae.serving.directory import Directory, Side
 from biggae.serving.links import Links, LinkSearch
 from biggae.serving.matching import match_nodes
+from biggae.serving.outliers import outlier_table, surprisals_of
 from biggae.serving.requests import Recommendation, Similarity
 from biggae.serving.sums import NeighbourSums
 
@@ -42,6 +52,7 @@ class TrainedModel:
     calibration: Calibration | None = None
     sums: NeighbourSums | None = None
     columns: dict[str, pa.Table] = field(default_factory=dict)  # each node type's table
+    surprisals: np.ndarray | None = None  # of each node's links and features
     _cosines: Latest[DotScorer] = field(default_factory=lambda: Latest(4))
 
     @classmethod
@@ -63,6 +74,12 @@ class TrainedModel:
             fitted = Calibration.fit(compared, cache.on_own_graph().scorer("train"), run.schema)
             model.calibration = fitted.carried(run.schema.relations, graph.schema.relations)
         return model
+
+    @classmethod
+    def whole(cls, cache: "EmbeddingCache", edges: EdgeSet = "all") -> Self:
+        """One that can answer anything without its RUN."""
+        model = cls.of(cache, edges, calibrated=True, detailed=True)
+        return replace(model, surprisals=surprisals_of(cache, edges))
 
     def embeddings(
         self, ids: Any = None, *, side: str | None = None, relation: Any = None
@@ -107,6 +124,18 @@ class TrainedModel:
         links, method = match_nodes(LinkSearch(self.scorer, linked, etype), schema)
         table = self.directory.link_table(links, schema.ends(etype))
         return table.replace_schema_metadata({"biggae.method": method})
+
+    @shows_keywords(OutlierSettings)
+    def outliers(self, **settings: Unpack[kw.Unusual]) -> pa.Table:
+        """The nodes from the most unusual down, with the shares of their links and features."""
+        return self.outlier_table(OutlierSettings.build(_of_a_request(settings)))
+
+    def outlier_table(self, settings: OutlierSettings) -> pa.Table:
+        if (found := self.surprisals) is None:  # before MODEL 4
+            log.warning("an earlier biggae exported this model, so its features do not count")
+            z = self.z[:, :-1] if self.has_degree_term else self.z
+            found = surprisals(z, self.known, self.schema, None)
+        return outlier_table(found, self.directory, self.columns, settings)
 
     def score_table(self, edges: np.ndarray, prior: float | None) -> pa.Table:
         links, more = Links(edges[0], edges[1], self.scorer.pairs(*edges)), {}
@@ -168,9 +197,13 @@ class TrainedModel:
 
 
 def _asking(ids: Any, settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {"ids": _as_list(ids), **_of_a_request(settings)}
+
+
+def _of_a_request(settings: Mapping[str, Any]) -> Mapping[str, Any]:
     if fixed := settings.keys() & ModelSettings.declared():
         raise UserError(f"give {fixed.pop()}= to biggae.load, which computes the embeddings")
-    return {"ids": _as_list(ids), **settings}
+    return settings
 
 
 def _as_list(ids: Any) -> Any:

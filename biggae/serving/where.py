@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 
 from biggae.console import listed
 from biggae.errors import UserError
+from biggae.graph.terms import is_list
 from biggae.io.id_lists import as_texts
 from biggae.io.source import is_text
 
@@ -47,7 +48,7 @@ def _by_column(conditions: Any) -> dict[str, list[str]]:
 
 def _rows_with(column: pa.Array, name: str, text: str, owner: str) -> np.ndarray:
     """A list has the value if one of its items is it."""
-    nested = pa.types.is_list(column.type) or pa.types.is_large_list(column.type)
+    nested = is_list(column.type)
     values = pc.list_flatten(column) if nested else column
     try:
         equal = pc.equal(values, pa.scalar(text).cast(values.type)).fill_null(False)

@@ -15,8 +15,8 @@ from biggae.console import log, progress
 from biggae.errors import UserError
 from biggae.files import PathLike, local_path
 from biggae.graph import Graph
-from biggae.io.outputs import EMBEDDINGS, write_tables
 from biggae.io.spill import chunks
+from biggae.io.vector_files import write_vectors
 from biggae.kernels import CHUNK_ROWS
 from biggae.runs.embedding import Embeddings, device_for
 from biggae.runs.folder import Run
@@ -64,8 +64,9 @@ def write_embeddings(
         if no_relation := found.sides[0].etype is None:
             log.info("these vectors are of no one relation; --relation gives those that score it")
         notes = {"metric": "cosine" if no_relation else "inner_product", "edges": settings.edges}
-        write_tables(path, EMBEDDINGS, found.tables(ranks), notes)
-    return {"rows": sum(len(side.ntype) for side in found.sides), "dim": found.dim}
+        shape = sum(len(side.ntype) for side in found.sides), found.dim
+        write_vectors(path, found.tables(ranks), shape, notes)
+    return {"rows": shape[0], "dim": shape[1]}
 
 
 def check_embedding(settings: EmbedSettings, directory: Directory, model: str) -> list[Side]:

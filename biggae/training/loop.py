@@ -58,8 +58,10 @@ class Loop:
     def begin(self) -> None:
         """Validate and store the untrained model."""
         row = self._validate()
-        start = {"start": row["val_ndcg"]} if "val_ndcg" in row else {}
-        self.progress.controls = start | (self.trainer.ndcg_of_paths() if self._keeps_best else {})
+        self.progress.controls = {}
+        if self.preset.for_links and "val_ndcg" in row:
+            paths = self.trainer.ndcg_of_paths() if self._keeps_best else {}
+            self.progress.controls = {"start": row["val_ndcg"]} | paths
         self._checkpoint()
 
     def keep_this_step(self) -> None:

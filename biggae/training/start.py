@@ -106,7 +106,7 @@ def _smooth(
             stop, overdue, is_late = map(max, zip(*ranks.exchange(report), strict=True))
             start.cut_to = rounds * is_late
             is_last = is_late or rounds == most
-            if not trainer.preset.mixes_rounds:
+            if not trainer.preset.for_links:
                 if is_last:
                     mix(mixture.rows, table.rows, 1, whitening(table))
             elif is_last or (rounds > 1 and rounds.bit_count() == 1):

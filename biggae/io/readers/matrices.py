@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 from biggae.errors import UserError
 from biggae.io.readers.base import File, numbered_nodes, reading
 from biggae.io.readers.tables import BATCH_VALUES, delimited, row_locator
 from biggae.io.source import LOCAL_NUMBER, Batch, Source, table_source
-from biggae.io.vectors import to_arrow
+from biggae.io.vectors import ids_beside, to_arrow
 
 
 def matrix_market(file: File) -> Source:
@@ -112,6 +113,17 @@ def load_array(file: File) -> Any:
 
     with reading(file.name, "scipy.sparse .npz"):
         return scipy.sparse.load_npz(file.path)
+
+
+def with_ids_beside(array: Any, file: File) -> Any:
+    """As a table, if `embed` wrote it: row i is then not id i."""
+    if not ((path := ids_beside(file.path)) and path.exists()):
+        return array
+    with reading(str(path), "parquet"):
+        ids = pq.read_table(path)
+    if array.ndim != 2 or len(array) != len(ids):
+        raise UserError(f"{path} has {len(ids):,} ids, which are not those of {file.name}; move it")
+    return ids.append_column("embedding", to_arrow(array))
 
 
 def feature_array_source(features: Any, name: str) -> Source:

@@ -92,7 +92,7 @@ class Preset(ABC):
     precompute = False  # the innermost hop is ÂX, computed once
     near_negatives = False  # each edge has negatives of its own, beside the pools
     smoothing = 0  # most rounds of propagating the noise that a table starts from
-    mixes_rounds = True  # that start keeps the earlier rounds that help to rank links
+    for_links = True  # or else that start is the last round alone, and no list is compared
 
     @classmethod  # noqa: B027
     def check(cls, settings: TrainSettings) -> None:

@@ -119,7 +119,7 @@ class OwnPartDecoder(CosineDecoder):
 @dataclass(frozen=True, kw_only=True)
 class Nodes(Default):
     name = "nodes"
-    mixes_rounds = False
+    for_links = False
 
     own_width: int
     hops: int  # outside training

@@ -1,0 +1,113 @@
+"""How badly each node's links and features are reconstructed from its neighbours' embeddings."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from biggae.graph import Adjacency, Features, Nodes, NodeType, Schema
+from biggae.io.spill import chunks
+from biggae.kernels import CHUNK_ROWS, Csr, offsets_of, product, spilling_matrix, unit
+
+SAMPLED_NODES = 20_000
+DIRECTIONS, RIDGE = 64, 0.1  # of the regression, whose ridge is a share of the mean variance
+NUMBERS_AT_ONCE = 1 << 22
+
+
+def surprisals(
+    z: Tensor, graph: Adjacency, schema: Schema, x: Features | None, scratch: Path | None = None
+) -> np.ndarray:
+    """Nodes × 2: −log of the share of its type whose links, and whose features, fit no better.
+
+    Unlike the errors themselves these have one scale, so their sum is the score (Fisher's method).
+    """
+    directions = spilling_matrix(len(z), z.shape[1], scratch)
+    for ntype in schema.node_types:
+        centre = z[_sample(ntype)].mean(dim=0)
+        for nodes in _chunks(ntype, CHUNK_ROWS):
+            directions[nodes] = unit(z[nodes] - centre)
+    found = np.zeros((len(z), 2), np.float32)
+    for ntype in schema.node_types:
+        links, contexts = _neighbourhoods(directions, graph, ntype, x is not None, scratch)
+        found[ntype.start : ntype.stop, 0] = _surprisal(links)
+        if x is not None:
+            distances, angles = _feature_errors(x, contexts, ntype)
+            angles[graph.degrees_of(ntype.nodes) == 0] = 0
+            both = _surprisal(distances) + _surprisal(angles)
+            found[ntype.start : ntype.stop, 1] = _surprisal(both)
+    return found
+
+
+def _neighbourhoods(
+    directions: Tensor, graph: Adjacency, ntype: NodeType, with_contexts: bool, scratch: Path | None
+) -> tuple[np.ndarray, Tensor]:
+    """Each node's link error, and its context: the mean of its neighbours, whitened."""
+    sample = _neighbours_mean(directions, graph, ntype.nodes[:: _sample(ntype).step]).double()
+    centre = sample.mean(dim=0)
+    variances, axes = torch.linalg.eigh((sample - centre).T @ (sample - centre) / len(sample))
+    scales = (variances.clamp(min=0) + RIDGE * variances.mean() + 1e-12).rsqrt()
+    whitening = (axes * scales).flip(1)[:, : DIRECTIONS * with_contexts].float().contiguous()
+
+    errors = np.empty(len(ntype), np.float32)
+    contexts = spilling_matrix(len(ntype), whitening.shape[1], scratch)
+    for at, nodes in zip(chunks(len(ntype), CHUNK_ROWS), _chunks(ntype, CHUNK_ROWS), strict=True):
+        means = _neighbours_mean(directions, graph, np.arange(nodes.start, nodes.stop))
+        errors[at] = 1 - torch.linalg.vecdot(means, directions[nodes]).numpy()
+        if with_contexts:
+            contexts[at] = product(means - centre.float(), whitening)
+    # One odd edge may be chance. Many are not, though a hub must not lead for its size alone.
+    return errors * np.log1p(graph.degrees_of(ntype.nodes)), contexts
+
+
+def _neighbours_mean(h: Tensor, graph: Adjacency, nodes: Nodes) -> Tensor:
+    rows, eids = graph.eids(nodes)
+    shares = (1 if graph.weights is None else graph.weights[eids]) / graph.strength[nodes][rows]
+    offsets = offsets_of(torch.from_numpy(graph.degrees_of(nodes).astype(np.int64)))
+    columns = torch.from_numpy(graph.indices[eids].astype(np.int64))
+    return Csr(offsets, columns, torch.from_numpy(shares.astype(np.float32))) @ h
+
+
+def _feature_errors(x: Features, contexts: Tensor, ntype: NodeType) -> np.ndarray:
+    """Of the ridge regression of features on contexts: the squared residual, which sees a value
+    that is far out, and 1 − the cosine of the context with the one that the features suggest,
+    which sees usual features in the wrong place. Sparse features stay sparse.
+    """
+    size = NUMBERS_AT_ONCE // x.shape[1] + 1 if isinstance(x, np.ndarray) else CHUNK_ROWS
+    parts = list(zip(chunks(len(ntype), size), _chunks(ntype, size), strict=True))
+    mean = sum(x[nodes].sum(axis=0, dtype=np.float64) for _, nodes in parts) / len(ntype)
+    mean, t = np.asarray(mean, np.float32), contexts.numpy()
+
+    def centred(nodes: slice) -> tuple[Any, np.ndarray]:
+        """The rows, and what is yet to be taken from each."""
+        return (x[nodes] - mean, 0 * mean) if isinstance(x, np.ndarray) else (x[nodes], mean)
+
+    slopes = np.zeros((x.shape[1], t.shape[1]), np.float32)
+    for at, nodes in parts:
+        rows, offset = centred(nodes)
+        slopes += rows.T @ (t[at] / len(t))
+    slopes -= np.outer(offset, t.mean(axis=0, dtype=np.float64))
+    gram, shift, errors = slopes.T @ slopes, offset @ slopes, np.empty((2, len(t)), np.float32)
+    for at, nodes in parts:
+        rows, _ = centred(nodes)
+        suggested = rows @ slopes - shift
+        squares = (rows * rows).sum(axis=1) - 2 * (rows @ offset) + offset @ offset
+        errors[0, at] = squares + np.vecdot(t[at] @ gram - 2 * suggested, t[at])
+        errors[1, at] = 1 - torch.cosine_similarity(torch.from_numpy(suggested), contexts[at])
+    return errors
+
+
+def _surprisal(errors: np.ndarray) -> np.ndarray:
+    _, places, counts = np.unique(errors, return_inverse=True, return_counts=True)
+    return np.log(len(errors) / counts[::-1].cumsum()[::-1])[places]
+
+
+def _sample(ntype: NodeType) -> slice:
+    return slice(ntype.start, ntype.stop, 1 + len(ntype) // SAMPLED_NODES)
+
+
+def _chunks(ntype: NodeType, size: int) -> list[slice]:
+    return [slice(ntype.start + at.start, ntype.start + at.stop) for at in chunks(len(ntype), size)]

@@ -1,0 +1,68 @@
+"""The table of `outliers`: nodes from the most unusual down."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pyarrow as pa
+
+from biggae.config import EdgeSet, OutlierSettings
+from biggae.errors import UserError
+from biggae.scoring.outliers import surprisals
+from biggae.serving.directory import Directory, Side
+from biggae.serving.where import rows_where
+
+if TYPE_CHECKING:
+    from biggae.runs.embedding import EmbeddingCache
+
+
+def surprisals_of(cache: "EmbeddingCache", edges: EdgeSet) -> np.ndarray:
+    """With the graph's features even if the model ignores them."""
+    graph, z = cache.graph, cache.first_stage(edges).z
+    x = graph.features(graph.transform) if graph.transform else None
+    z = z[:, :-1] if cache.run.preset.popularity else z
+    return surprisals(z, graph.adjacency(edges), graph.schema, x, cache.run.checkpoints.scratch)
+
+
+def outlier_table(
+    found: np.ndarray,
+    directory: Directory,
+    columns: Mapping[str, pa.Table],
+    settings: OutlierSettings,
+) -> pa.Table:
+    """`found` are the `surprisals`. A filter changes the ranks, and never a score."""
+    if settings.side and not directory.schema.bipartite:
+        raise UserError("--side needs a graph prepared with --bipartite")
+    sides = [Side(ntype.name, ntype, None) for ntype in directory.schema.node_types]
+    chosen = _chosen(
+        [side for side in sides if settings.side in (None, side.name)], columns, settings
+    )
+    nodes, scores = np.concatenate(list(chosen.values())), found.sum(axis=1)
+    order = np.argsort(-scores[nodes], kind="stable")[: settings.top]
+    labels = pa.concat_tables(directory.vector_table(s, [*chosen], n) for s, n in chosen.items())
+    labels, nodes = labels.take(order), nodes[order]
+    whole = scores[nodes]
+    of_features = np.divide(found[nodes, 1], whole, out=np.zeros_like(whole), where=whole > 0)
+    figures = {"score": whole, "rank": np.arange(1, len(nodes) + 1)}
+    figures |= {"link_share": 1 - of_features, "feature_share": of_features}
+    return pa.table({"id": None} | figures | dict(zip(labels.column_names, labels, strict=True)))
+
+
+def _chosen(
+    sides: list[Side], columns: Mapping[str, pa.Table], settings: OutlierSettings
+) -> dict[Side, np.ndarray]:
+    """A side that lacks the column or the value of --where is left out."""
+    if not settings.where:
+        return {side: side.ntype.nodes for side in sides}
+    chosen, refusals = {}, []
+    for side in sides:
+        owner = "the nodes" if side.name == "node" else f"the {side.name} nodes"
+        try:
+            chosen[side] = side.ntype.nodes[rows_where(columns[side.name], settings.where, owner)]
+        except UserError as refusal:
+            refusals.append(str(refusal))
+    if not any(map(len, chosen.values())):
+        raise UserError(
+            "; ".join(dict.fromkeys(refusals)) or f"no node has --where {settings.where!r:.200}"
+        )
+    return chosen
