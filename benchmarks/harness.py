@@ -91,12 +91,12 @@ class Results:
 
     def __init__(self, name: str) -> None:
         self.path = RESULTS / f"{name}.jsonl"
-        self._code = code_version()
+        self.code = code_version()
         WORK.mkdir(parents=True, exist_ok=True)
 
     def rows(self, **key: Any) -> list[Row]:
         lines = self.path.read_text().splitlines() if self.path.exists() else []
-        key |= {"code": self._code}
+        key |= {"code": self.code}
         return [
             row for row in map(json.loads, lines) if all(row.get(k) == v for k, v in key.items())
         ]
@@ -107,7 +107,7 @@ class Results:
     def once(self, measure: Callable[[], Row], **key: Any) -> Row:
         if found := self.rows(**key):
             return found[0]
-        row = key | measure() | {"code": self._code}
+        row = key | measure() | {"code": self.code}
         with self.path.open("a") as file:
             file.write(json.dumps(row) + "\n")
         brief = {name: value for name, value in row.items() if not isinstance(value, list | dict)}

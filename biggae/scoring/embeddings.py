@@ -19,6 +19,7 @@ class EmbeddingScorer(ModelScorer):
 
     by_name: ClassVar[dict[str, type["EmbeddingScorer"]]] = {}  # as a MODEL names its own
     offset = 0.0  # a large constant that all its scores hold
+    degree_in_z = True  # or else only `vectors` of an etype have that term
     etype_degrees: EtypeDegrees | None = None  # if its scores depend on them
 
     def __init_subclass__(cls) -> None:
@@ -44,6 +45,10 @@ class EmbeddingScorer(ModelScorer):
     def vectors(self, nodes: Nodes, etype: int | None) -> Tensor:
         """Their products with those of the etype's reverse are the scores. None gives rows of z."""
         return rows_at(self.z, nodes)
+
+    def without_degree(self, has_degree_term: bool) -> Tensor:
+        """The other columns of z."""
+        return self.z[:, :-1] if has_degree_term and self.degree_in_z else self.z
 
     def retriever(self, etype: int) -> "EmbeddingScorer":
         """The same scores for one etype, with `z` as the candidates' vectors, to index."""

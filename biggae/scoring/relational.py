@@ -45,6 +45,8 @@ class Latest(Generic[T]):
 class RelationalScorer(DotScorer):
     """score = operator(a) · b + the degree term. Its `z` is what all etypes start from."""
 
+    degree_in_z = False
+
     def __init__(self, z: Tensor, operators: Operators, degrees: LearnedDegrees | None) -> None:
         super().__init__(z)
         self.operators = Operators(*(part.to(z.device) for part in operators))

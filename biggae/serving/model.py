@@ -133,7 +133,7 @@ class TrainedModel:
     def outlier_table(self, settings: OutlierSettings) -> pa.Table:
         if (found := self.surprisals) is None:  # before MODEL 4
             log.warning("an earlier biggae exported this model, so its features do not count")
-            z = self.z[:, :-1] if self.has_degree_term else self.z
+            z = self.scorer.first_stage.without_degree(self.has_degree_term)
             found = surprisals(z, self.known, self.schema, None)
         return outlier_table(found, self.directory, self.columns, settings)
 
@@ -156,8 +156,10 @@ class TrainedModel:
         """Between a side's vectors, without the degree term."""
 
         def make() -> DotScorer:
-            z = self.scorer.first_stage.vectors(np.arange(len(self.z)), side.etype)
-            has_last = self.has_degree_term and side.etype is not None
+            first, has_last = self.scorer.first_stage, self.has_degree_term
+            if side.etype is None:
+                return DotScorer(unit(first.without_degree(has_last)))
+            z = first.vectors(np.arange(len(self.z)), side.etype)
             return DotScorer(unit(z[:, :-1] if has_last else z))
 
         return self._cosines.get(side.etype, make)

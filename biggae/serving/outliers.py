@@ -18,9 +18,8 @@ if TYPE_CHECKING:
 
 def surprisals_of(cache: "EmbeddingCache", edges: EdgeSet) -> np.ndarray:
     """With the graph's features even if the model ignores them."""
-    graph, z = cache.graph, cache.first_stage(edges).z
+    graph, z = cache.graph, cache.first_stage(edges).without_degree(cache.run.preset.popularity)
     x = graph.features(graph.transform) if graph.transform else None
-    z = z[:, :-1] if cache.run.preset.popularity else z
     return surprisals(z, graph.adjacency(edges), graph.schema, x, cache.run.checkpoints.scratch)
 
 

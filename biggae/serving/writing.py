@@ -104,7 +104,7 @@ def _of_run(given: PathLike, settings: EmbedSettings, ranks: Ranks, stack: ExitS
     columns: dict[str, Callable[[Side, slice], Tensor]] = {"embedding": vectors}
     if settings.sigma:
         columns["sigma"] = lambda _, chunk: layers.sigmas(chunk)
-    dim = run.preset.dim - (sides[0].etype is None)
+    dim = vectors(sides[0], slice(0, 1)).shape[1]
     return _Vectors(directory, sides, dim, layers.chunks, columns)
 
 

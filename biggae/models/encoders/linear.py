@@ -72,6 +72,9 @@ class LinearEncoder(Encoder):
         self.relation_messages = nn.Parameter(torch.ones(shape)) if schema.has_etypes else None
 
     def message_scales(self) -> Tensor | None:
+        return self._scales()
+
+    def _scales(self) -> Tensor | None:
         """A row per etype, and one for self loops."""
         scales = self.relation_messages
         return None if scales is None else pad(scales.flatten(0, 1), (0, 0, 0, 1), value=1)
@@ -84,7 +87,7 @@ class LinearEncoder(Encoder):
         return {"mapped": self.features(x)} if self.features else {}
 
     def layer(self, index: int, hop: Hop, h: State, table: Tensor | None) -> State:
-        out, scales = {}, self.message_scales()
+        out, scales = {}, self._scales()
         if self.features:  # Horner's rule: h + Â(h + Â(h + …))
             out["mapped"] = hop.dst_rows(h["mapped"])
             plus = out["mapped"] if scales is None else None

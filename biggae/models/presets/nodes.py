@@ -17,6 +17,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from biggae.config import TrainSettings
 from biggae.errors import UserError
@@ -33,7 +34,7 @@ from biggae.sampling import EdgeBatch, Pools
 OWN_WEIGHT, TABLE_SHARE, POPULARITY_WEIGHT = 0.1, 0.13, 0.07
 PRIOR_EDGES = 100  # as many edges' loss as holds W to its start
 NOISE = 0.05  # in that start, for the features and directions that a sample lacks
-ROUNDS, LEAST_STEPS = 32, 100
+EPOCHS, EDGES_PER_NODE, LEAST_STEPS = 3, 24, 100  # more would help links, and not labels
 
 
 class PrincipalMap(FeatureMap):
@@ -105,6 +106,10 @@ class DiffusionEncoder(LinearEncoder):
     def messages(self, h: State, table: Tensor | None) -> list[Tensor]:
         return [*map(torch.zeros_like, self._own(h)), *super().messages(h, table)]
 
+    def message_scales(self) -> Tensor | None:
+        scales = super().message_scales()
+        return None if scales is None else pad(scales, (self._own_width, 0))
+
 
 class OwnPartDecoder(CosineDecoder):
     """The first part has no loss: it shares W with the second."""
@@ -136,13 +141,15 @@ class Nodes(Default):
         featured = shape.feature_width > 0
         dim = settings.dim or (256 if featured else 128) // (1 + (shape.nodes > HUGE_NODES))
         links = Default.resolve(replace(settings, dim=dim), shape)  # for the batch and the table
-        free, epoch = dim - links.popularity, shape.edges / (links.batch_size * shape.ranks)
+        free = dim - links.popularity
         fanouts, lr = fanouts_of(settings, (10,)), 0.005 if settings.lr is None else settings.lr
         # At a low degree a node's class shows only in a wide neighbourhood, and with few edges a
         # sharp softmax memorises them.
         sparseness = 1 / math.sqrt(shape.mean_degree)
         of_features = _mild(0.3 * math.sqrt(10_000 / shape.edges))
-        budget = max(LEAST_STEPS, min(links.step_budget, math.ceil(3 * epoch)))
+        edges = min(EPOCHS * shape.edges, EDGES_PER_NODE * shape.nodes)
+        steps = math.ceil(edges / (links.batch_size * shape.ranks))
+        budget = between(LEAST_STEPS, steps, links.step_budget)
         return cls(
             **as_asked(settings, shape),
             dim=dim,
@@ -162,7 +169,7 @@ class Nodes(Default):
             table_lr=min(60, 200 * sparseness) * lr,
             table_floor=links.table_floor,
             self_weight=links.self_weight,
-            smoothing=ROUNDS * bool(links.table_width),
+            smoothing=between(16, round(128 * sparseness), 32) * bool(links.table_width),
             step_budget=budget,
             validate_every=min(budget, 2000 // shape.ranks),
             patience=2,
