@@ -177,9 +177,9 @@ def race() -> str:
         for tool, run in tools.items():
             RESULTS.once(partial(measure, run, seed), part="race", tool=tool, seed=seed)
     times = {tool: median(RESULTS.values("seconds", part="race", tool=tool)) for tool in tools}
+    f1 = {tool: percent(RESULTS.values("f1", part="race", tool=tool)) for tool in tools}
     lines = [
-        [tool, f"{seconds:.1f} s", f"{times['PecanPy'] / seconds:.1f}×"]
-        + [percent(RESULTS.values("f1", part="race", tool=tool))]
+        [tool, f"{seconds:.1f} s", f"{times['PecanPy'] / seconds:.1f}×", f1[tool]]
         for tool, seconds in times.items()
     ]
     return markdown_table(["", "time", "sooner", "Micro-F1"], lines)

@@ -292,7 +292,7 @@ class TrainSettings(DeviceSettings):
         bounds=(1, 2**14),
     )
     # Below 0.02, exp(cosine / T) would leave the kernels' range.
-    temperature: float | None = setting("Of the default's softmax.", float, bounds=(0.02, 100))
+    temperature: float | None = setting("Of the loss's softmax.", float, bounds=(0.02, 100))
     lr: float | None = setting("Learning rate.", float, bounds=(0, math.inf))
     steps: int | None = setting(
         "Run exactly this many steps, with no early stop.", int, bounds=(0, math.inf)

@@ -24,6 +24,7 @@ from tests.test_gpu_step import after_steps, assert_same_steps
 
 FLAGS = {"model": "vgae", "dim": 9, "batch_size": 32, "fanout": "3"}
 PRESETS = {"default": {}, "paper": {"preset": "paper", "no_features": True}}
+PRESETS["nodes"] = {"preset": "nodes"}
 
 
 SAMPLED = {"ALL_CANDIDATES_TO": 0, "HUBS": 20, "UNIFORM": 100}  # as in a large graph

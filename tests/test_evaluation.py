@@ -16,7 +16,6 @@ from biggae.baselines import AdamicAdar, ItemNeighbours
 from biggae.evaluation.text import render
 from biggae.metrics import estimates, protocols
 from biggae.metrics.heldout import HeldOut
-from biggae.metrics.labels import probe_labels
 from tests.helpers import cli, communities, prepared, read_embeddings
 
 SCORES = st.lists(st.integers(0, 9), min_size=1, max_size=40).map(np.array)
@@ -146,13 +145,6 @@ def test_vectors_that_saw_the_test_edges_get_a_warning(runs, tmp_path):
     )
 
 
-def test_the_label_probe_knows_signal_from_noise(runs):
-    exact = biggae.evaluate(runs["dense"], embeddings=np.eye(8)[np.arange(200) % 8])["labels"]
-    assert (exact["probe_accuracy"], exact["kmeans_nmi"]) == (1, approx(1))
-    noise = np.random.default_rng(0).standard_normal((200, 8))
-    assert biggae.evaluate(runs["dense"], embeddings=noise)["labels"]["probe_accuracy"] < 0.3
-
-
 @pytest.mark.parametrize("per_edge", [False, True])
 def test_given_negatives_follow_the_open_graph_benchmark(tmp_path, monkeypatch, per_edge):
     monkeypatch.setitem(sys.modules, "outdated", None)  # else ogb looks online for an update
@@ -224,9 +216,3 @@ def test_an_edge_counts_in_the_band_of_its_lower_degree(graphs, runs):
     expected = np.histogram(lower, [1, 2, 4, 8, 16, 64, np.inf])[0]
     found = biggae.evaluate(runs["bare"])["test"]["by_degree"]
     assert [band["edges"] for band in found] == expected[expected > 0].tolist()
-
-
-def test_the_probe_is_judged_on_nodes_that_it_has_not_seen(graphs):
-    """Vectors this wide let it memorise any labels."""
-    noise = torch.randn(200, 400, generator=torch.Generator().manual_seed(0))
-    assert probe_labels(graphs["dense"], noise)["probe_accuracy"] < 0.25

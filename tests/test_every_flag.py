@@ -118,7 +118,8 @@ VALUES = SAME | {
     "--explain": "",
 }
 EVERY, TYPED, ONE_SIDE = set(KINDS), {"directed", "relational"}, set(KINDS) - {"two-sided"}
-READING, ANSWERING = "prepare fit", "embed evaluate score recommend similar match report export"
+READING = "prepare fit"
+ANSWERING = "embed evaluate score recommend similar match outliers report export"
 REFUSED = [  # flag, commands, kinds
     ("--bipartite", READING, ONE_SIDE),  # whose node table is --nodes
     ("--one-side", READING, {"two-sided"}),
@@ -133,6 +134,7 @@ REFUSED = [  # flag, commands, kinds
     ("--sigma", "embed", {"relational"}),
     ("--side", "embed recommend similar fit", {"plain"}),
     ("--side", "fit", {"relational"}),
+    ("--side", "outliers", ONE_SIDE),
     ("--relation", "embed score recommend similar match", EVERY - {"relational"}),
     ("--relation", "score", {"relational"}),  # whose pairs have others
     ("--embeddings", "evaluate", {"relational"}),

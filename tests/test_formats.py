@@ -153,6 +153,14 @@ def test_an_older_directed_run_compares_later_steps_by_todays_quality(tmp_path):
     assert after.bar == after.kept["quality"] != before.kept["quality"]
 
 
+def test_stored_outliers_stay_and_an_older_model_has_those_of_its_links():
+    stored = FIXTURES / "run-7/nodes"
+    expected = json.loads((stored / "expected.json").read_text())["outliers"]
+    assert biggae.load(stored / "model").outliers(top=5).to_pydict() == expected
+    older = biggae.load(FIXTURES / "run-6/dealt-shards/model").outliers()
+    assert set(older["link_share"].to_pylist()) == {1} and older["score"][0].as_py() > 3
+
+
 def test_a_model_from_a_newer_version_stays(runs, tmp_path):
     folder = shutil.copytree(FIXTURES / "model-2/model", tmp_path / "model")
     path = folder / "model.json"

@@ -70,6 +70,9 @@ def test_a_job_reads_and_writes_there_and_keeps_the_secret(bucket, tmp_path, mon
         pq.read_table(BytesIO(bucket.Object("out/z.parquet").get()["Body"].read())).num_rows == 200
     )
     for _ in range(2):
+        biggae.embed("z.parquet.run", "s3://data/matrix/z.npy")
+    assert keys(bucket, "matrix/z") == ["matrix/z.ids.parquet", "matrix/z.npy"]
+    for _ in range(2):
         assert (
             biggae.recommend("z.parquet.run", "s3://data/out/links.csv", ids="s3://data/nodes.csv")[
                 "links"

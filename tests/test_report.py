@@ -36,6 +36,14 @@ def test_the_headline_equals_brute_force(folder):
     assert summary["top_predictions"]["model"] == hits > 0
 
 
+def test_the_page_has_the_probe_and_the_top_outliers(folder):
+    page, run = (folder[0] / "report.html").read_text(), folder[0] / "z.run"
+    raw = biggae.evaluate(run)["labels"]["baselines"]["features"]["probe_accuracy"]
+    assert "raw features" in page and f"{raw:.3f} ±" in page
+    listed = re.findall(r"<td>(Film \d+)", page.split("most unusual")[1].split("</table>")[0])
+    assert listed == biggae.load(run).outliers(top=10)["name"].to_pylist()
+
+
 def test_the_page_needs_no_other_file(folder):
     page = (folder[0] / "report.html").read_text()
     assert set(re.findall(r'(?:src|href)="(.{5})', page)) == {"data:"}

@@ -31,7 +31,7 @@ def wait_for_checkpoints(run, process):
         time.sleep(0.01)
 
 
-@pytest.mark.parametrize("preset", ["default", "paper"])
+@pytest.mark.parametrize("preset", ["default", "nodes", "paper"])
 @pytest.mark.parametrize("kind", ["dense", "bare"])
 def test_more_steps_give_the_bytes_of_one_long_run(graphs, tmp_path, preset, kind):
     flags = {"preset": preset, "model": "vgae", "dim": 9}

@@ -20,7 +20,7 @@ def before_and_after(folder, featured):
 
 
 @pytest.mark.parametrize("featured", [False, True])
-@pytest.mark.parametrize("preset", ["default", "paper"])
+@pytest.mark.parametrize("preset", ["default", "nodes", "paper"])
 def test_new_nodes_land_in_their_community(tmp_path, featured, preset):
     old, new = before_and_after(tmp_path, featured)
     run = tmp_path / "run"

@@ -57,7 +57,8 @@ def write_output(
         name = str(path := local_path(given))
         if path.is_dir():
             raise UserError(f"{path} is a folder; give the name of a file to write")
-        protect_inputs(path, inputs)
+        for file in (path, *_companions(kind, path)):
+            protect_inputs(file, inputs)
         check_replaceable(path, name, kind, overwrite)
         summary = write(path)
     log.info(f"wrote {what.format(**summary)} to {name}")

@@ -28,7 +28,7 @@ def surprisals(
     directions = spilling_matrix(len(z), z.shape[1], scratch)
     for ntype in schema.node_types:
         centre = z[_sample(ntype)].mean(dim=0)
-        for nodes in _chunks(ntype, CHUNK_ROWS):
+        for _, nodes in _chunks(ntype, CHUNK_ROWS):
             directions[nodes] = unit(z[nodes] - centre)
     found = np.zeros((len(z), 2), np.float32)
     for ntype in schema.node_types:
@@ -36,7 +36,7 @@ def surprisals(
         found[ntype.start : ntype.stop, 0] = _surprisal(links)
         if x is not None:
             distances, angles = _feature_errors(x, contexts, ntype)
-            angles[graph.degrees_of(ntype.nodes) == 0] = 0
+            angles[graph.degrees_of(ntype.nodes) == 0] = angles.min()  # nothing to differ from
             both = _surprisal(distances) + _surprisal(angles)
             found[ntype.start : ntype.stop, 1] = _surprisal(both)
     return found
@@ -54,7 +54,7 @@ def _neighbourhoods(
 
     errors = np.empty(len(ntype), np.float32)
     contexts = spilling_matrix(len(ntype), whitening.shape[1], scratch)
-    for at, nodes in zip(chunks(len(ntype), CHUNK_ROWS), _chunks(ntype, CHUNK_ROWS), strict=True):
+    for at, nodes in _chunks(ntype, CHUNK_ROWS):
         means = _neighbours_mean(directions, graph, np.arange(nodes.start, nodes.stop))
         errors[at] = 1 - torch.linalg.vecdot(means, directions[nodes]).numpy()
         if with_contexts:
@@ -76,25 +76,22 @@ def _feature_errors(x: Features, contexts: Tensor, ntype: NodeType) -> np.ndarra
     that is far out, and 1 − the cosine of the context with the one that the features suggest,
     which sees usual features in the wrong place. Sparse features stay sparse.
     """
-    size = NUMBERS_AT_ONCE // x.shape[1] + 1 if isinstance(x, np.ndarray) else CHUNK_ROWS
-    parts = list(zip(chunks(len(ntype), size), _chunks(ntype, size), strict=True))
-    mean = sum(x[nodes].sum(axis=0, dtype=np.float64) for _, nodes in parts) / len(ntype)
-    mean, t = np.asarray(mean, np.float32), contexts.numpy()
+    dense, t = isinstance(x, np.ndarray), contexts.numpy()
+    parts = _chunks(ntype, NUMBERS_AT_ONCE // x.shape[1] + 1 if dense else CHUNK_ROWS)
+    total: Any = sum(x[nodes].sum(axis=0, dtype=np.float64) for _, nodes in parts)
+    mean = (total / len(t)).astype(np.float32)
+    offset = np.zeros_like(mean) if dense else mean  # which `rows` still hold
 
-    def centred(nodes: slice) -> tuple[Any, np.ndarray]:
-        """The rows, and what is yet to be taken from each."""
-        return (x[nodes] - mean, 0 * mean) if isinstance(x, np.ndarray) else (x[nodes], mean)
+    def rows(nodes: slice) -> Any:
+        return x[nodes] - mean if dense else x[nodes]
 
-    slopes = np.zeros((x.shape[1], t.shape[1]), np.float32)
+    slopes = -np.outer(offset, t.mean(axis=0, dtype=np.float64).astype(np.float32))
     for at, nodes in parts:
-        rows, offset = centred(nodes)
-        slopes += rows.T @ (t[at] / len(t))
-    slopes -= np.outer(offset, t.mean(axis=0, dtype=np.float64))
+        slopes += rows(nodes).T @ (t[at] / len(t))
     gram, shift, errors = slopes.T @ slopes, offset @ slopes, np.empty((2, len(t)), np.float32)
     for at, nodes in parts:
-        rows, _ = centred(nodes)
-        suggested = rows @ slopes - shift
-        squares = (rows * rows).sum(axis=1) - 2 * (rows @ offset) + offset @ offset
+        suggested = (some := rows(nodes)) @ slopes - shift
+        squares = (some * some).sum(axis=1) - 2 * (some @ offset) + offset @ offset
         errors[0, at] = squares + np.vecdot(t[at] @ gram - 2 * suggested, t[at])
         errors[1, at] = 1 - torch.cosine_similarity(torch.from_numpy(suggested), contexts[at])
     return errors
@@ -109,5 +106,7 @@ def _sample(ntype: NodeType) -> slice:
     return slice(ntype.start, ntype.stop, 1 + len(ntype) // SAMPLED_NODES)
 
 
-def _chunks(ntype: NodeType, size: int) -> list[slice]:
-    return [slice(ntype.start + at.start, ntype.start + at.stop) for at in chunks(len(ntype), size)]
+def _chunks(ntype: NodeType, size: int) -> list[tuple[slice, slice]]:
+    """Each as places within the type, and as nodes."""
+    first = ntype.start
+    return [(at, slice(first + at.start, first + at.stop)) for at in chunks(len(ntype), size)]

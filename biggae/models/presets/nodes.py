@@ -138,10 +138,13 @@ class Nodes(Default):
 
     @classmethod
     def resolve(cls, settings: TrainSettings, shape: Shape) -> Self:
-        featured = shape.feature_width > 0
-        dim = settings.dim or (256 if featured else 128) // (1 + (shape.nodes > HUGE_NODES))
+        inputs = shape.feature_width  # more columns than it has inputs would add nothing to W
+        usual = min(256, 2 * inputs + 64) if inputs else 128
+        dim = settings.dim or usual // (1 + (shape.nodes > HUGE_NODES))
         links = Default.resolve(replace(settings, dim=dim), shape)  # for the batch and the table
         free = dim - links.popularity
+        own = min(free // 4, inputs)
+        mapped = inputs and min(free - own - max(1, free // 4), inputs + 1)
         fanouts, lr = fanouts_of(settings, (10,)), 0.005 if settings.lr is None else settings.lr
         # At a low degree a node's class shows only in a wide neighbourhood, and with few edges a
         # sharp softmax memorises them.
@@ -153,8 +156,8 @@ class Nodes(Default):
         return cls(
             **as_asked(settings, shape),
             dim=dim,
-            own_width=free // 4 * featured,
-            table_width=links.table_width and (max(1, free // 4) if featured else free),
+            own_width=own,
+            table_width=links.table_width and free - own - mapped,
             popularity=links.popularity,
             hops=max(len(fanouts), between(2, round(20 * sparseness), 10)),
             fanouts=fanouts,
@@ -171,7 +174,7 @@ class Nodes(Default):
             self_weight=links.self_weight,
             smoothing=between(16, round(128 * sparseness), 32) * bool(links.table_width),
             step_budget=budget,
-            validate_every=min(budget, 2000 // shape.ranks),
+            validate_every=between(LEAST_STEPS, budget // 4, 2000 // shape.ranks),
             patience=2,
         )
 
