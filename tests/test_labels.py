@@ -49,7 +49,12 @@ def test_sparse_features_fare_as_dense_ones(graphs):
 
 @pytest.mark.parametrize(
     ("column", "spelt"),
-    [("labels", list), ("label", str), ("labels", lambda some: "|".join(map(str, some)))],
+    [
+        ("labels", list),
+        ("label", str),
+        ("labels", lambda some: "|".join(map(str, some))),
+        ("label", lambda some: [int(label in some) for label in range(11)]),
+    ],
 )
 def test_several_labels_are_read_however_they_are_spelt(tmp_path, column, spelt):
     nodes = pa.table({"id": range(200), column: list(map(spelt, SEVERAL))})
@@ -58,6 +63,14 @@ def test_several_labels_are_read_however_they_are_spelt(tmp_path, column, spelt)
     found = [(node, int(names[number])) for node, number in zip(nodes, classes, strict=True)]
     assert found == [(node, label) for node, some in enumerate(SEVERAL) for label in some]
     assert graph.transform is None
+
+
+def test_commas_and_brackets_may_be_part_of_a_name(tmp_path):
+    names = ["Arts, Music", "[deleted]", "[0, 10]", "Law"]
+    graph = prepared(
+        tmp_path / "g", communities()[0], nodes={"id": range(200), "label": names * 50}
+    )
+    assert NodeLabels.of(graph).names == names
 
 
 def test_a_flag_still_makes_features_of_a_column_called_labels(tmp_path):

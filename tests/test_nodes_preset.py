@@ -79,7 +79,7 @@ def test_on_random_edges_it_predicts_no_link_and_keeps_the_features(tmp_path):
     found = biggae.fit(edges, tmp_path / "z", nodes=nodes, preset="nodes", dim=33, steps=25)
     assert abs(found["test"]["auc"] - 0.5) < 0.04
     raw = found["labels"]["baselines"]["features"]["probe_accuracy"]
-    assert found["labels"]["probe_accuracy"] > raw - 0.1 > 0.4
+    assert found["labels"]["probe_accuracy"] > raw - 0.05 > 0.5
 
 
 @pytest.mark.parametrize("kind", ["two-sided", "directed", "symmetric"])

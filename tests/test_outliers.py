@@ -39,6 +39,15 @@ def test_planted_ones_lead_and_the_shares_tell_why(planted, tmp_path, preset):
     assert (found["feature_share"][IMPOSTORS] > 0.5).all()
 
 
+@pytest.mark.parametrize("value", [60, 1e4, 3e38])
+def test_a_far_out_value_leads_and_hides_no_other(planted, value):
+    x, edges = np.array(feature_matrix(planted)), planted.adjacency("all")
+    z, x[77, 0] = torch.tensor(x), value
+    found = outliers.surprisals(z, edges, planted.schema, x)
+    assert found.sum(axis=1).argmax() == 77
+    assert set(IMPOSTORS) < set(np.argsort(-found[:, 1])[:8])
+
+
 def surprisal(errors):
     return -np.log(rankdata(-errors, "max") / len(errors))
 
@@ -46,6 +55,7 @@ def surprisal(errors):
 @pytest.mark.parametrize("kind", ["weighted", "sparse", "two-sided"])
 def test_the_score_equals_dense_maths(graphs, kind, monkeypatch):
     monkeypatch.setattr(outliers, "CHUNK_ROWS", 70)
+    monkeypatch.setattr(outliers, "_excess", np.ones_like)  # which the test of far values is for
     monkeypatch.setattr(outliers, "NUMBERS_AT_ONCE", 300)
     graph, edges = graphs[kind], graphs[kind].adjacency("all")
     z = torch.randn(graph.num_nodes, 5, generator=torch.Generator().manual_seed(0)).cumsum(1)
@@ -64,7 +74,7 @@ def test_the_score_equals_dense_maths(graphs, kind, monkeypatch):
         t = m @ np.linalg.cholesky(np.linalg.inv(m.T @ m + ridge * np.eye(5)))
         angles = 1 - (normalize(x @ x.T @ t) * normalize(t)).sum(1)
         angles[~a[nodes].any(1)] = angles.min()
-        expected = surprisal(surprisal(distances) + surprisal(angles))
+        expected = surprisal(np.maximum(surprisal(distances), surprisal(angles)))
         assert np.exp(-found[nodes, 1]) == approx(np.exp(-expected), abs=0.011)  # two places
 
 
@@ -91,3 +101,11 @@ def test_filters_come_before_the_cut_and_change_no_score(runs, tmp_path):
     command = "outliers", runs["two-sided"], "-o", tmp_path / "out"
     assert "'99'" in refusal(*command, "--where=label=99")
     assert "'label'" in refusal(*command, "--where=label=3", "--side=src")
+
+
+def test_each_side_gives_the_values_that_it_has(tmp_path):
+    src, dst = ({"id": range(200), "land": ["NO", other] * 100} for other in ("SE", "DK"))
+    flags = {"bipartite": True, "src_nodes": src, "dst_nodes": dst, "dim": 8, "steps": 1}
+    biggae.fit(communities()[0], tmp_path / "z", **flags)
+    found = biggae.load(tmp_path / "z.run").outliers(where={"land": ["NO", "SE"]})
+    assert found["side"].to_pandas().value_counts().to_dict() == {"src": 200, "dst": 100}

@@ -71,3 +71,11 @@ def test_what_they_cannot_hold_is_refused_before_any_work(tmp_path, monkeypatch)
     monkeypatch.setenv("WORLD_SIZE", "2")
     monkeypatch.setenv("RANK", "0")
     assert "run embed alone" in refusal("embed", "absent", "-o", tmp_path / "z.npy")
+
+
+def test_sides_with_text_and_with_numbers_are_read_back(tmp_path):
+    edges = communities()[0]
+    edges = {"src": [f"user {n}" for n in edges["src"]], "dst": edges["dst"]}
+    found = biggae.fit(edges, tmp_path / "z.npy", bipartite=True, dim=6, steps=1, edges="train")
+    again = biggae.evaluate(tmp_path / "z.npy.run", embeddings=tmp_path / "z.npy")
+    assert again["test"]["auc"] == found["test"]["auc"]

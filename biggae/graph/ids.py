@@ -154,6 +154,7 @@ def _in_any_spelling(
     found = search(wanted)
     if is_text(wanted.type) and (missed := found < 0).any():
         written = wanted.filter(missed)
+        written = written.combine_chunks() if isinstance(written, pa.ChunkedArray) else written
         if not (plain := respelt(written, among)).equals(written):
             found[missed] = search(plain)
     return found

@@ -11,7 +11,6 @@ import pyarrow.compute as pc
 from biggae.io.source import is_text
 
 MOST_TERMS = 20_000  # of one column; the commonest are kept
-SEVERAL_LABELS = r"\S ?\| ?\S|^\[.*\]$"  # a comma or a semicolon may be part of a class's name
 
 
 def is_list(kind: pa.DataType) -> bool:
@@ -44,8 +43,10 @@ def split_tags(values: pa.ChunkedArray, name: str) -> pa.ChunkedArray:
 
 def label_lists(values: pa.ChunkedArray) -> pa.Array | None:
     """If a node may have several: as lists, or as text such as a|b or [1, 2]."""
-    if is_text(values.type) and pc.any(pc.match_substring_regex(values, SEVERAL_LABELS)).as_py():
-        values = split_tags(values, "label")
+    if is_text(values.type):  # a comma or a bracket may be part of one class's name
+        barred = pc.any(pc.match_substring_regex(values, r"\S ?\| ?\S")).as_py()
+        if barred or pc.all(pc.match_substring_regex(values, r"^(\[.*\])?$")).as_py():
+            values = split_tags(values, "label")
     nested = is_list(values.type) or pa.types.is_fixed_size_list(values.type)
     return values.combine_chunks() if nested else None
 

@@ -1,9 +1,11 @@
 """How much vectors know of labels that they were never shown."""
 
 import warnings
+from contextlib import suppress
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from biggae.graph import Graph
@@ -35,8 +37,7 @@ class NodeLabels(NamedTuple):
                 continue
             values, rows = table["label"].combine_chunks(), np.arange(len(table))
             if (lists := label_lists(table["label"])) is not None:
-                values, rows = pc.list_flatten(lists), pc.list_parent_indices(lists).to_numpy()
-                values = blank_to_null(values) if is_text(values.type) else values  # from "[]"
+                values, rows = _items(lists)
             if not values.type.num_fields:
                 absent = values.is_null(nan_is_null=True)
                 encoded = values.filter(pc.invert(absent)).dictionary_encode()
@@ -44,6 +45,20 @@ class NodeLabels(NamedTuple):
                 classes.append(encoded.indices.to_numpy() + len(names))
                 names += map(str, encoded.dictionary.to_pylist())
         return cls(np.concatenate(nodes), np.concatenate(classes), names)
+
+
+def _items(lists: pa.Array) -> tuple[pa.Array, np.ndarray]:
+    """With the row of each. Lists of one length that hold only 0 and 1 mark classes by place."""
+    values, lengths = pc.list_flatten(lists), pc.list_value_length(lists)
+    rows = np.repeat(np.arange(len(lists)), lengths.fill_null(0).to_numpy())
+    values = blank_to_null(values) if is_text(values.type) else values  # as from "[]"
+    (width, *other_widths) = lengths.drop_null().unique().to_pylist() or [0]
+    if width > 1 and not other_widths and not values.type.num_fields:
+        with suppress(pa.ArrowException):
+            if set(pc.unique(marks := values.cast(pa.float64())).to_pylist()) <= {0, 1, None}:
+                places = np.flatnonzero(marks.fill_null(0).to_numpy())
+                return pa.array(places % width), rows[places]
+    return values, rows
 
 
 class Probe(NamedTuple):

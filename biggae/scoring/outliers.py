@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -37,8 +38,9 @@ def surprisals(
         if x is not None:
             distances, angles = _feature_errors(x, contexts, ntype)
             angles[graph.degrees_of(ntype.nodes) == 0] = angles.min()  # nothing to differ from
-            both = _surprisal(distances) + _surprisal(angles)
-            found[ntype.start : ntype.stop, 1] = _surprisal(both)
+            worse = _surprisal(np.maximum(_surprisal(distances), _surprisal(angles)))
+            # A rank cannot tell how far out the farthest are.
+            found[ntype.start : ntype.stop, 1] = worse + np.log(_excess(distances))
     return found
 
 
@@ -74,27 +76,38 @@ def _neighbours_mean(h: Tensor, graph: Adjacency, nodes: Nodes) -> Tensor:
 def _feature_errors(x: Features, contexts: Tensor, ntype: NodeType) -> np.ndarray:
     """Of the ridge regression of features on contexts: the squared residual, which sees a value
     that is far out, and 1 − the cosine of the context with the one that the features suggest,
-    which sees usual features in the wrong place. Sparse features stay sparse.
+    which sees usual features in the wrong place. Rows are never centred, so sparse ones stay so.
     """
-    dense, t = isinstance(x, np.ndarray), contexts.numpy()
-    parts = _chunks(ntype, NUMBERS_AT_ONCE // x.shape[1] + 1 if dense else CHUNK_ROWS)
-    total: Any = sum(x[nodes].sum(axis=0, dtype=np.float64) for _, nodes in parts)
-    mean = (total / len(t)).astype(np.float32)
-    offset = np.zeros_like(mean) if dense else mean  # which `rows` still hold
+    size = NUMBERS_AT_ONCE // x.shape[1] + 1 if isinstance(x, np.ndarray) else CHUNK_ROWS
 
-    def rows(nodes: slice) -> Any:
-        return x[nodes] - mean if dense else x[nodes]
+    def parts() -> Iterator[tuple[slice, Any, np.ndarray]]:
+        for at, nodes in _chunks(ntype, min(size, CHUNK_ROWS)):
+            yield at, x[nodes].astype(np.float64), contexts[at].double().numpy()
 
-    slopes = -np.outer(offset, t.mean(axis=0, dtype=np.float64).astype(np.float32))
-    for at, nodes in parts:
-        slopes += rows(nodes).T @ (t[at] / len(t))
-    gram, shift, errors = slopes.T @ slopes, offset @ slopes, np.empty((2, len(t)), np.float32)
-    for at, nodes in parts:
-        suggested = (some := rows(nodes)) @ slopes - shift
-        squares = (some * some).sum(axis=1) - 2 * (some @ offset) + offset @ offset
-        errors[0, at] = squares + np.vecdot(t[at] @ gram - 2 * suggested, t[at])
-        errors[1, at] = 1 - torch.cosine_similarity(torch.from_numpy(suggested), contexts[at])
+    squares = np.concatenate([(rows * rows).sum(axis=1) for _, rows, _ in parts()])
+    shares = _excess(squares) ** -0.5  # or one far-out row would bend the fit to itself
+    shares /= shares.sum()
+    mean, slopes = np.zeros(x.shape[1]), np.zeros((x.shape[1], contexts.shape[1]))
+    usual_context = np.zeros(contexts.shape[1])
+    for at, rows, t in parts():
+        mean += rows.T @ shares[at]
+        usual_context += t.T @ shares[at]
+        slopes += rows.T @ (t * shares[at, None])
+    slopes -= np.outer(mean, usual_context)
+
+    gram, shift, errors = slopes.T @ slopes, mean @ slopes, np.empty((2, len(ntype)))
+    for at, rows, t in parts():
+        suggested = rows @ slopes - shift
+        from_mean = squares[at] - 2 * (rows @ mean) + mean @ mean
+        errors[0, at] = from_mean + np.vecdot(t @ gram - 2 * suggested, t)
+        errors[1, at] = 1 - torch.cosine_similarity(*map(torch.from_numpy, (suggested, t)))
     return errors
+
+
+def _excess(values: np.ndarray) -> np.ndarray:
+    """How many times each is beyond all but the top hundredth, or else 1."""
+    bound = np.quantile(values, 0.99, method="lower")
+    return np.maximum(1, values / bound) if bound > 0 else np.ones(len(values))
 
 
 def _surprisal(errors: np.ndarray) -> np.ndarray:

@@ -50,18 +50,9 @@ def outlier_table(
 def _chosen(
     sides: list[Side], columns: Mapping[str, pa.Table], settings: OutlierSettings
 ) -> dict[Side, np.ndarray]:
-    """A side that lacks the column or the value of --where is left out."""
     if not settings.where:
         return {side: side.ntype.nodes for side in sides}
-    chosen, refusals = {}, []
-    for side in sides:
-        owner = "the nodes" if side.name == "node" else f"the {side.name} nodes"
-        try:
-            chosen[side] = side.ntype.nodes[rows_where(columns[side.name], settings.where, owner)]
-        except UserError as refusal:
-            refusals.append(str(refusal))
-    if not any(map(len, chosen.values())):
-        raise UserError(
-            "; ".join(dict.fromkeys(refusals)) or f"no node has --where {settings.where!r:.200}"
-        )
-    return chosen
+    rows = rows_where({side.name: columns[side.name] for side in sides}, settings.where)
+    if not any(map(np.any, rows)):
+        raise UserError(f"no node is left after --where {settings.where!r:.200}")
+    return {side: side.ntype.nodes[kept] for side, kept in zip(sides, rows, strict=True)}

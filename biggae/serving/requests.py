@@ -63,8 +63,7 @@ class Request:
         if settings.candidates is not None:
             nodes = sorted_set(self._listed(settings.candidates, [self.other])[1])
         if settings.where:
-            owner = f"the {ntype.name} nodes" if self.schema.bipartite else "the nodes"
-            chosen = rows_where(self.model.columns[ntype.name], settings.where, owner)
+            (chosen,) = rows_where({ntype.name: self.model.columns[ntype.name]}, settings.where)
             nodes = nodes[chosen[nodes - ntype.start]]
         if not len(nodes):
             filters = ["--candidates"] * (settings.candidates is not None)

@@ -18,19 +18,31 @@ from biggae.io.source import is_text
 _UNREADABLE = pa.ArrowInvalid, pa.ArrowNotImplementedError
 
 
-def rows_where(table: pa.Table, conditions: Any, owner: str) -> np.ndarray:
-    """Which rows have, in each column named, one of the values given for it."""
-    chosen = np.ones(len(table), bool)
+def rows_where(tables: Mapping[str, pa.Table], conditions: Any) -> list[np.ndarray]:
+    """Which rows of each node type's table have, in each column named, one of its given values.
+
+    Some table must hold each value.
+    """
+    chosen = [np.ones(len(table), bool) for table in tables.values()]
     for name, values in _by_column(conditions).items():
-        if name not in table.column_names:
-            raise UserError(
-                f"--where names the column {name!r}, and {owner} have "
-                f"{listed(table.column_names, 20)}. If the node table has it, prepare the graph "
-                "again with --overwrite; the run stays valid"
-            )
-        column = table[name].combine_chunks()
-        chosen &= np.any([_rows_with(column, name, value, owner) for value in values], axis=0)
+        by_value = [_in_each(tables, name, value) for value in values]
+        for rows, *found in zip(chosen, *by_value, strict=True):
+            rows &= np.any(found, axis=0)
     return chosen
+
+
+def _in_each(tables: Mapping[str, pa.Table], name: str, value: str) -> list[np.ndarray]:
+    found, refusals = [], []
+    for ntype, table in tables.items():
+        owner = "the nodes" if ntype == "node" else f"the {ntype} nodes"
+        try:
+            found.append(_rows_with(table, name, value, owner))
+        except UserError as refusal:
+            found.append(np.zeros(len(table), bool))
+            refusals.append(str(refusal))
+    if len(refusals) == len(tables):
+        raise UserError("; ".join(refusals))
+    return found
 
 
 def _by_column(conditions: Any) -> dict[str, list[str]]:
@@ -46,8 +58,15 @@ def _by_column(conditions: Any) -> dict[str, list[str]]:
     return found
 
 
-def _rows_with(column: pa.Array, name: str, text: str, owner: str) -> np.ndarray:
+def _rows_with(table: pa.Table, name: str, text: str, owner: str) -> np.ndarray:
     """A list has the value if one of its items is it."""
+    if name not in table.column_names:
+        raise UserError(
+            f"--where names the column {name!r}, and {owner} have "
+            f"{listed(table.column_names, 20)}. If the node table has it, prepare the graph "
+            "again with --overwrite; the run stays valid"
+        )
+    column = table[name].combine_chunks()
     nested = is_list(column.type)
     values = pc.list_flatten(column) if nested else column
     try:

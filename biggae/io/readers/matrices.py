@@ -123,6 +123,7 @@ def with_ids_beside(array: Any, file: File) -> Any:
         ids = pq.read_table(path)
     if array.ndim != 2 or len(array) != len(ids):
         raise UserError(f"{path} has {len(ids):,} ids, which are not those of {file.name}; move it")
+    ids = ids.drop_columns(list({"name"} & {*ids.column_names}))  # which is no feature
     return ids.append_column("embedding", to_arrow(array))
 
 
