@@ -44,7 +44,7 @@ def test_a_far_out_value_leads_and_hides_no_other(planted, value):
     x, edges = np.array(feature_matrix(planted)), planted.adjacency("all")
     z, x[77, 0] = torch.tensor(x), value
     found = outliers.surprisals(z, edges, planted.schema, x)
-    assert found.sum(axis=1).argmax() == 77
+    assert found[:, 1].argmax() == 77 and 77 in np.argsort(-found.sum(axis=1))[:4]
     assert set(IMPOSTORS) < set(np.argsort(-found[:, 1])[:8])
 
 

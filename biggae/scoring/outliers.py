@@ -100,7 +100,7 @@ def _feature_errors(x: Features, contexts: Tensor, ntype: NodeType) -> np.ndarra
         suggested = rows @ slopes - shift
         from_mean = squares[at] - 2 * (rows @ mean) + mean @ mean
         errors[0, at] = from_mean + np.vecdot(t @ gram - 2 * suggested, t)
-        errors[1, at] = 1 - torch.cosine_similarity(*map(torch.from_numpy, (suggested, t)))
+        errors[1, at] = 1 - torch.cosine_similarity(torch.from_numpy(suggested), contexts[at])
     return errors
 
 
