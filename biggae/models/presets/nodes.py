@@ -32,7 +32,7 @@ from biggae.models.presets.default import HUGE_NODES, Default
 from biggae.sampling import EdgeBatch, Pools
 
 OWN_WEIGHT, TABLE_SHARE, POPULARITY_WEIGHT = 0.1, 0.13, 0.07
-PRIOR_EDGES = 100  # as many edges' loss as holds W to its start
+PRIOR_EDGES = 100  # the penalty on leaving W's start weighs as much as this many edges
 NOISE = 0.05  # in that start, for the features and directions that a sample lacks
 EPOCHS, EDGES_PER_NODE, LEAST_STEPS = 3, 24, 100  # more would help links, and not labels
 
