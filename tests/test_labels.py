@@ -21,6 +21,8 @@ SEVERAL = [[n % 8, *[8 + n % 3] * (n % 5 < 2)] if n % 50 else [] for n in range(
 def test_it_knows_signal_from_noise(runs):
     exact = biggae.evaluate(runs["dense"], embeddings=np.eye(8)[np.arange(200) % 8])["labels"]
     assert (exact["probe_accuracy"], exact["kmeans_nmi"]) == (1, approx(1))
+    noise = np.random.default_rng(0).standard_normal((200, 8))
+    assert biggae.evaluate(runs["dense"], embeddings=noise)["labels"]["probe_accuracy"] < 0.3
     noise = np.random.default_rng(0).standard_normal((200, 400))  # wide enough to memorise
     found = biggae.evaluate(runs["dense"], embeddings=noise)
     assert found["labels"]["probe_accuracy"] < 0.25

@@ -1,6 +1,7 @@
 """One self-contained page on whether to believe a run."""
 
 from base64 import b64encode
+from dataclasses import replace
 from hashlib import sha256
 from importlib.resources import files
 from itertools import starmap, zip_longest
@@ -25,6 +26,7 @@ from biggae.scoring import ModelScorer
 from biggae.serving.directory import Directory
 from biggae.serving.links import LinkSearch
 from biggae.serving.model import TrainedModel
+from biggae.serving.outliers import surprisals_of
 
 TOP, OUTLIERS = 100, 10
 MAP_NODES = 1500
@@ -34,7 +36,7 @@ EXAMPLE_NODES, EXAMPLE_HISTORY, EXAMPLE_LINKS = 8, 8, 5
 def write_report(run: Run, output: Path) -> dict[str, Any]:
     graph, cache = run.graph, EmbeddingCache(run)
     z, result = cache.first_stage("train").z, evaluate_run(cache, [10, 50])
-    model = TrainedModel.whole(cache)
+    model = replace(TrainedModel.of(cache, detailed=True), surprisals=surprisals_of(cache, "all"))
     examples, script = _example_nodes(model), files(__package__).joinpath("map.js").read_text()
     page: dict[str, Any] = {
         "script": script,

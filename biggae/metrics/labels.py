@@ -73,12 +73,14 @@ class Probe(NamedTuple):
         labels = NodeLabels.of(graph)
         labelled, rows = np.unique(labels.nodes, return_inverse=True)
         sample = sample_of(len(labelled), MAX_NODES)
-        sampled = np.isin(rows, sample)
+        places = np.full(len(labelled), -1)
+        places[sample] = np.arange(len(sample))
+        sampled = places[rows] >= 0
         present, classes = np.unique(labels.classes[sampled], return_inverse=True)
         if len(present) > min(MAX_CLASSES, len(sample) // 2):
             return None
         y = np.zeros((len(sample), len(present)), bool)
-        y[np.argsort(sample)[np.sort(sample).searchsorted(rows[sampled])], classes] = True
+        y[places[rows[sampled]], classes] = True
         return cls(labelled[sample], y) if y[: len(y) // 2].any(axis=0).sum() >= 2 else None
 
     @property

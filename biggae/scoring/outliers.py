@@ -12,7 +12,7 @@ from torch import Tensor
 
 from biggae.graph import Adjacency, Features, Nodes, NodeType, Schema
 from biggae.io.spill import chunks
-from biggae.kernels import CHUNK_ROWS, Csr, offsets_of, product, spilling_matrix, unit
+from biggae.kernels import CHUNK_ROWS, Csr, product, spilling_matrix, unit
 
 SAMPLED_NODES = 20_000
 DIRECTIONS, RIDGE = 64, 0.1  # of the regression, whose ridge is a share of the mean variance
@@ -66,11 +66,10 @@ def _neighbourhoods(
 
 
 def _neighbours_mean(h: Tensor, graph: Adjacency, nodes: Nodes) -> Tensor:
-    rows, eids = graph.eids(nodes)
-    shares = (1 if graph.weights is None else graph.weights[eids]) / graph.strength[nodes][rows]
-    offsets = offsets_of(torch.from_numpy(graph.degrees_of(nodes).astype(np.int64)))
-    columns = torch.from_numpy(graph.indices[eids].astype(np.int64))
-    return Csr(offsets, columns, torch.from_numpy(shares.astype(np.float32))) @ h
+    rows = graph.at(nodes)
+    shares = (1 if rows.weights is None else rows.weights) / rows.strength.repeat(rows.degrees)
+    parts = rows.indptr, rows.indices.astype(np.int64), shares.astype(np.float32)
+    return Csr(*map(torch.from_numpy, parts)) @ h
 
 
 def _feature_errors(x: Features, contexts: Tensor, ntype: NodeType) -> np.ndarray:

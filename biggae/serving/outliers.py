@@ -37,9 +37,10 @@ def outlier_table(
         [side for side in sides if settings.side in (None, side.name)], columns, settings
     )
     nodes, scores = np.concatenate(list(chosen.values())), found.sum(axis=1)
-    order = np.argsort(-scores[nodes], kind="stable")[: settings.top]
-    labels = pa.concat_tables(directory.vector_table(s, [*chosen], n) for s, n in chosen.items())
-    labels, nodes = labels.take(order), nodes[order]
+    nodes = nodes[np.argsort(-scores[nodes], kind="stable")[: settings.top]]
+    by_side = (directory.vector_table(s, [*chosen], nodes[s.ntype.holds(nodes)]) for s in chosen)
+    places = np.concatenate([np.flatnonzero(side.ntype.holds(nodes)) for side in chosen])
+    labels = pa.concat_tables(by_side).take(places.argsort())
     whole = scores[nodes]
     of_features = np.divide(found[nodes, 1], whole, out=np.zeros_like(whole), where=whole > 0)
     figures = {"score": whole, "rank": np.arange(1, len(nodes) + 1)}
