@@ -30,6 +30,7 @@ from biggae.metrics.protocols import Protocols
 from biggae.runs.embedding import EmbeddingCache
 from biggae.runs.folder import Run
 from biggae.scoring.base import Scorer
+from biggae.serving.edge_lists import read_pairs
 from biggae.serving.model import TrainedModel
 
 RESULTS = Results("ranking")
@@ -70,7 +71,7 @@ def _by_scorer(graph: Path, seed: int, edges: Any, judge: Callable[[Scorer, Call
     model = TrainedModel.of(EmbeddingCache(Run.open(run)), edges)
     scorers: dict[str, Scorer] = {"dot": model.scorer.first_stage, "pair": model.scorer}
     scorers["Adamic-Adar"] = AdamicAdar(model.known)
-    nodes = partial(model.directory.edges, settings=PairSettings())
+    nodes = partial(read_pairs, model.directory, settings=PairSettings())
     found = {name: judge(scorer, nodes) for name, scorer in scorers.items()}
     return found | {name: found[name] | {"seconds": took} for name, took in seconds.items()}
 

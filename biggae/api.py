@@ -314,9 +314,11 @@ def fit(
     prepared = written.pop("prepared")
     measured = evaluate(folder, **evaluating)
     quoted = shlex.quote(f"./{folder}" if str(folder).startswith("-") else str(folder))
+    targets = [edge["target"] for edge in prepared.get("edge_types", ())]
+    one_target = (sum(targets) or prepared.get("relations", 0)) <= 1
     log.info(
         f"next, try:\n  biggae recommend {quoted} -o links.parquet --top 10"
-        f"{' --relation R' * (prepared.get('relations', 0) > 1)}\n"
+        f"{' --relation R' * (not one_target)}\n"
         f"  biggae report {quoted} -o report.html"
     )
     return prepared | written | measured | {"rows": prepared["rows"]}  # of the edge list

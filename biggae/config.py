@@ -199,6 +199,23 @@ class PrepareSettings(TableSettings):
     one_side: bool = setting("They hold one kind, whatever their names suggest.", bool, False)
     directed: bool = setting("(a, b) and (b, a) are different edges.", bool, False)
     relation: str | None = setting("Column of edge types. An edge is then a triple.", metavar="COL")
+    src_type: str | None = setting(
+        "Column of the src nodes' types. An id is then unique within its type.", metavar="COL"
+    )
+    dst_type: str | None = setting("Column of the dst nodes' types.", metavar="COL")
+    target: str | None = setting(
+        "With node types, the relations to predict; the others are context. [default: all]",
+        metavar="R",
+        twice="adds",
+    )
+    non_edges: Any = setting(
+        "Pairs known to be no link. Training uses them, and answers leave them out.",
+        object,
+        metavar="PAIRS",
+    )
+    within: str | None = setting(
+        "Column of the node table. Negatives and answers share a node's value.", metavar="COL"
+    )
     src_nodes: Any = setting("Node table of the src side.", object, metavar="NODES")
     dst_nodes: Any = setting("Node table of the dst side.", object, metavar="NODES")
     val: float | None = setting(
@@ -236,9 +253,6 @@ class PrepareSettings(TableSettings):
             raise UserError("--src-nodes and --dst-nodes need --bipartite; else use --nodes")
         if self.bipartite and self.nodes is not None:
             raise UserError("with --bipartite, give --src-nodes or --dst-nodes, not --nodes")
-        for name in ("features", "tags", "text", "label", "names"):
-            if getattr(self, name) is not None and self.nodes is None and not sided:
-                raise UserError(f"{flag(name)} names a column of the node table; give --nodes")
 
 
 @dataclass(kw_only=True)
@@ -370,6 +384,7 @@ class EmbedSettings(PropagationSettings):
     side: str | None = setting(
         "Write one side of a bipartite or directed graph.", choices=("src", "dst")
     )
+    type: str | None = setting("Write one node type.", metavar="T", twice="refused")
     relation: str | None = setting(
         "Write the vectors that score this relation.", metavar="R", twice="refused", in_fit=False
     )
@@ -438,6 +453,7 @@ class SearchSettings(ModelSettings):
         "Only for this id or name. May be repeated.", object, metavar="ID", twice="adds"
     )
     side: str | None = setting("The side to answer for. [default: src]", choices=("src", "dst"))
+    type: str | None = setting("The node type to answer for.", metavar="T", twice="refused")
     relation: str | None = setting("The relation to answer for.", metavar="R", twice="refused")
     candidates: Any = setting("Answer only with the ids in this file.", object, metavar="FILE")
     where: Any = setting(
@@ -476,7 +492,7 @@ class RecommendSettings(SearchSettings, TableSettings):
         bounds=(0, 1000),
     )
     explain: bool = setting(
-        "Add the node's neighbours that count most for each answer.", bool, False
+        "Add the strongest path to each answer, and the neighbours that lead there.", bool, False
     )
 
     def __post_init__(self) -> None:
@@ -496,6 +512,7 @@ class OutlierSettings(ModelSettings):
         "Only the most unusual nodes. [default: all]", int, metavar="K", bounds=(1, 2**31)
     )
     side: str | None = setting("Only one side of a bipartite graph.", choices=("src", "dst"))
+    type: str | None = setting("Only one node type.", metavar="T", twice="refused")
     where: Any = setting(
         "Only nodes that have this value. Repeat it for several columns, which must all hold, or "
         "for several values of one.",

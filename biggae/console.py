@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from difflib import get_close_matches
 from typing import Any
 
 from tqdm import tqdm
@@ -69,6 +70,14 @@ def listed(values: Iterable[Any], most: int = 8) -> str:
     values = list(values)
     shown = ", ".join(repr(value)[:80] for value in values[:most])
     return shown + (f" and {len(values) - most:,} more" if len(values) > most else "")
+
+
+def nearest(typed: str, names: Iterable[str], most: int = 5, cutoff: float = 0.6) -> list[str]:
+    """What a mistyped name may mean, in any letter case: the closest, then those that hold it."""
+    typed, by_case = typed[:200].casefold(), {name.casefold(): name for name in names}
+    holding = sorted((name for name in by_case if typed in name), key=len)
+    close = [get_close_matches(typed, by_case, most, least) for least in (0.85, cutoff)]
+    return [by_case[name] for name in dict.fromkeys(close[0] + holding + close[1])][:most]
 
 
 class _Bar(tqdm):

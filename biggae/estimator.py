@@ -20,6 +20,7 @@ from biggae.files import PathLike, entries, local_path, new_folder
 from biggae.graph import Graph
 from biggae.runs.folder import FITTED_GRAPH, Run
 from biggae.serving.directory import Directory
+from biggae.serving.edge_lists import read_pairs
 from biggae.serving.export import open_model
 from biggae.serving.model import TrainedModel
 
@@ -34,6 +35,7 @@ class GraphAutoEncoder(BaseEstimator):
     or DGL graph, or a 2 × E `edge_index`. Rows of embeddings follow `ids_`, which is sorted; in a
     bipartite graph the src side comes first, and `sides_` says which is which. They are the rows
     that `embed` writes, so a directed graph has each node as a source, and again as a target.
+    With node types the rows come type by type, and `types_` has each row's.
     """
 
     preset: str = "default"
@@ -93,19 +95,22 @@ class GraphAutoEncoder(BaseEstimator):
         """`fit`, and then the embeddings of that graph."""
         return self.fit(graph, **inputs).transform()
 
-    def vectors(self, ids: Any, side: str | None = None, relation: Any = None) -> np.ndarray:
+    def vectors(
+        self, ids: Any, side: str | None = None, relation: Any = None, type: Any = None
+    ) -> np.ndarray:
         """The embeddings of some nodes of the fitted graph, by id or name."""
         check_is_fitted(self)
         directory = self.trained_.directory
-        found = directory.require(pa.array(ids), directory.sides(relation, side)[:1])
-        return self.trained_.vectors(*found)
+        sides = directory.sides(relation, side, type)
+        sides = sides if directory.schema.has_ntypes else sides[:1]
+        return self.trained_.vectors(*directory.require(pa.array(ids), sides, guess=False))
 
     def score(self, graph: Any = None, y: None = None, **reading: Any) -> float:
         """The AUC of edges that `fit` has not seen, or else of its own validation edges."""
         check_is_fitted(self)
         if graph is not None:
             settings = PairSettings.build(reading)
-            edges = self.trained_.directory.edges(graph, settings, all_known=False)
+            edges = read_pairs(self.trained_.directory, graph, settings, all_known=False)
             return auc_on_new_edges(self.trained_, edges)
         if not (found := self.evaluate()["val"]) or found["auc"] is None:
             raise UserError("the graph has no validation edges; give edges to score on")
@@ -171,8 +176,10 @@ class GraphAutoEncoder(BaseEstimator):
         sides = directory.sides(None)
         ids = [directory.tables[side.ntype.name]["id"].to_numpy() for side in sides]
         self.run_ = path.resolve()
-        self.ids_ = np.concatenate(ids, dtype=None if ids[0].dtype == ids[-1].dtype else object)
+        mixed = len({own.dtype for own in ids}) > 1
+        self.ids_ = np.concatenate(ids, dtype=object if mixed else None)
         self.sides_ = np.repeat([side.name for side in sides], list(map(len, ids)))
+        self.types_ = np.repeat([side.ntype.name for side in sides], list(map(len, ids)))
         return self
 
 

@@ -60,6 +60,11 @@ class Prepare(Table, total=False):
     one_side: bool | None
     directed: bool | None
     relation: str | None
+    src_type: str | int | None
+    dst_type: str | int | None
+    target: Columns
+    non_edges: Any
+    within: str | None
     src_nodes: Any
     dst_nodes: Any
     val: float | None
@@ -106,6 +111,7 @@ class Train(Device, total=False):
 class Fit(Prepare, Train, total=False):
     edges: Literal["all", "train"] | None
     side: SideName
+    type: str | None
     sigma: bool | None
     k: int | str | Sequence[int] | None
 
@@ -117,6 +123,7 @@ class Model(Device, total=False):
 
 class Embed(Model, total=False):
     side: SideName
+    type: str | None
     relation: str | int | None
     sigma: bool | None
 
@@ -139,6 +146,7 @@ class Search(TypedDict, total=False):
     top: int | None
     id: Any
     side: SideName
+    type: str | None
     relation: str | int | None
     candidates: Any
     where: str | Sequence[str] | Mapping[str, Any] | None
@@ -165,6 +173,7 @@ class Recommend(Request, Similar, total=False):
 class Unusual(TypedDict, total=False):
     top: int | None
     side: SideName
+    type: str | None
     where: str | Sequence[str] | Mapping[str, Any] | None
 
 

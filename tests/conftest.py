@@ -10,7 +10,15 @@ from hypothesis import settings
 
 import biggae
 from biggae.console import on_stderr
-from tests.helpers import communities, nearest_neighbours, of_each_kind, typed_of_each_kind
+from tests.helpers import (
+    communities,
+    nearest_neighbours,
+    of_each_kind,
+    prepared,
+    restricted_of_each_kind,
+    shop,
+    typed_of_each_kind,
+)
 
 os.environ["TRITON_INTERPRET"] = str(int(not torch.cuda.is_available()))
 settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
@@ -71,3 +79,22 @@ def typed_runs(typed_graphs, tmp_path_factory):
         steps = 40 if graph.bipartite else 200
         biggae.train(graph.path, folder / kind, steps=steps, dim=22, patience=0, device="cpu")
     return {run.name: run for run in folder.iterdir()}
+
+
+@pytest.fixture(scope="session")
+def shop_graph(tmp_path_factory):
+    """With node types, and `buys` as its one target."""
+    folder = tmp_path_factory.mktemp("shop")
+    return prepared(folder / "graph", shop(), target="buys", names="name", test=0.2)
+
+
+@pytest.fixture(scope="session")
+def shop_run(shop_graph):
+    run = shop_graph.path.with_name("run")
+    biggae.train(shop_graph.path, run, steps=100, dim=17, patience=0, device="cpu")
+    return run
+
+
+@pytest.fixture(scope="session")
+def restricted_graphs(tmp_path_factory):
+    return restricted_of_each_kind(tmp_path_factory.mktemp("restricted"))

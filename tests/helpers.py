@@ -14,6 +14,7 @@ from typing import NamedTuple
 from unittest.mock import patch
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -94,6 +95,48 @@ def triples(nodes=160, rows=2400, groups=8, seed=0, alike=False):
     return pa.table(columns), communities(nodes, groups=groups)[1]
 
 
+BUYS, KNOWS, HAS = ("user", "buys", "item"), ("user", "knows", "user"), ("item", "has", "tag")
+NON_EDGES = pd.DataFrame(
+    np.random.default_rng(0).integers(150, size=(3000, 2)), columns=["src", "dst"]
+)
+
+
+def shop(users=200, items=150, seed=0):
+    """Tables by type, whose ids collide. Nodes lie on a sphere, and are linked to their nearest.
+
+    Users have vectors, items have a price and a name, and tags have no table.
+    """
+    rng = np.random.default_rng(seed)
+    sizes = {"user": users, "item": items, "tag": 30}
+    points = {ntype: normalize(rng.standard_normal((size, 4))) for ntype, size in sizes.items()}
+    tables = {}
+    for (src, relation, dst), count in {BUYS: 10, KNOWS: 4, HAS: 2}.items():
+        nearest = np.argsort(-points[src] @ points[dst].T)[:, :count].ravel()
+        ends = {"src": np.arange(sizes[src]).repeat(count), "dst": nearest}
+        tables[src, relation, dst] = pd.DataFrame(ends)
+    features = np.c_[points["user"] * 2, rng.standard_normal((users, 6))]
+    tables["user"] = pd.DataFrame({"id": range(users), "features": list(features)})
+    tables["item"] = pd.DataFrame(
+        {"id": range(items), "name": [f"thing {n}" for n in range(items)]}
+    )
+    tables["item"]["price"] = points["item"][:, 0] + rng.standard_normal(items)
+    for ntype in ("user", "item"):
+        tables[ntype]["region"] = np.where(points[ntype][:, 0] > 0, "north", "south")
+    return tables
+
+
+def turned(edges):
+    return edges.rename(columns={"src": "dst", "dst": "src"})
+
+
+def named_edges(graph, *splits):
+    """As (src type, id, relation, dst type, id), each from its src."""
+    ids, schema = all_ids(graph), graph.schema
+    stored = np.hstack([graph.pairs(split) for split in splits or ("train", "val", "test")])
+    edges = ((schema.triplets[place], ids[u], ids[v]) for u, v, place in stored.T)
+    return {(edge.src, u, edge.relation, edge.dst, v) for edge, u, v in edges}
+
+
 def prepared(path, edges, **settings):
     biggae.prepare(edges, path, **settings)
     return Graph.open(path)
@@ -124,6 +167,29 @@ def typed_of_each_kind(folder):
     }
     lists = dict.fromkeys(kinds, edges) | {"symmetric": triples(alike=True)[0]}
     return {kind: prepared(folder / kind, lists[kind], **given) for kind, given in kinds.items()}
+
+
+def restricted_of_each_kind(folder):
+    """With --within and --non-edges. The typed one has a mirror and much context too."""
+    edges, nodes = communities()
+    nodes = nodes.append_column(
+        "region", [[f"r{label // 2}" for label in nodes["label"].to_pylist()]]
+    )
+    views = pd.DataFrame(
+        np.random.default_rng(1).integers(200, size=(5000, 2)), columns=["src", "dst"]
+    )
+    more = {("user", "views", "page"): views, ("item", "to", "user"): turned(shop()[BUYS][:1500])}
+    kinds = {
+        "plain": (edges, {"nodes": nodes}),
+        "two-sided": (edges, {"bipartite": True, "src_nodes": nodes, "dst_nodes": nodes}),
+        "directed": (edges, {"nodes": nodes, "directed": True}),
+        "typed": (shop() | more, {"target": "buys"}),
+    }
+    limits = {"within": "region", "non_edges": NON_EDGES}
+    return {
+        kind: prepared(folder / kind, own, **given, **limits)
+        for kind, (own, given) in kinds.items()
+    }
 
 
 def trainer_for(graph, changes=None, ranks=None, homes=ON_HOST, **flags):

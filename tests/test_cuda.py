@@ -1,5 +1,4 @@
 import os
-from functools import partial
 from unittest.mock import patch
 
 import pytest
@@ -31,8 +30,8 @@ def back_end(request):
 
 
 @pytest.fixture
-def build(graphs, typed_graphs):
-    return partial(trainer_of, graphs=graphs, typed_graphs=typed_graphs)
+def build(graphs, typed_graphs, restricted_graphs):
+    return lambda case, **where: trainer_of(case, graphs, typed_graphs, restricted_graphs, **where)
 
 
 @pytest.mark.parametrize("case", CASES)

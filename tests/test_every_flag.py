@@ -22,6 +22,7 @@ KINDS = {
     "two-sided": "--bipartite --src-nodes=nodes.csv --dst-nodes=nodes.csv",
     "directed": "--directed --nodes=nodes.csv",
     "relational": "--directed --relation=kind --nodes=nodes.csv",
+    "typed": "--src-type=src_kind --dst-type=dst_kind --relation=kind --nodes=nodes.csv",
 }
 TRAINING = "--dim=8 --steps=2 --model=vgae --sampler=torch --device=cpu"
 USUAL = {
@@ -77,6 +78,12 @@ VALUES = SAME | {
     "--test-edges": "pairs.csv",
     "--val-negatives": "pairs.csv",
     "--test-negatives": "pairs.csv",
+    "--src-type": "src_kind",
+    "--dst-type": "dst_kind",
+    "--target": "treats",
+    "--non-edges": "pairs.csv",
+    "--within": "region",
+    "--type": "odd",
     "--config": "settings.toml",
     "--encoder": "tests.encoders:Convolution",
     "--preset": "paper",
@@ -109,20 +116,21 @@ VALUES = SAME | {
     "--top": "3",
     "--ids": "ids.txt",
     "--id": "4",
-    "--candidates": "ids.txt",
-    "--where": "group=1",
+    "--candidates": "{candidates}",
+    "--where": "region=south",
     "--overall": "5",
     "--exclude": "every-pair.csv",
     "--history": "pairs.csv",
     "--popularity": "50",
     "--explain": "",
 }
-EVERY, TYPED, ONE_SIDE = set(KINDS), {"directed", "relational"}, set(KINDS) - {"two-sided"}
+EVERY, TYPED, ONE_SIDE = set(KINDS), set(KINDS) - {"plain", "two-sided"}, set(KINDS) - {"two-sided"}
+UNTYPED, RELATIONS = EVERY - {"typed"}, {"relational", "typed"}
 READING = "prepare fit"
 ANSWERING = "embed evaluate score recommend similar match outliers report export"
 REFUSED = [  # flag, commands, kinds
     ("--bipartite", READING, ONE_SIDE),  # whose node table is --nodes
-    ("--one-side", READING, {"two-sided"}),
+    ("--one-side", READING, {"two-sided", "typed"}),
     ("--nodes", READING, {"two-sided"}),
     ("--src-nodes", READING, ONE_SIDE),
     ("--dst-nodes", READING, ONE_SIDE),
@@ -131,13 +139,17 @@ REFUSED = [  # flag, commands, kinds
     ("--hidden", "train fit", EVERY),  # with the default preset
     ("--encoder", ANSWERING, EVERY),  # for a run without one
     ("--sigma", "embed fit", {"directed"}),
-    ("--sigma", "embed", {"relational"}),
+    ("--sigma", "embed", RELATIONS),
     ("--side", "embed recommend similar fit", {"plain"}),
-    ("--side", "fit", {"relational"}),
+    ("--side", "fit", RELATIONS),
     ("--side", "outliers", ONE_SIDE),
-    ("--relation", "embed score recommend similar match", EVERY - {"relational"}),
-    ("--relation", "score", {"relational"}),  # whose pairs have others
+    ("--relation", "embed score recommend similar match", EVERY - RELATIONS),
+    ("--relation", "score", RELATIONS),  # whose pairs have others
     ("--embeddings", "evaluate", {"relational"}),
+    ("--src-type", READING, UNTYPED),  # without --dst-type
+    ("--dst-type", READING, UNTYPED),
+    ("--target", READING, UNTYPED),
+    ("--type", "embed recommend similar outliers fit", UNTYPED),
 ]
 CASES = [
     pytest.param(name, flag, marks=[needs_dgl] * (flag == "--encoder"))
@@ -154,15 +166,24 @@ def kind(request, tmp_path_factory):
     edges, numbers = triples(nodes=32, rows=200, groups=4)[0].to_pandas(), np.arange(32)
     nodes = pd.DataFrame({"id": numbers, "x": np.sin(numbers), "y": np.cos(numbers)})
     nodes = nodes.assign(group=numbers % 4, about=["big red|old", "small blue"] * 16)
+    nodes = nodes.assign(region=np.where(numbers < 20, "north", "south"))
+    parity = np.array(["even", "odd"])
+    edges = edges.assign(src_kind=parity[edges.src % 2], dst_kind=parity[edges.dst % 2])
+    if typed := request.param == "typed":
+        nodes = nodes.assign(type=parity[numbers % 2])
     both_sides = pd.concat(nodes[["id", "x", "y"]].assign(side=side) for side in ("src", "dst"))
+    pairs = edges[["src", "dst", "kind", "src_kind", "dst_kind"]][:12]
+    pairs = pairs.assign(dst=(pairs.dst + 14) % 32)
     tables = {
         "edges": edges,
         "later": edges[20:],
         "nodes": nodes,
         "other-nodes": nodes.assign(x=0.5),
-        "pairs": edges[["src", "dst", "kind"]][:12].assign(dst=numbers[12:24]),
+        "pairs": pairs.drop(columns=[] if typed else ["src_kind", "dst_kind"]),
         "every-pair": pd.DataFrame({"src": 4, "dst": numbers}),
-        "vectors": both_sides[: 32 if request.param == "plain" else None],
+        "vectors": nodes[["id", "x", "y", "type"]]
+        if typed
+        else both_sides[: 32 if request.param == "plain" else None],
     }
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(tmp_path_factory.mktemp("flags"))
@@ -173,6 +194,7 @@ def kind(request, tmp_path_factory):
         for name, table in tables.items():
             table.to_csv(f"{name}.csv", index=False)
         Path("ids.txt").write_text("4\n6\n8\n")
+        Path("candidates.txt").write_text("5\n7\n9\n" if typed else "4\n6\n8\n")
         Path("settings.toml").write_text("seed = 1")
         for name, output in {"edges.csv": "graph", "later.csv": "later"}.items():
             assert cli("prepare", name, "-o", output, *KINDS[request.param].split()).status == 0
@@ -187,7 +209,8 @@ def outcome(kind, command, flag=None):
     words = {
         "kind": KINDS[kind],
         "out": out,
-        "relation": "--relation=treats" * (kind == "relational"),
+        "candidates": "candidates.txt" if command == "recommend" else "ids.txt",
+        "relation": "--relation=follows" * (kind in RELATIONS),
         "other_relation": "kind" if command in READING.split() else "causes",
     }
     usual = shlex.split(USUAL.get(command, "run").format(**words))
@@ -220,5 +243,5 @@ def test_it_works_or_is_refused_by_name(kind, command, flag):
         assert flag in found
     else:
         assert not isinstance(found, str), found
-        given = KINDS[kind].replace("=kind", "").split() if command in READING else []
+        given = re.sub(r"=\w*kind", "", KINDS[kind]).split() if command in READING else []
         assert (found == without_it(kind, command)) == (flag in [*SAME, *given])

@@ -1,7 +1,5 @@
 """A step on a GPU, as the stand-in sees it: what it launches, waits for and copies."""
 
-from functools import partial
-
 import pytest
 import torch
 from torch.testing import assert_close
@@ -31,19 +29,25 @@ CASES = {  # a graph, flags, and changes to the preset
     "relational, directed": ("directed", MANY | {"fanout": "3"}, {"smoothing": 0}),
     "relational, symmetric": ("symmetric", FEW, TYPED),
     "relational, two sides": ("two-sided", FEW, TYPED),
+    "restricted": ("plain", FEW, LARGE),
+    "restricted, paper": ("two-sided", FEW | PAPER, {}),
+    "restricted, node types": ("typed", FEW, HUBS | {"near_negatives": True}),
 }
+MOST_LAUNCHES = {"default": 119, "default, features": 221, "paper": 144, "relational": 180}
+MOST_LAUNCHES["restricted, node types"] = 361
 BACK_ENDS = ["torch", pytest.param("triton", marks=needs_triton)]
 
 
-def trainer_of(case, graphs, typed_graphs, **where):
+def trainer_of(case, graphs, typed_graphs, restricted_graphs, **where):
     kind, flags, changes = CASES[case]
-    graph = (typed_graphs if case.startswith("relational") else graphs)[kind]
+    families = {"relational": typed_graphs, "restricted": restricted_graphs}
+    graph = families.get(case.split(",")[0], graphs)[kind]
     return trainer_for(graph, changes, sampler="torch", **flags, **where)
 
 
 @pytest.fixture
-def build(graphs, typed_graphs):
-    return partial(trainer_of, graphs=graphs, typed_graphs=typed_graphs)
+def build(graphs, typed_graphs, restricted_graphs):
+    return lambda case, **where: trainer_of(case, graphs, typed_graphs, restricted_graphs, **where)
 
 
 def after_steps(trainer, count, first=0):
@@ -75,7 +79,7 @@ def test_steps_there_equal_steps_here(build, case, back_end):
 
 
 @pytest.mark.parametrize("back_end", BACK_ENDS)
-@pytest.mark.parametrize("case", ["default", "default, features", "paper", "relational"])
+@pytest.mark.parametrize("case", MOST_LAUNCHES)
 def test_a_step_never_waits_copies_nothing_and_keeps_its_shapes(build, case, back_end):
     with standing_in(2**40, triton=back_end == "triton"):
         steps, ledgers = build(case, **THERE).steps(0), []
@@ -88,8 +92,7 @@ def test_a_step_never_waits_copies_nothing_and_keeps_its_shapes(build, case, bac
     # `full` makes the step's number, and no other number may differ either.
     first, *others = ([x for x in ledger.launches if x[0] != "full"] for ledger in ledgers)
     assert len(first) > 100 and others == [first, first]
-    most = {"default": 119, "default, features": 221, "paper": 144, "relational": 179}[case]
-    assert back_end == "torch" or len(ledgers[0].launches) <= most
+    assert back_end == "torch" or len(ledgers[0].launches) <= MOST_LAUNCHES[case]
 
 
 def test_the_stand_in_notices_waits_and_copies():

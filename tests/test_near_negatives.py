@@ -57,10 +57,10 @@ def test_a_walk_is_uniform_and_turns_back_only_at_a_dead_end():
 def test_links_are_found_on_any_device(graphs):
     graph, links = AHat(graphs["bare"].adjacency("train")), links_of(graphs["bare"])
     src, dst = torch.cartesian_prod(links.any(1).nonzero()[:, 0], torch.arange(len(links))).T
-    adjacency = graph.indptr, graph.indices, graph.largest_degree.bit_length()
-    assert torch.equal(are_linked(src, dst, *adjacency), links[src, dst])
+    adjacency = graph.indptr, graph.indices, None, graph.depth
+    assert torch.equal(are_linked(src, src * 0, dst, *adjacency), links[src, dst])
     with plain_torch():
-        assert torch.equal(are_linked(src, dst, *adjacency), links[src, dst])
+        assert torch.equal(are_linked(src, src * 0, dst, *adjacency), links[src, dst])
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -90,7 +90,7 @@ def test_ranks_average_gradients_stay_identical_and_resume_exactly(learnable, tm
     for rank in range(world):
         trainer = trainer_for(graph, **FLAGS)
         source = trainer.sampler
-        parts = source.sampling, source.schema, source.blocks, source.negatives, source.features
+        parts = source.sampling, trainer.graph, source.blocks, source.negatives, source.features
         trainer.sampler = type(source)(*parts, rank, world)
         alone.append(gradients_of(trainer))
     assert not alone[0]["table"].equal(alone[1]["table"])

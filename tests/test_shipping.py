@@ -379,10 +379,13 @@ def test_a_historys_weights_are_on_the_graphs_scale(models):
 
 
 def test_a_neighbour_that_counts_against_an_answer_is_no_reason(models):
-    """With one neighbour, its term is the whole score."""
+    """Where no path leads there. With one neighbour, its term is the whole score."""
     found = models["weighted"].recommend(history=[(-1, 3)], top=200, popularity=0, explain=True)
-    told = {(row["score"] > 0, tuple(row["because"])) for row in found.to_pylist()}
-    assert told == {(True, (3,)), (False, ())}
+    apart = [row for row in found.to_pylist() if not row["path"]]
+    assert {(row["score"] > 0, tuple(row["because"])) for row in apart} == {
+        (True, (3,)),
+        (False, ()),
+    }
 
 
 @given(st.integers(0, 999), st.sampled_from([0, 0.5, 1, 3]))

@@ -214,7 +214,7 @@ def test_ids_that_collide_across_types(header):
     assert "'1' is of 'drug', 'gene'" in refused("e.csv", *ends)
     assert [read("e.csv", *ends, f).num_nodes for f in ("--bipartite", "--one-side")] == [3, 2]
     write("e.csv", f"{header}\n1,drug,5,gene\n1,ill,6,gene\n")
-    assert read("e.csv", *ends, "--bipartite") and "drug:7" in read.said
+    assert read("e.csv", *ends, "--bipartite") and "--src-type" in read.said
     assert read(write("e.csv", f"{header}\n1,drug,2,gene\n2,gene,3,\n"), *ends).num_nodes == 3
 
 

@@ -112,11 +112,11 @@ def test_the_default_stops_early_and_embeds_its_best_step(graphs, tmp_path):
     assert embedded_bytes(tmp_path / "short") == embedded_bytes(tmp_path / "run")
 
 
-@pytest.mark.parametrize(("kept_step", "stale"), [(0, 1), (4, 3)])
-def test_only_a_climb_back_to_the_untrained_model_postpones_the_stop(kept_step, stale):
+@pytest.mark.parametrize(("kept_step", "budget", "stale"), [(0, 40, 1), (4, 40, 3), (0, 16, 3)])
+def test_only_a_timely_climb_back_to_the_start_postpones_the_stop(kept_step, budget, stale):
     progress = Progress(kept_step=kept_step)
     for found in (0.9, 0.8, 0.82, 0.84):
-        count_staleness(progress, found, validate_every=4)
+        count_staleness(progress, found, validate_every=4, budget=budget)
         progress.step += 4
     assert progress.stale == stale
 

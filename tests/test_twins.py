@@ -180,14 +180,14 @@ def test_first_layer(seed, inputs, width, tile, bf16):
     assert_close(found, expected, rtol=0, atol=0.08 if bf16 else 1e-4)
 
 
-@given(seeds, widths, widths, st.booleans())
-def test_softmax(seed, width, pool, bf16):
+@given(seeds, widths, widths, st.booleans(), st.booleans())
+def test_softmax(seed, width, pool, bf16, within):
     targets = matrix_of(seed, rows=300)
     count = len(targets.values)
     targets = Csr(targets.offsets, torch.randperm(count), targets.values.abs())
-    choices = softmax.SoftmaxRows(
-        targets, torch.randint(4, (300,)).sort().values, torch.randint(-1, pool - 1, (300, 2))
-    )
+    etypes, excluded = torch.randint(4, (300,)).sort().values, torch.randint(-1, pool - 1, (300, 2))
+    groups = tuple(torch.randint(-1, 2, (count,), dtype=torch.int32) for count in (300, pool))
+    choices = softmax.SoftmaxRows(targets, etypes, excluded, groups if within else None)
     given = (
         torch.randn(300, width),
         torch.randn(pool, width) / width**0.5,

@@ -85,7 +85,8 @@ def test_a_dgl_graphs_edge_types_are_its_relations(tmp_path):
     import dgl
 
     edges = {("drug", "treats", "ill"): ([0, 1], [1, 1]), ("ill", "needs", "drug"): ([0], [1])}
-    graph = prepared(tmp_path / "g", dgl.heterograph(edges), directed=True, val=0, test=0)
+    as_one_type = {"directed": True, "one_side": True, "val": 0, "test": 0}
+    graph = prepared(tmp_path / "g", dgl.heterograph(edges), **as_one_type)
     assert set(stored(graph)) == {
         ("drug:0", "ill:1", "treats"),
         ("drug:1", "ill:1", "treats"),
@@ -139,7 +140,7 @@ def test_a_batch_hides_its_own_edges_and_no_others(typed_graphs, kind):
     batch = trainer_for(graph, {"smoothing": 0}, dim=8, fanout="-1", batch_size=200).sampler.batch(
         0
     )
-    nodes, etypes, messages = batch.edges.seeds, batch.edges.etypes, batch.subgraph.blocks[-1]
+    nodes, etypes, messages = batch.edges.seeds, batch.edges.etypes[:200], batch.subgraph.blocks[-1]
     src, dst = nodes[batch.edges.src], nodes[batch.edges.dst]
     left = typed_adjacency(graph, zip(etypes, src, dst, strict=True))
     found, columns = torch.zeros(len(left) + 1, *left.shape[1:]), messages.entries.columns
@@ -414,7 +415,7 @@ def test_the_loss_is_its_formula(typed_graphs, tmp_path, kind):
         decoder.temperature,
     )
     z = normalize(torch.randn(len(nodes), 8)).requires_grad_()
-    hidden = zip(batch.edges.etypes, nodes[pairs.src], nodes[pairs.dst], strict=True)
+    hidden = zip(batch.edges.etypes[:25], nodes[pairs.src], nodes[pairs.dst], strict=True)
     counts = typed_adjacency(graph, hidden).sum(dim=2)[:, nodes]
 
     def terms(kind):
@@ -440,7 +441,7 @@ def test_the_loss_is_its_formula(typed_graphs, tmp_path, kind):
     for columns in decoder.columns:
         part = z[:, columns]
         for *edge, own, weight in zip(
-            pairs.src, pairs.dst, batch.edges.etypes.tolist(), weights, strict=True
+            pairs.src, pairs.dst, batch.edges.etypes[:25].tolist(), weights, strict=True
         ):
             for (u, v), k in ((edge, own), (edge[::-1], types.reverse(own))):
                 query, asking, answering = (

@@ -81,9 +81,10 @@ def _vectors_to_beat(cache: EmbeddingCache) -> Iterator[tuple[str, Any]]:
 def auc_on_new_edges(model: TrainedModel, edges: np.ndarray) -> float:
     """Against as many non-edges of their types. Only warm nodes take part in either."""
     schema, known = model.schema, model.known
-    degrees, edges = EtypeDegrees.of(schema, known), edges[:, (edges >= 0).all(axis=0)]
+    degrees = EtypeDegrees.of(schema, known)
+    edges = schema.forward(edges[:, (edges >= 0).all(axis=0)])
     edges = edges[:, degrees.are_warm(edges) & schema.are_edges(edges) & ~known.contains(*edges)]
-    drawn = degrees.non_edges(edges, known, np.random.default_rng(0))
+    drawn = degrees.non_edges(edges, known, np.random.default_rng(0), model.groups)
     given = np.isin(schema.pack(schema.stored(drawn)), schema.pack(schema.stored(edges)))
     if not (compared := Comparison(edges, drawn[:, ~given])):
         raise UserError("no edge to score is both new and between nodes that have a known one")

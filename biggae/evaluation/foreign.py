@@ -25,6 +25,8 @@ from biggae.scoring import DotScorer, Operators, RelationalScorer
 
 
 def foreign_scorer(given: Any, graph: Graph) -> DotScorer:
+    if graph.schema.has_ntypes:
+        return DotScorer(read_embeddings(given, graph))
     if graph.schema.relations:
         raise UserError(
             "--embeddings have one score per pair, so they take no graph with --relation"
@@ -39,17 +41,21 @@ def foreign_scorer(given: Any, graph: Graph) -> DotScorer:
 
 
 def read_embeddings(given: Any, graph: Graph, end: str | None = None) -> Tensor:
-    """A table of `id` and a list column or numeric columns; with two sides, also `side`.
+    """A table of `id` and a list column or numeric columns; perhaps `side` or `type`.
 
     For a directed graph, `end` picks the rows of that `side`, if the table has one.
     """
     with TemporaryDirectory() as scratch:
         source = open_nodes(given, "utf-8", [], Path(scratch))
         id_name = id_column(source)
-        if graph.schema.bipartite and "side" not in source.columns:
-            raise UserError(f"{source.name} needs a column 'side', holding src or dst")
-        sided = graph.schema.bipartite or bool(end and "side" in source.columns)
-        rest = [name for name in source.columns if name not in (id_name, "side", "name", "label")]
+        apart = "type" if graph.schema.has_ntypes else "side"
+        if graph.node_types[1:] and apart not in source.columns:
+            names = " or ".join(ntype.name for ntype in graph.node_types[:8])
+            raise UserError(f"{source.name} needs a column {apart!r}, holding {names}")
+        sided = bool(graph.node_types[1:] or (end and "side" in source.columns))
+        rest = [
+            name for name in source.columns if name not in (id_name, apart, "side", "name", "label")
+        ]
         rest = [name for name in rest if not re.fullmatch(r"sigma(_\d+)?", name)]
         lists = [n for n in rest if n == "embedding" or is_vector(source.head.column(n).type)]
         if not rest or not len(source.head):
@@ -63,13 +69,15 @@ def read_embeddings(given: Any, graph: Graph, end: str | None = None) -> Tensor:
             return matrix if isinstance(matrix, np.ndarray) else matrix.toarray()
 
         ids, sides, parts = [], [], []
-        for batch in source.read([id_name, *(lists[:1] or rest), *["side"] * sided]):
+        for batch in source.read([id_name, *(lists[:1] or rest), *[apart] * sided]):
             parts.append(vectors(batch).astype(np.float32))
             batch.refuse(
                 ~np.isfinite(parts[-1]).all(axis=1), id_name, "has a vector that is not finite"
             )
             ids.append(batch.ids(id_name))
-            sides.append(batch.column("side") if sided else pa.repeat("node", len(batch)))
+            sides.append(
+                batch.column(apart) if sided else pa.repeat(graph.node_types[0].name, len(batch))
+            )
 
     nodes = np.full(sum(map(len, parts)), -1)
     for ntype in graph.node_types:

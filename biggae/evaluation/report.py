@@ -16,7 +16,7 @@ from biggae.baselines import preferential_attachment
 from biggae.evaluation import plots, text
 from biggae.evaluation.evaluate import baselines, evaluate_run
 from biggae.files import new_file
-from biggae.graph import Graph, Nodes, NodeType, locate
+from biggae.graph import Graph, Nodes, locate
 from biggae.metrics.heldout import Comparison, HeldOut, sample_of
 from biggae.metrics.labels import NodeLabels
 from biggae.metrics.protocols import Protocols
@@ -57,7 +57,7 @@ def write_report(run: Run, output: Path) -> dict[str, Any]:
     }
     if result["test"]:
         held = HeldOut.of(graph, "test", run.inherited)
-        if not graph.schema.relations[1:]:  # whose scores would not compare
+        if graph.schema.sole_target is not None:  # whose scores would not compare
             page["top"] = _top_predictions(graph, held, cache.scorer("train"))
         page["relations"] = text.relation_rows(result)
         page["titles"], page["groups"] = text.comparison(result)
@@ -74,11 +74,12 @@ def write_report(run: Run, output: Path) -> dict[str, Any]:
 def _top_predictions(graph: Graph, held: HeldOut, scorer: ModelScorer) -> dict[str, int]:
     """How many of the best new pairs are test edges, for the model and for degrees alone."""
     protocols, train, schema = Protocols(graph, held), graph.adjacency("train"), graph.schema
-    (src, dst), found = map(train.warm_nodes, schema.ends(0)), {}
+    etype = schema.etype(schema.targets[0])
+    (src, dst), found = map(train.warm_nodes, schema.ends(etype)), {}
     for name, searched in {"model": scorer, "degree": preferential_attachment(train)}.items():
-        search = LinkSearch(searched, protocols.known_before)
-        links = search.overall(src, dst, TOP, schema.symmetric)
-        found[name] = int(protocols.targets.contains(links.src, links.dst).sum())
+        search = LinkSearch(searched, protocols.known_before, etype, groups=graph.groups)
+        links = search.overall(src, dst, TOP, schema.is_symmetric(etype))
+        found[name] = int(protocols.targets.contains(links.src, links.dst, etype).sum())
     return found | {"of": len(links.src)}
 
 
@@ -98,31 +99,30 @@ def _map(
     if len(nodes) < 5:
         return None
     if len(labelled) < 5:
-        classes = (nodes >= graph.node_types[0].stop).astype(int)
+        classes = graph.schema.ntypes_of(nodes)
         names = [s.name for s in graph.node_types]
     else:
         classes = np.append(classes[first], len(names))[locate(labelled, nodes)]
         names = [*names, "no label"]
-    titles = []
-    for ntype in graph.node_types:
-        titles += _titles(directory, nodes[ntype.holds(nodes)], ntype)
-    return plots.node_map(z.numpy()[nodes], classes, names) | {"titles": titles}
+    return plots.node_map(z.numpy()[nodes], classes, names) | {"titles": _titles(directory, nodes)}
 
 
-def _titles(directory: Directory, nodes: Nodes, ntype: NodeType) -> list[str]:
-    ids, names = directory.labels(nodes, ntype)
-    return list(
-        map(_title, ids.to_pylist(), [None] * len(ids) if names is None else names.to_pylist())
-    )
+def _titles(directory: Directory, nodes: Nodes) -> list[str]:
+    labels = directory.labels(nodes, *directory.schema.node_types)
+    return list(starmap(_title, zip_longest(*(c.to_pylist() if c else [] for c in labels))))
 
 
-def _title(id_: Any, name: str | None) -> str:
-    return f"{name} ({id_})" if name else str(id_)
+def _title(id_: Any, name: str | None, ntype: str | None = None) -> str:
+    own = f"{ntype} {id_}" if ntype else str(id_)
+    return f"{name} ({own})" if name else own
 
 
 def _example_nodes(model: TrainedModel) -> np.ndarray:
-    """From the largest hub down to the median degree."""
-    by_degree = np.argsort(-model.known.degrees[: model.schema.src.stop], kind="stable")
+    """Of the targets' src types, from the largest hub down to the median degree."""
+    schema = model.schema
+    ntypes = dict.fromkeys(schema.edge_types[place].src for place in schema.targets)
+    nodes = np.hstack([ntype.nodes for ntype in ntypes])
+    by_degree = nodes[np.argsort(-model.known.degrees_of(nodes), kind="stable")]
     return by_degree[
         np.unique(np.geomspace(1, len(by_degree) // 2 + 1, EXAMPLE_NODES).astype(int) - 1)
     ]
@@ -130,23 +130,25 @@ def _example_nodes(model: TrainedModel) -> np.ndarray:
 
 def _example(model: TrainedModel, node: np.ndarray) -> dict[str, Any]:
     """A node's history, beside what `recommend --explain` gives it."""
-    directory, schema, (src, dst) = model.directory, model.schema, model.schema.ends(0)
+    directory, schema = model.directory, model.schema
     (_, eids), relation = model.known.eids(node), None
     history = np.unique(model.known.indices[eids])
+    ntype = schema.node_types[schema.ntypes_of(node)[0]]
     if schema.relations and model.known.etypes is not None:  # the one that it has most often
-        etypes = model.known.etypes[eids]
-        counts = np.bincount(schema.edge_type(etypes[~schema.is_reverse(etypes)]), minlength=1)
-        relation = schema.relations[int(counts.argmax())]
+        counts = np.bincount(model.known.etypes[eids], minlength=schema.num_etypes)
+        own = [place for place in schema.targets if schema.edge_types[place].src == ntype]
+        relation = schema.relations[max(own, key=lambda place: counts[schema.etype(place)])]
     shown = history[np.argsort(-model.known.degrees_of(history), kind="stable")[:EXAMPLE_HISTORY]]
-    ids = directory.labels(node, src).ids.to_pylist()
+    ids = directory.labels(node, ntype).ids.to_pylist()
     answers = []
     for row in model.recommend(ids, top=EXAMPLE_LINKS, explain=True, relation=relation).to_pylist():
-        reasons = starmap(_title, zip_longest(row["because"], row.get("because_names", [])))
-        answers.append((_title(row["dst"], row.get("dst_name")), list(reasons)))
+        columns = (row.get(f"because{suffix}", []) for suffix in ("", "_names", "_types"))
+        title = _title(row["dst"], row.get("dst_name"), row.get("dst_type"))
+        answers.append((title, list(starmap(_title, zip_longest(*columns)))))
     return {
-        "node": _titles(directory, node, src)[0],
+        "node": _titles(directory, node)[0],
         "relation": relation,
-        "history": _titles(directory, shown, dst),
+        "history": _titles(directory, shown),
         "more": len(history) - len(shown),
         "answers": answers,
     }
@@ -154,7 +156,7 @@ def _example(model: TrainedModel, node: np.ndarray) -> dict[str, Any]:
 
 def _outliers(model: TrainedModel) -> list[dict[str, Any]]:
     rows = model.outliers(top=OUTLIERS).to_pylist()
-    return [row | {"title": _title(row["id"], row.get("name"))} for row in rows]
+    return [row | {"title": _title(row["id"], row.get("name"), row.get("type"))} for row in rows]
 
 
 def _hubs(model: TrainedModel) -> list[tuple[str, int]]:
@@ -162,6 +164,6 @@ def _hubs(model: TrainedModel) -> list[tuple[str, int]]:
     for ntype in model.schema.node_types:
         degrees = model.known.degrees[ntype.start : ntype.stop]
         largest = np.argsort(-degrees, kind="stable")[:3]
-        titles = _titles(model.directory, largest + ntype.start, ntype)
+        titles = _titles(model.directory, largest + ntype.start)
         hubs += zip(titles, degrees[largest].tolist(), strict=True)
     return hubs

@@ -38,13 +38,24 @@ def negatives_of(key: str, described: dict[str, str]) -> str:
 
 def relation_rows(result: Result) -> list[list[str]]:
     """Titles, and a row for each relation, the commonest first."""
-    keys = ["mrr", "hits@1", "hits@3", "hits@10"]
     rows = sorted(result["test"]["by_relation"], key=lambda row: -row["edges"])
+    keys = ["mrr", "hits@1", "hits@3", "hits@10"]
+    if rows and "src_type" in rows[0]:
+        keys = [
+            "auc",
+            "mrr",
+            "hits@10",
+            *[key for key in result["test"] if key.startswith("recall@")][:1],
+        ]
     cells = [
-        [f"{row['edges']:,}", *(figure(row, key) for key in keys), printable(str(row["relation"]))]
-        for row in rows
+        [f"{row['edges']:,}", *(figure(row, key) for key in keys), _edge_type(row)] for row in rows
     ]
     return [["edges", *map(metric_name, keys), "relation"], *cells] if cells else []
+
+
+def _edge_type(row: Result) -> str:
+    ends = f" ({row['src_type']}, {row['dst_type']})" if "src_type" in row else ""
+    return printable(f"{row['relation']}{ends}")
 
 
 def figure(found: Result, key: str) -> str:

@@ -11,7 +11,7 @@ import numpy as np
 
 from biggae.graph.pairs import pack, unpack
 from biggae.graph.schema import Etypes, NodeType, Schema
-from biggae.io.spill import Sorter, allocate
+from biggae.io.spill import Sorter, allocate, chunks
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
@@ -192,3 +192,29 @@ def write_adjacency(
         strength[first : last + 1] += counts
         start = part.stop
     np.cumsum(indptr, out=indptr)
+
+
+def write_eids_by_etype(folder: Path, adjacency: Adjacency) -> None:
+    """The edge ids of each etype in turn, their `offsets`, and each etype's mean weight."""
+    etypes, weights, width = adjacency.etypes, adjacency.weights, adjacency.num_etypes
+    assert etypes is not None
+    parts = list(chunks(len(etypes)))
+    counts = np.sum([np.bincount(etypes[at], minlength=width) for at in parts], axis=0)
+    np.save(folder / "offsets.npy", offsets := np.append(0, counts.cumsum()))
+    eids, sums = allocate(folder / "eids.npy", etypes.shape, np.int64), np.zeros(width)
+    for at in parts:
+        own = np.bincount(etypes[at], minlength=width)
+        order = np.argsort(etypes[at].astype(np.uint16), kind="stable")
+        eids[ranges(offsets[:-1], own)[1]] = order + at.start
+        offsets[:-1] += own
+        sums += own if weights is None else np.bincount(etypes[at], weights[at], width)
+    np.save(folder / "mean_weights.npy", (sums / counts.clip(min=1)).astype(np.float32))
+
+
+def write_summed_weights(folder: Path, adjacency: Adjacency) -> None:
+    """Those before each edge, in whole numbers, so that differences stay exact."""
+    assert adjacency.weights is not None
+    sums = allocate(folder / "sums.npy", (len(adjacency.weights) + 1,), np.int64)
+    for at in chunks(len(adjacency.weights)):
+        whole = np.rint(adjacency.weights[at] * 2.0**20).clip(min=1).astype(np.int64)
+        sums[at.start + 1 : at.stop + 1] = sums[at.start] + whole.cumsum()

@@ -1,10 +1,12 @@
 """Each node's degree under each etype, and so which nodes an edge type can join."""
 
+from functools import cached_property
 from typing import Self
 
 import numpy as np
 
 from biggae.graph.adjacency import Adjacency, ranges
+from biggae.graph.candidates import Candidates
 from biggae.graph.derived import Arrays
 from biggae.graph.pairs import locate
 from biggae.graph.schema import Etypes, Schema
@@ -45,13 +47,26 @@ class EtypeDegrees:
             counts = np.zeros(np.ptp(nodes) + 1, np.float32)
             counts[self._members[near] - first] = self.arrays["member_counts"][near]
             return counts[nodes - first]
-        places = locate(self.keys, nodes * self.schema.num_etypes + etypes)
-        return np.where(places < 0, 0, self.counts[places])
+        keys, places = nodes * self.schema.num_etypes + etypes, self.firsts[nodes]
+        for step in 1 << np.arange(self.depth)[::-1]:
+            places = places + step * (self.keys.take(places + step, mode="clip") <= keys)
+        places = places.clip(max=len(self.keys) - 1)
+        return np.where(self.keys[places] == keys, self.counts[places], 0)
+
+    @cached_property
+    def firsts(self) -> np.ndarray:
+        """Where each node's keys begin. A search among those alone stays within the cache."""
+        return self.keys.searchsorted(np.arange(self.schema.num_nodes + 1) * self.schema.num_etypes)
+
+    @cached_property
+    def depth(self) -> int:
+        """Of that search."""
+        return int(np.diff(self.firsts).max() - 1).bit_length()
 
     def cells(self, etypes: np.ndarray, nodes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Where sorted etypes × nodes, flattened, is not 0, and the degrees there."""
         width = self.schema.num_etypes
-        starts, stops = (self.keys.searchsorted((nodes + n) * width) for n in (0, 1))
+        starts, stops = self.firsts[nodes], self.firsts[nodes + 1]
         columns, places = ranges(starts, stops - starts)
         rows = locate(etypes, self.keys[places] % width)
         return (rows * len(nodes) + columns)[rows >= 0], self.counts[places[rows >= 0]]
@@ -67,10 +82,19 @@ class EtypeDegrees:
         return (self(edges[0], edges[2]) > 0) & (self(edges[1], self.schema.reverse(edges[2])) > 0)
 
     def non_edges(
-        self, edges: np.ndarray, known: Adjacency, rng: np.random.Generator
+        self,
+        edges: np.ndarray,
+        known: Adjacency,
+        rng: np.random.Generator,
+        groups: np.ndarray | None = None,
     ) -> np.ndarray:
-        """For each warm edge, one of its type between uniform nodes that are as warm."""
+        """For each warm edge, one of its type between uniform nodes that are as warm.
+
+        With `groups`, they are of that edge's group.
+        """
         drawn, schema = edges[:, self.are_warm(edges)], self.schema
+        if groups is not None:
+            return self._non_edges_within(drawn, known, rng, groups)
         warm = [self.adjacency.warm_nodes(ntype) for ntype in (schema.src, schema.dst)]
         wrong = np.arange(drawn.shape[1])
         for _ in range(DRAWS):
@@ -80,4 +104,18 @@ class EtypeDegrees:
                 else:
                     drawn[end, wrong] = rng.choice(warm[end], len(wrong))
             wrong = wrong[known.contains(*drawn[:, wrong]) | (drawn[0, wrong] == drawn[1, wrong])]
+        return np.delete(drawn, wrong, axis=1)
+
+    def _non_edges_within(
+        self, edges: np.ndarray, known: Adjacency, rng: np.random.Generator, groups: np.ndarray
+    ) -> np.ndarray:
+        warm = Candidates(self.schema, np.flatnonzero(self.adjacency.degrees), groups)
+        drawn, wrong = edges.copy(), np.arange(edges.shape[1])
+        for _ in range(4 * DRAWS):  # more, since a warm node may be no member
+            src, dst, etypes = edges[:, wrong]
+            drawn[0, wrong] = warm.draw(dst, self.schema.reverse(etypes), rng)
+            drawn[1, wrong] = warm.draw(src, etypes, rng)
+            tried = drawn[:, wrong]
+            fits = self.are_warm(tried) & warm.allows(*tried) & (tried[0] != tried[1])
+            wrong = wrong[~fits | known.contains(*tried)]
         return np.delete(drawn, wrong, axis=1)

@@ -1,106 +1,144 @@
-"""A user's edge list: its rows read onto disk, then made into distinct edges."""
+"""A user's edge list: which columns it has, and its rows read onto disk."""
 
-from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from biggae.config import PrepareSettings, TableSettings
+from biggae.config import PrepareSettings, TableSettings, flag
 from biggae.console import listed, log, progress
 from biggae.errors import UserError
-from biggae.graph.ids import IdColumn, IdMap
-from biggae.graph.pairs import locate
-from biggae.graph.schema import Schema
-from biggae.io.columns import end_columns
+from biggae.graph.rows import EdgeRows
+from biggae.graph.schema import Triplet
+from biggae.graph.triplets import rows_by_triplet
+from biggae.io.columns import end_columns, plain_name, type_column
 from biggae.io.inputs import open_edges
 from biggae.io.source import Batch, Source
-from biggae.io.spill import RUN_LENGTH, Appender, Sorter, scratch_array, spill
+from biggae.io.spill import spill
 from biggae.io.times import has_day_first, read_times
 
 MAX_WEIGHT = 1e290  # so that no sum of them overflows
+GIVEN_PAIRS = "val_edges", "test_edges", "val_negatives", "test_negatives", "non_edges"
 
 
-@dataclass
-class EdgeRows:
-    source: Source
-    ends: tuple[str, str]
-    parts: list[pa.Table] = field(default_factory=list)  # src, dst; perhaps relation, weight, time
-    relation: str | None = None  # its column
+def read_edges(
+    given: Any,
+    settings: PrepareSettings,
+    scratch: Path,
+    usual: Triplet | None = None,
+    optional: Sequence[str] = (),
+) -> list[EdgeRows]:
+    """With node types, `usual` has the names that no column gives. It may lack `optional` ones."""
+    source = _open(given, settings, usual, scratch)
 
-    def __len__(self) -> int:
-        return sum(part.num_rows for part in self.parts)
+    def column(name: str) -> str | None:
+        wanted = getattr(settings, name)
+        lacks = not wanted or (name in optional and not source.find(wanted))
+        return None if lacks else source.require(wanted, flag(name))
 
-    def ids(self, end: int) -> IdColumn:
-        """Every id at one end, those of nodes without edges included."""
-        chunks = _chunks(self.parts, end)
-        if self.source.lone_ids:
-            chunks.append(self.source.lone_ids[end])
-        return IdColumn(chunks, self.source.untyped)
-
-    def relations(self) -> IdColumn:
-        return IdColumn(_chunks(self.parts, 2), self.source.untyped)
-
-    def numbered(self, numbering: "Numbering") -> Iterator[dict[str, np.ndarray]]:
-        """The rows in large chunks, with numbers for ids. The dst side follows the src's."""
-        maps, relations, schema = numbering
-        offset = len(maps[0]) if len(maps) == 2 else 0
-        group: list[pa.Table] = []
-        for count, part in enumerate(self.parts, 1):
-            group.append(part)
-            if count < len(self.parts) and sum(map(len, group)) < 2 * RUN_LENGTH:
-                continue
-            columns = {"src": maps[0].index(_chunks(group, 0))}
-            columns["dst"] = maps[-1].index(_chunks(group, 1)) + np.int32(offset)
-            if schema.has_etypes:
-                untyped = np.zeros_like(columns["src"])
-                columns["relation"] = relations.index(_chunks(group, 2)) if relations else untyped
-            for name in part.column_names[2 + bool(relations) :]:
-                columns[name] = np.concatenate([table[name].to_numpy() for table in group])
-            yield columns
-            group = []
-
-
-class Numbering(NamedTuple):
-    maps: list[IdMap]  # one per node type
-    relations: IdMap | None
-    schema: Schema
-
-
-def _chunks(parts: list[pa.Table], column: int) -> list[pa.Array]:
-    return [chunk for part in parts for chunk in part.column(column).chunks]
-
-
-def read_edges(given: Any, settings: PrepareSettings, scratch: Path) -> EdgeRows:
-    source = open_edges(given, settings, settings.bipartite, settings.directed, scratch)
-    weight = settings.weight and source.require(settings.weight, "--weight")
-    time = settings.time and source.require(settings.time, "--time")
-    relation = relation_column(source, settings.relation)
-    extra = [name for name in (relation, weight, time) if name]
-    rows = EdgeRows(source, end_columns(source, settings, extra), relation=relation)
-    if relation in rows.ends:
-        raise UserError(f"--relation names column {relation!r} of {source.name}, which holds ids")
-    unused = [name for name in source.columns if name not in (*rows.ends, *extra)]
+    weight, time, *types = map(column, ("weight", "time", "src_type", "dst_type"))
+    relation = None if usual and usual.relation else relation_column(source, settings.relation)
+    extra = [name for name in (relation, weight, time, *types) if name]
+    ends = end_columns(source, _for_ends(settings, usual), extra)
+    for name, taken in zip(("relation", "src_type", "dst_type"), (relation, *types), strict=True):
+        if taken in ends:
+            raise UserError(
+                f"{flag(name)} names column {taken!r} of {source.name}, which holds ids"
+            )
+    ends = ends_by_type(ends, settings, usual, types)
+    unused = [name for name in source.columns if name not in (*ends, *extra)]
     log.info(
-        f"{source.name}: {source.layout}; ids in columns {listed(rows.ends)}"
+        f"{source.name}: {source.layout}; ids in columns {listed(ends)}"
         + (f"; unused: {listed(unused)}" if unused else "")
     )
     day_first = has_day_first(source, time) if time else None
+    values: dict[str, Callable[[Batch], Any]] = {}
+    if weight:
+        values["weight"] = lambda batch: edge_weights(batch, weight, settings.min_weight)
+    if time:
+        values["time"] = lambda batch: read_times(batch, time, day_first)
+    reading: dict[str, Any] = {"columns": source.columns[:100], "ends": ends, "weight": weight}
+    reading |= {"min_weight": settings.min_weight, "relation": relation, "types": types}
+    return _read_rows(EdgeRows(source, ends, reading=reading), extra, values, usual, scratch)
+
+
+def read_pairs(
+    given: Any,
+    settings: PrepareSettings,
+    scratch: Path,
+    relation: str | None = None,
+    usual: Triplet | None = None,
+) -> list[EdgeRows]:
+    """Without weights or times. --src and --dst apply if it has such columns."""
+    source = _open(given, settings, usual, scratch)
+    types: list[str | None] = [None, None]
+    if usual:
+        relation = source.find(settings.relation or "relation") or source.find("relation")
+        types = type_columns(source, (settings.src_type, settings.dst_type))
+    elif relation:
+        relation = relation_column(source, relation)
+    extra = [name for name in (relation, *types) if name]
+    if not all(source.find(name) for name in (settings.src, settings.dst) if name):
+        settings = replace(settings, src=None, dst=None)
+    ends = end_columns(source, _for_ends(settings, usual), extra)
+    ends = ends_by_type(ends, settings, usual, types)
+    rows = EdgeRows(source, ends, reading={"relation": relation, "types": types})
+    return _read_rows(rows, extra, {}, Triplet() if relation and usual else usual, scratch)
+
+
+def _open(given: Any, settings: PrepareSettings, usual: Triplet | None, scratch: Path) -> Source:
+    names = [settings.src_type, settings.dst_type, *(usual[::2] if usual else ())]
+    form = _for_ends(settings, usual).bipartite, settings.directed
+    return open_edges(given, settings, *form, scratch, list(filter(None, names)))
+
+
+def _for_ends(settings: PrepareSettings, usual: Triplet | None) -> PrepareSettings:
+    """A file that joins two node types is read as one with two sides."""
+    return replace(settings, bipartite=True) if usual and usual.src != usual.dst else settings
+
+
+def ends_by_type(
+    ends: tuple[str, str], settings: TableSettings, usual: Triplet | None, types: list[Any]
+) -> tuple[str, str]:
+    """Columns that are named after their types, or like their type columns, may come either way."""
+    if not usual or settings.src or settings.dst:
+        return ends
+    names = [plain_name(name or "") for name in usual[::2]]
+    by_name = names[0] != names[1] and list(map(plain_name, ends)) == names[::-1]
+    by_column = all(types) and [type_column(types, end) for end in ends] == types[::-1]
+    return (ends[1], ends[0]) if by_name or by_column else ends
+
+
+def _read_rows(
+    empty: EdgeRows,
+    extra: list[str],
+    values: Mapping[str, Callable[[Batch], Any]],
+    usual: Triplet | None,
+    scratch: Path,
+) -> list[EdgeRows]:
+    source, ends, (src_type, dst_type) = empty.source, empty.ends, empty.reading["types"]
+    relation, found = empty.reading["relation"], dict[Triplet, EdgeRows]()
+    ids = dict(zip(("src", "dst"), ends, strict=True))
+    ids |= {"relation": relation} if relation and not usual else {}
     with progress("read", None, "rows") as bar:
-        for batch in source.edges(rows.ends, extra):
-            columns = {"src": batch.ids(rows.ends[0]), "dst": batch.ids(rows.ends[1])}
-            if relation:
-                columns["relation"] = batch.ids(relation)
-            if weight:
-                columns["weight"] = edge_weights(batch, weight, settings.min_weight)
-            if time:
-                columns["time"] = read_times(batch, time, day_first)
-            rows.parts.append(spill(pa.table(columns), scratch))
+        for batch in source.edges(ends, extra):
+            columns = {name: batch.ids(column) for name, column in ids.items()}
+            table = pa.table(columns | {name: read(batch) for name, read in values.items()})
             bar.update(len(batch))
-    return rows
+            if not usual:
+                empty.parts.append(spill(table, scratch))
+                continue
+            by_triplet = dict(rows_by_triplet(batch, (src_type, relation, dst_type), usual))
+            table, start = spill(table.take(np.concatenate([*by_triplet.values()])), scratch), 0
+            for triplet, rows in by_triplet.items():
+                named = {"ntypes": triplet[::2], "name": triplet.relation}
+                fresh = replace(empty, parts=[], reading=dict(empty.reading), **named)
+                found.setdefault(triplet, fresh).parts.append(table.slice(start, len(rows)))
+                start += len(rows)
+    return list(found.values()) if usual else [replace(empty, relation=relation)]
 
 
 def relation_column(source: Source, wanted: str | None) -> str | None:
@@ -111,20 +149,12 @@ def relation_column(source: Source, wanted: str | None) -> str | None:
     return declared
 
 
-def read_pairs(
-    given: Any, settings: PrepareSettings, scratch: Path, relation: str | None
-) -> EdgeRows:
-    """A small list of edges, kept in memory. --src and --dst apply if it has such columns."""
-    source = open_edges(given, settings, settings.bipartite, settings.directed, scratch)
-    named = all(source.find(name) for name in (settings.src, settings.dst) if name)
-    extra = [name for name in [relation and relation_column(source, relation)] if name]
-    rows = EdgeRows(source, end_columns(source, settings if named else TableSettings(), extra))
-    names = [*rows.ends, *extra]
-    for batch in source.edges(rows.ends, extra):
-        rows.parts.append(
-            pa.table(list(map(batch.ids, names)), ["src", "dst", "relation"][: len(names)])
-        )
-    return rows
+def type_columns(source: Source, known: Sequence[str | None]) -> list[str | None]:
+    """As in the graph's own file, or as in an answer."""
+    for names in (known, ("src_type", "dst_type")):
+        if source.named and all(found := [name and source.find(name) for name in names]):
+            return found
+    return [None, None]
 
 
 def edge_weights(batch: Batch, name: str, least: float | None) -> np.ndarray:
@@ -135,58 +165,4 @@ def edge_weights(batch: Batch, name: str, least: float | None) -> np.ndarray:
     if least is not None:
         weights = np.where(weights < least, 0, weights)
     batch.refuse(weights < 0, name, "is a negative weight; --min-weight 0 drops such rows")
-    return weights
-
-
-def distinct_pairs(
-    rows: EdgeRows, numbering: Numbering, scratch: Path, with_sources: bool = False
-) -> tuple[dict[str, np.ndarray], dict[str, int]]:
-    """Sorted pair keys, with their summed weights and first times, and counts of what went."""
-    counts = Counter(dict.fromkeys(["light_rows", "self_loops", "duplicates", "reciprocal"], 0))
-    sorter, schema = Sorter(scratch), numbering.schema
-    ends_seen = np.zeros((2, schema.num_nodes), bool)
-    for columns in rows.numbered(numbering):
-        src, dst, *_ = edges = list(map(columns.pop, schema.columns))
-        ends_seen[0, src] = ends_seen[1, dst] = True
-        heavy = columns["weight"] > 0 if "weight" in columns else np.ones(len(src), bool)
-        kept = heavy & schema.are_edges(edges)
-        counts.update(light_rows=int((~heavy).sum()), self_loops=int(heavy.sum() - kept.sum()))
-        # The lowest bit keeps the direction, so that repeats and reverses are counted apart.
-        columns["key"] = schema.pack(edges) << 1 | ((src > dst) & (not schema.directed))
-        sorter.add({name: values[kept] for name, values in columns.items()})
-
-    distinct = Appender(scratch)
-    distinct.add({"key": np.empty(0, np.int64)})
-    for columns in sorter.ranges():
-        directed = columns["key"]
-        keys = directed >> 1
-        starts = np.flatnonzero(np.concatenate([[True], keys[1:] != keys[:-1]]))
-        repeats = int((directed[1:] == directed[:-1]).sum())
-        counts.update(duplicates=repeats, reciprocal=len(keys) - len(starts) - repeats)
-        merged = {"key": keys[starts]}
-        for name, combine in (("weight", np.add), ("time", np.minimum)):
-            if name in columns:
-                merged[name] = combine.reduceat(columns[name], starts)
-        if with_sources:  # of a pair that is listed both ways, the lower node
-            merged["source"] = np.where(directed[starts] & 1, *schema.unpack(merged["key"])[1::-1])
-        distinct.add(merged)
-    counts["ids_in_both_columns"] = int(ends_seen.all(axis=0).sum())
-    return distinct.columns(), dict(counts)
-
-
-def weights_before(
-    rows: EdgeRows,
-    numbering: Numbering,
-    pairs: dict[str, np.ndarray],
-    scratch: Path,
-    cuts: np.ndarray,
-) -> np.ndarray:
-    """Each pair's weight without its rows from its cut on. Its first moment always counts."""
-    weights = scratch_array(scratch, pairs["key"].shape, np.float64)
-    for columns in rows.numbered(numbering):
-        edges = [columns[name] for name in numbering.schema.columns]
-        places = locate(pairs["key"], numbering.schema.pack(edges))
-        times = columns["time"]
-        past = (places >= 0) & ((times < cuts[places]) | (times == pairs["time"][places]))
-        np.add.at(weights, places[past], columns["weight"][past])
     return weights

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from scipy.sparse import csr_array
 
 Features: TypeAlias = "np.ndarray | csr_array"  # over memory-mapped arrays
+# {"sparse": bool, "sides": {type: [Column as a dict]}}, and perhaps "centring": {type: …}
+Transform = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -23,22 +25,53 @@ class FeatureFile:
     path: Path
     first_node: int
     columns: list[Column]
+    centring: dict[str, Any] | None = None  # from `fit_centring`
 
     @property
     def width(self) -> int:
-        return sum(column.width for column in self.columns)
+        return sum(column.width for column in self.columns) + bool(self.centring)
+
+    def blocks(self, sparse: bool) -> Iterator[tuple[np.ndarray, Any]]:
+        """Some nodes at a time, with their features."""
+        source = parquet_source(self.path, str(self.path))
+        for batch in source.read([NODE_COLUMN, *(column.name for column in self.columns)]):
+            nodes = batch.column(NODE_COLUMN).to_numpy().astype(np.int64) + self.first_node
+            block = transformed(batch, self.columns, sparse and not self.centring)
+            yield nodes, _centred(block, sparse, **self.centring) if self.centring else block
+
+
+def feature_width(transform: Transform | None) -> int:
+    columns = [c for side in transform["sides"].values() for c in side] if transform else []
+    return sum(column["width"] for column in columns) + len((transform or {}).get("centring", ()))
+
+
+def fit_centring(file: FeatureFile) -> dict[str, Any]:
+    """For one type's dense features, so that no type's offset or scale bears on another's."""
+    from sklearn.preprocessing import StandardScaler
+
+    scaler = StandardScaler()
+    for _, block in file.blocks(sparse=False):
+        scaler.partial_fit(block.astype(np.float64))
+    # Rounded, so that the order of the rows does not show in the last bits.
+    spread = float(np.float32(scaler.var_.sum() ** 0.5)) or 1.0
+    return {"centre": ((scaler.mean_ / spread).round(6) * spread).tolist(), "spread": spread}
+
+
+def _centred(block: np.ndarray, sparse: bool, centre: list[float], spread: float) -> Any:
+    """With a constant column for a bias, so that a row's size still counts at unit length."""
+    from scipy.sparse import csr_array
+
+    block = np.column_stack([(block - centre) / spread, np.full(len(block), 0.5)])
+    return csr_array(block.astype(np.float32)) if sparse else block
 
 
 def write_features(folder: Path, num_nodes: int, files: list[FeatureFile], sparse: bool) -> None:
-    """Each side's features take columns of their own, which are zero for the other side."""
+    """Each node type's features take columns of their own, which are zero for the others."""
 
     def blocks() -> Iterator[tuple[np.ndarray, int, Any]]:
         first_column = 0
         for file in files:
-            source = parquet_source(file.path, str(file.path))
-            for batch in source.read([NODE_COLUMN, *(column.name for column in file.columns)]):
-                nodes = batch.column(NODE_COLUMN).to_numpy().astype(np.int64) + file.first_node
-                yield nodes, first_column, transformed(batch, file.columns, sparse)
+            yield from ((nodes, first_column, block) for nodes, block in file.blocks(sparse))
             first_column += file.width
 
     if not sparse:

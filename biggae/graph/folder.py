@@ -4,7 +4,8 @@ import hashlib
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,22 +16,28 @@ import pyarrow.parquet as pq
 from biggae.config import EdgeSet
 from biggae.errors import UserError
 from biggae.files import PathLike, local_path, read_manifest, restore_folder
-from biggae.graph.adjacency import Adjacency, write_adjacency
+from biggae.graph.adjacency import (
+    Adjacency,
+    write_adjacency,
+    write_eids_by_etype,
+    write_summed_weights,
+)
+from biggae.graph.balance import batch_shares, edge_weights
+from biggae.graph.candidates import Candidates
 from biggae.graph.degrees import EtypeDegrees
-from biggae.graph.derived import DerivedArrays
-from biggae.graph.features import FeatureFile, Features, write_features
+from biggae.graph.derived import Arrays, DerivedArrays
+from biggae.graph.features import FeatureFile, Features, Transform, write_features
 from biggae.graph.ids import hash_ids
+from biggae.graph.mirrors import Mirrors
 from biggae.graph.nodes import NODE_COLUMN
 from biggae.graph.pairs import sorted_set
 from biggae.graph.schema import NodeType, Schema
 from biggae.graph.transform import Column
 from biggae.io.spill import RUN_LENGTH
 
-FORMAT_VERSION = 3  # earlier ones lack some files and fields, and need no migration
+FORMAT_VERSION = 4  # earlier ones lack some files and fields, and need no migration
 MANIFEST = "graph.json"
 WHOLE_WEIGHT = "whole_weight"  # of a training pair, with its rows from the held-out period
-
-Transform = dict[str, Any]  # {"sparse": bool, "sides": {side: [Column as a dict]}}
 
 
 @dataclass(frozen=True)
@@ -44,6 +51,11 @@ class Reading:
     min_weight: float | None = None
     mean_weight: float = 1
     relation: str | None = None
+    types: Sequence[str | None] = (None, None)  # the columns of the ends' types
+    edge_types: Sequence[dict[str, Any]] = ()  # with node types, the fields above for each
+
+    def of(self, edge_type: int) -> "Reading":
+        return replace(self, **self.edge_types[edge_type]) if self.edge_types else self
 
 
 def digest(content: Any) -> str:
@@ -64,6 +76,8 @@ class Graph:
         self.transform: Transform | None = manifest["transform"]
         self.reading = Reading(**manifest.get("reading", {}))
         self.derived = DerivedArrays(path / "derived")
+        self.mirrors: Mirrors = manifest.get("mirrors", [])
+        self._degrees: dict[str, EtypeDegrees] = {}
 
     @classmethod
     def open(cls, given: PathLike) -> Self:
@@ -90,16 +104,16 @@ class Graph:
 
     def nodes(self, ntype: NodeType) -> pa.Table:
         """`id`, and perhaps `label` and `name`, in node order."""
-        return self.table(f"nodes-{ntype.name}")
+        return self.table(f"nodes-{ntype.stem}")
 
     def columns(self, ntype: NodeType) -> pa.Table:
         """The user's node table in node order, but for its vectors."""
         stored = [self.nodes(ntype)]
-        if (self.path / f"columns-{ntype.name}.parquet").exists():
-            stored.append(self.table(f"columns-{ntype.name}"))
+        if (self.path / f"columns-{ntype.stem}.parquet").exists():
+            stored.append(self.table(f"columns-{ntype.stem}"))
         features = (self.transform or {"sides": {}})["sides"].get(ntype.name, [])
         if names := [column["name"] for column in features if column["kind"] != "vector"]:
-            rows = self.table(f"features-{ntype.name}", [NODE_COLUMN, *names])
+            rows = self.table(f"features-{ntype.stem}", [NODE_COLUMN, *names])
             places = np.full(len(ntype), -1)
             places[rows[NODE_COLUMN].to_numpy()] = np.arange(len(rows))
             stored.append(rows.select(names).take(pa.array(places, mask=places < 0)))
@@ -107,7 +121,7 @@ class Graph:
         return pa.table({self.reading.ids.get(ntype.name, "id"): columns["id"]} | columns)
 
     def ids(self, ntype: NodeType) -> pa.ChunkedArray:
-        return self.table(f"nodes-{ntype.name}", ["id"])["id"]
+        return self.table(f"nodes-{ntype.stem}", ["id"])["id"]
 
     def pairs(self, name: str) -> np.ndarray:
         """A split or its negatives as stored: a row for each of the schema's columns."""
@@ -121,16 +135,92 @@ class Graph:
     def candidates(self) -> np.ndarray:
         return self.table("candidates")["node"].to_numpy().astype(np.int64)
 
+    @cached_property
+    def groups(self) -> np.ndarray | None:
+        """Of each node, with --within."""
+        return self.table("groups")["group"].to_numpy() if self.summary.get("groups") else None
+
+    def warm_candidates(self) -> Candidates:
+        """Among the nodes that have a training edge."""
+        warm = np.flatnonzero(self.adjacency("train").degrees)
+        return Candidates(self.schema, warm, self.groups)
+
+    @property
+    def target_edges(self) -> int:
+        """How many training edges are not context."""
+        return self.summary.get("target_train_edges", self.summary["train_edges"])
+
+    def batch_shares(self) -> np.ndarray:
+        """With node types, of each edge type."""
+        return batch_shares(self.schema, self._sizes)
+
+    @property
+    def _sizes(self) -> np.ndarray:
+        return np.array([edge["edges"] for edge in self.summary["edge_types"]])
+
+    @property
+    def epoch_edges(self) -> int:
+        """The targets' training edges, with as much context as the batches hold beside them."""
+        if not self.schema.has_ntypes:
+            return self.summary["train_edges"]
+        return round(self.target_edges / self.batch_shares()[self.schema.targets].sum())
+
+    def eids_by_etype(self) -> Arrays:
+        adjacency = self.adjacency("train")
+        return self.derived.get(
+            "eids-train", lambda folder, _: write_eids_by_etype(folder, adjacency)
+        )
+
+    def summed_weights(self) -> np.ndarray | None:
+        """Of the training edges, if some edge types weigh less than others."""
+
+        def build(folder: Path, _: Path) -> None:
+            write_summed_weights(folder, self.adjacency("train"))
+
+        if not self.schema.has_ntypes or not np.ptp(edge_weights(self.schema, self._sizes)):
+            return None
+        return self.derived.get("sums-train", build)["sums"]
+
+    def non_edge_keys(self, edges: EdgeSet) -> np.ndarray:
+        """Of --non-edges. Training leaves out any that held-out edges are judged against."""
+        keys = self.schema.pack(self.pairs("non_edges"))
+        for split in ("val", "test") if edges == "train" else ():
+            keys = keys[~np.isin(keys, self.schema.pack(self.pairs(f"{split}_negatives")))]
+        return keys
+
+    def non_edges(self, edges: EdgeSet) -> Adjacency | None:
+        def build(folder: Path, scratch: Path) -> None:
+            stored = schema.unpack(self.non_edge_keys(edges))
+            write_adjacency(
+                folder, scratch, schema, [dict(zip(schema.columns, stored, strict=True))]
+            )
+
+        schema = self.schema
+        if not self.summary.get("non_edges"):
+            return None
+        found = Adjacency.from_arrays(self.derived.get(f"non-edges-{edges}", build), schema)
+        return found if len(found.indices) else None
+
     def distinct(self, edges: EdgeSet) -> EdgeSet:
         """With nothing held out, all edges are the training edges."""
         return "train" if self.summary["train_edges"] == self.summary["edges"] else edges
 
     def adjacency(self, edges: EdgeSet) -> Adjacency:
         def build(folder: Path, scratch: Path) -> None:
-            write_adjacency(folder, scratch, self.schema, self.edge_chunks(edges))
+            chunks = map(self._balanced, self.edge_chunks(edges))
+            write_adjacency(folder, scratch, self.schema, chunks)
 
         edges = self.distinct(edges)
         return Adjacency.from_arrays(self.derived.get(f"adjacency-{edges}", build), self.schema)
+
+    def _balanced(self, chunk: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """With node types, each edge type's weights have a scale of their own."""
+        weighted = np.array([bool(one["weight"]) for one in self.reading.edge_types])
+        means = np.array([one["mean_weight"] for one in self.reading.edge_types])
+        if not weighted.any() and len(set(means)) <= 1:
+            return chunk
+        weights = np.where(weighted[chunk["relation"]], chunk.get("weight", 1), 1)
+        return chunk | {"weight": weights / means[chunk["relation"]]}
 
     def etype_degrees(self, edges: EdgeSet) -> EtypeDegrees:
         def build(folder: Path, _: Path) -> None:
@@ -138,7 +228,10 @@ class Graph:
                 np.save(folder / f"{name}.npy", array)
 
         name, adjacency = f"degrees-{self.distinct(edges)}", self.adjacency(edges)
-        return EtypeDegrees(self.schema, adjacency, self.derived.get(name, build))
+        if name not in self._degrees:
+            arrays = self.derived.get(name, build)
+            self._degrees[name] = EtypeDegrees(self.schema, adjacency, arrays)
+        return self._degrees[name]
 
     @property
     def relation_hashes(self) -> np.ndarray:
@@ -149,8 +242,9 @@ class Graph:
         files = []
         for ntype in self.node_types:
             if columns := [Column(**c) for c in transform["sides"].get(ntype.name, [])]:
-                path = self.path / f"features-{ntype.name}.parquet"
-                files.append(FeatureFile(path, ntype.start, columns))
+                path = self.path / f"features-{ntype.stem}.parquet"
+                centring = transform.get("centring", {}).get(ntype.name)
+                files.append(FeatureFile(path, ntype.start, columns, centring))
         arrays = self.derived.get(
             f"features-{digest(transform)[:12]}",
             lambda folder, _: write_features(folder, self.num_nodes, files, transform["sparse"]),
@@ -175,7 +269,8 @@ class Graph:
             for batch in file.iter_batches(RUN_LENGTH, columns=stored):
                 yield dict(zip(columns, (batch[name].to_numpy() for name in stored), strict=True))
         if edges == "all":
-            held = pa.concat_tables([self.table(name).select(columns) for name in ("val", "test")])
+            names = ["val", "test", *["withheld"] * bool(self.summary.get("withheld_edges"))]
+            held = pa.concat_tables([self.table(name).select(columns) for name in names])
             # A user's own splits are stored as given, so they may repeat pairs or hold loops.
             ends = [held[name].to_numpy() for name in schema.columns]
             given = schema.pack(ends)

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from biggae.console import log
 from biggae.errors import UserError
-from biggae.io.source import is_text
+from biggae.io.source import MAX_NODES, is_text
 from biggae.io.spelling import (
     FLOAT,
     INTEGER,
@@ -63,6 +63,11 @@ class IdMap:
         if self._table is not None:
             return self._table[keys.to_numpy().astype(np.int64, copy=False) - self._lowest]
         return self._numbers[pc.index_in(keys, self._keys).to_numpy()]
+
+    def find(self, chunks: Sequence[pa.Array]) -> np.ndarray:
+        """Of any ids. An unknown one stays negative when its type's start is added."""
+        found = np.concatenate([find_ids(chunk, self.ids) for chunk in chunks])
+        return np.where(found < 0, -MAX_NODES - 1, found)
 
     def _as_keys(self, chunks: Sequence[pa.Array]) -> pa.ChunkedArray:
         kept = [chunk.cast(self._key_type) for chunk in chunks if len(chunk)]

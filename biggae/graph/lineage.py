@@ -9,8 +9,8 @@ from biggae.io.spill import chunks
 
 
 def _pair_hashes(graph: Graph, pairs: np.ndarray) -> np.ndarray:
-    by_type = enumerate(map(graph.ids, graph.node_types))
-    nodes = np.concatenate([mix(hash_ids(ids) + np.uint64(number)) for number, ids in by_type])
+    by_type = zip(graph.schema.type_hashes, map(graph.ids, graph.node_types), strict=True)
+    nodes = np.concatenate([mix(hash_ids(ids) + salt) for salt, ids in by_type])
     hashes = np.empty(pairs.shape[1], np.uint64)
     for part in chunks(len(hashes)):
         hashes[part] = graph.schema.hashes(pairs[:, part], nodes, graph.relation_hashes)

@@ -2,7 +2,7 @@
 
 import fnmatch
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from shlex import quote
@@ -16,7 +16,6 @@ import pyarrow.parquet as pq
 from biggae.config import PrepareSettings
 from biggae.console import listed, log
 from biggae.errors import UserError
-from biggae.graph.edges import EdgeRows
 from biggae.graph.ids import IdColumn, IdMap
 from biggae.graph.row_ids import with_ids, without_ids
 from biggae.graph.terms import fit_terms, is_list_of_text, label_lists, looks_tagged, split_tags
@@ -29,7 +28,7 @@ from biggae.io.vectors import MAX_FEATURES, is_vector, read_vectors, to_arrow
 MAX_CATEGORIES = 1000  # past this a text column is a feature only if --features names it
 NODE_COLUMN = "__node__"
 Columns = dict[str, pa.ChunkedArray]
-_SIDES = "src:", "dst:"
+NODE_FLAGS = "features", "tags", "text", "label", "names", "within"
 _ROW_NUMBERS = re.compile(r"__index_level_\d+__|Unnamed: \d+")
 
 
@@ -37,15 +36,19 @@ class NodeTable:
     """Reads ids, labels, names and categories on construction, and numbers when stored."""
 
     def __init__(
-        self, given: Any, settings: PrepareSettings, edges: EdgeRows, ends: list[int], scratch: Path
+        self,
+        given: Any,
+        settings: PrepareSettings,
+        edge_names: list[str],
+        linked: list[IdColumn],
+        scratch: Path,
     ) -> None:
-        """`ends` are the edge list's columns whose nodes it describes."""
-        edge_names = [edges.ends[end] for end in ends]
+        """`linked` are the ids that edge lists have of its nodes, under these names."""
         named = _words(settings.features, settings.tags, settings.text)
         aliases = [*edge_names, settings.label or "label", *named]
         source = open_nodes(given, settings.encoding, aliases, scratch)
         self.id = id_column(source, edge_names)
-        self._linked = list(map(edges.ids, ends))
+        self._linked = linked
         if not source.named:
             source, self.id = with_ids(source, self._linked)
         self.source, self.settings = source, settings
@@ -57,6 +60,8 @@ class NodeTable:
             )
         reserved = {self.id, self.names, self.label, source.find("label")}
         self.asked = self._asked_features(reserved)
+        self.within = settings.within and source.find(settings.within)
+        reserved |= {self.within} - set(self.asked)  # it is the same for all that are compared
         kinds = {
             name: self._kind(name)
             for name in (self.asked if settings.features else source.columns)
@@ -166,7 +171,8 @@ class NodeTable:
         if kind == "category":
             values = pc.unique(self._text[name]).drop_null()
             repeats = len(values) <= min(MAX_CATEGORIES, max(self.rows // 2, min(self.rows - 1, 5)))
-            if len(values) and (repeats or name in self.asked):
+            filled = 3 * self._text[name].null_count <= self.rows or self.settings.missing == "zero"
+            if len(values) and ((repeats and filled) or name in self.asked):
                 return Column(name, "category", len(values), categories=sorted(values.to_pylist()))
         elif name in self.asked:
             raise UserError(
@@ -215,6 +221,18 @@ class NodeTable:
                 others[name] = self._text[name]
         return attributes, {name: column.take(rows) for name, column in others.items()}
 
+    def groups(self) -> IdColumn:
+        """Each row's value for --within."""
+        assert self.within
+        found = []
+        for batch in self.source.read([self.within]):
+            values = self._optional(batch, self.within)
+            batch.refuse(values.is_null(nan_is_null=True), self.within, "is no group; fill it in")
+            as_ids = is_number(values.type) and not pa.types.is_boolean(values.type)
+            as_ids |= bool(values.type.num_fields)  # which it refuses
+            found.append(batch.ids(self.within) if as_ids else values.cast(pa.string()))
+        return IdColumn(found, self.source.untyped)
+
     def _refuse_row(self, row: int, problem: str) -> None:
         for batch in self.source.read([self.id]):
             if row < len(batch):
@@ -234,7 +252,8 @@ class NodeTable:
         for role, kind in {"one-hot": "category", "tags": "tags", "words": "text"}.items():
             roles[role] = [column.name for column in self.features if column.kind == kind]
         roles["label"] = [self.label] if self.label else []
-        roles |= {"names": [self.names] if self.names else [], "unused": self.unused}
+        roles["names"], roles["within"] = ([c] if c else [] for c in (self.names, self.within))
+        roles["unused"] = [name for name in self.unused if name != self.within]
         described = "; ".join(f"{role}: {listed(got, 5)}" for role, got in roles.items() if got)
         log.info(f"{self.source.name}: {self.source.layout}; {described}")
         return counts
@@ -335,21 +354,23 @@ def _words(*lists: str | None) -> list[str]:
     return [word.strip() for text in lists for word in (text or "").split(",") if word.strip()]
 
 
-def for_side(settings: PrepareSettings, side: str) -> PrepareSettings:
-    """`dst:title` names a column of one side's table alone."""
+def for_type(settings: PrepareSettings, ntype: str, ntypes: Sequence[str]) -> PrepareSettings:
+    """`dst:title` or `film:title` names a column of one type's table alone."""
     chosen: dict[str, Any] = {}
-    for name in ("features", "tags", "text", "label", "names"):
-        if getattr(settings, name) and settings.bipartite:
-            words = (word.removeprefix(f"{side}:") for word in _words(getattr(settings, name)))
-            chosen[name] = ",".join(word for word in words if not word.startswith(_SIDES)) or None
+    prefixes = tuple(f"{name}:" for name in ntypes)
+    for name in NODE_FLAGS:
+        if getattr(settings, name) and ntypes[1:]:
+            words = (word.removeprefix(f"{ntype}:") for word in _words(getattr(settings, name)))
+            chosen[name] = ",".join(w for w in words if not w.startswith(prefixes)) or None
     return replace(settings, **chosen)
 
 
-def check_requested_columns(tables: Sequence[NodeTable], settings: PrepareSettings) -> None:
-    """Each column that a flag names must be in one of the tables: a side may lack it."""
-    asked = {f"--{name}": _words(getattr(settings, name)) for name in ("features", "tags", "text")}
-    asked |= {"--label": [settings.label or ""], "--names": [settings.names or ""]}
-    for flag, words in asked.items():
-        for word in filter(None, words):
-            if not any(table.matching(re.sub("^(src|dst):", "", word.strip())) for table in tables):
-                tables[0].source.require(word, flag)
+def check_requested_columns(tables: Mapping[str, NodeTable], settings: PrepareSettings) -> None:
+    """Each column that a flag names must be in one of the tables: a type may lack it."""
+    for name in NODE_FLAGS:
+        value = getattr(settings, name)
+        for word in (
+            _words(value) if name in ("features", "tags", "text") else filter(None, [value])
+        ):
+            if not any(t.matching(word.strip().removeprefix(f"{n}:")) for n, t in tables.items()):
+                next(iter(tables.values())).source.require(word, f"--{name}")

@@ -1,13 +1,14 @@
 """Doubts that only the whole edge list settles. Above all: user 7 is not film 7."""
 
 import re
+from shlex import quote
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from biggae.console import listed, log
 from biggae.errors import UserError
-from biggae.graph.edges import EdgeRows
+from biggae.graph.rows import EdgeRows
 from biggae.io.columns import ROLE, plain_name, type_column
 from biggae.io.source import Batch
 from biggae.io.spelling import as_whole_numbers
@@ -86,11 +87,11 @@ def check_node_types(rows: EdgeRows, bipartite: bool) -> None:
         doubt = (
             f"{source.name}: by the columns {listed(kinds)}, {len(shared):,} ids are of several "
             f"types, as {first['id']!r:.80} is of {listed([first['type_min'], first['type_max']])}"
-            ". To keep them apart, write its type before each id, as in drug:7"
+            f". To keep them apart, give --src-type {quote(kinds[0])} --dst-type {quote(kinds[1])}"
         )
         if not bipartite:
             raise UserError(
-                f"{doubt}, or give --bipartite if each column has one type; --one-side merges them"
+                f"{doubt}, or --bipartite if each column has one type; --one-side merges them"
             )
         log.warning(doubt)  # within one column, a type may be a state that changes
 

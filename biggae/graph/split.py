@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from biggae.graph.candidates import are_together
 from biggae.graph.ids import mix
 from biggae.graph.pairs import locate, pack, pack_unordered, sorted_set
 from biggae.graph.schema import Schema
@@ -26,6 +27,17 @@ class Hashing(NamedTuple):
         return mix(self.schema.hashes(self.schema.unpack(keys), self.nodes, self.relations))
 
 
+def are_eligible(schema: Schema, keys: np.ndarray, groups: np.ndarray | None) -> np.ndarray:
+    """Whether an edge could be an answer: it is of a target, and within a group."""
+    found = np.empty(len(keys), bool)
+    for part in chunks(len(keys)):
+        src, dst, etypes = schema.loaded(schema.unpack(keys[part]))
+        found[part] = schema.is_target(etypes) & (
+            groups is None or are_together(groups[src], groups[dst])
+        )
+    return found
+
+
 def split_size(split: str, share: float | None, edges: int) -> int:
     if share is None:
         return min(round(DEFAULT_SHARES[split] * edges), DEFAULT_CAP)
@@ -35,14 +47,18 @@ def split_size(split: str, share: float | None, edges: int) -> int:
 def first_to_hold_out(
     pairs: dict[str, np.ndarray], hashing: Hashing, count: int, taken: np.ndarray
 ) -> np.ndarray:
-    """Positions of the `count` newest pairs, or those of smallest hash, outside `taken`."""
+    """Positions of the `count` newest pairs, or those of smallest hash, outside `taken`.
+
+    If the pairs have a column `eligible`, only those count.
+    """
     positions, hashes = np.empty(0, np.int64), np.empty(0, np.uint64)
     if not count:
         return positions
     times, wanted = pairs.get("time"), count + len(taken)
     for part in chunks(len(pairs["key"])):
-        positions = np.concatenate([positions, np.arange(part.start, part.stop)])
-        hashes = np.concatenate([hashes, hashing(pairs["key"][part])])
+        chosen = pairs["eligible"][part] if "eligible" in pairs else slice(None)
+        positions = np.concatenate([positions, np.arange(part.start, part.stop)[chosen]])
+        hashes = np.concatenate([hashes, hashing(pairs["key"][part][chosen])])
         if len(positions) > 2 * wanted:
             priority = hashes if times is None else -times[positions]
             kept = priority <= np.partition(priority, wanted)[wanted]
@@ -57,6 +73,7 @@ def first_of_each_source(
 ) -> np.ndarray:
     """As `first_to_hold_out`, but every source gives the same share, and keeps an edge."""
     positions = np.delete(np.arange(len(pairs["key"])), taken)
+    positions = positions[pairs["eligible"][positions]] if "eligible" in pairs else positions
     sources = pairs["source"][positions]
     newest = [-pairs["time"][positions]] if "time" in pairs else []
     order = np.lexsort([hashing(pairs["key"][positions]), *newest, sources])

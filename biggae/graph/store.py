@@ -13,7 +13,8 @@ from biggae.config import PrepareSettings
 from biggae.console import log
 from biggae.errors import UserError
 from biggae.graph.folder import WHOLE_WEIGHT, Graph, digest
-from biggae.graph.pairs import locate, pack, pack_unordered, sorted_set, unpack
+from biggae.graph.mirrors import Mirrors, twin_keys
+from biggae.graph.pairs import locate, pack, sorted_set, unpack
 from biggae.graph.schema import Schema
 from biggae.graph.split import (
     Hashing,
@@ -40,6 +41,7 @@ def write_splits(
     hashing: Hashing,
     settings: PrepareSettings,
     weights_before: Callable[[np.ndarray], np.ndarray],
+    mirrors: Mirrors,
 ) -> dict[str, Any]:
     """Write each split and its negatives. `given` holds the user's own, as 2 × n node numbers."""
     keys, schema = pairs["key"], hashing.schema
@@ -50,15 +52,19 @@ def write_splits(
     edges = len(keys) + len(given_edges) - len(taken)
     summary: dict[str, Any] = {"edges": edges, "overlap_with_training": len(taken)}
 
-    counts = dict.fromkeys(SPLITS, 0)
+    eligible, counts = pairs.get("eligible"), dict.fromkeys(SPLITS, 0)
+    free = len(keys) - len(taken)  # to hold out or to train on
+    if eligible is not None:
+        free = int(eligible.sum() - eligible[taken].sum())
+    edges = free + len(given_edges)
     for split in (split for split in SPLITS if f"{split}_edges" not in given):
         counts[split] = split_size(split, getattr(settings, split), edges)
-    summary["train_edges"] = len(keys) - len(taken) - sum(counts.values())
-    if summary["train_edges"] < 1:
-        raise UserError(
-            f"the split leaves none of the {edges:,} edges for training; hold out fewer, or give "
-            "--val 0 --test 0"
-        )
+    nothing_left = UserError(
+        f"the split leaves none of the {edges:,} edges for training; hold out fewer, or give "
+        "--val 0 --test 0"
+    )
+    if free <= sum(counts.values()):
+        raise nothing_left
     choose = first_of_each_source if settings.split_by else first_to_hold_out
     drawn = choose(pairs, hashing, sum(counts.values()), taken)
     if len(drawn) < sum(counts.values()):
@@ -67,13 +73,35 @@ def write_splits(
             f"of the {edges:,}; lower --val and --test"
         )
     sources = pairs.pop("source", None)
+    pairs.pop("eligible", None)
     if "time" in pairs and pairs["time"].min() == pairs["time"].max():
         log.warning(f"all times in column {settings.time!r} are equal, so the split is random")
     held_out, training = np.sort(np.concatenate([taken, drawn])), pairs
     if "weight" in pairs and "time" in pairs:
         past = weights_before(_cuts(pairs["time"], held_out, sources))
         training = pairs | {"weight": past, WHOLE_WEIGHT: pairs["weight"]}
+    if eligible is not None:
+        twins = locate(keys, twin_keys(schema, mirrors, np.append(given_edges, keys[drawn])))
+        late = np.empty(0, np.int64)
+        if "time" in pairs:
+            late = np.flatnonzero(
+                ~eligible & (pairs["time"] > _cuts(pairs["time"], drawn, sources))
+            )
+        withheld = np.setdiff1d(np.append(twins[twins >= 0], late), held_out)
+        table = _edge_table(schema.unpack(keys[withheld]), _attributes(pairs, withheld))
+        write_table(table, folder / "withheld.parquet")
+        held_out = np.union1d(held_out, withheld)
+        summary["withheld_edges"] = len(withheld)
+        summary["target_train_edges"] = int(eligible.sum() - eligible[held_out].sum())
+        if not summary["target_train_edges"]:
+            raise nothing_left
+    summary["train_edges"] = len(keys) - len(held_out)
     _write_training_edges(folder / "train.parquet", training, held_out, schema)
+    if "non_edges" in given_keys:
+        wanted = given_keys["non_edges"]
+        kept = wanted[(locate(keys, wanted) < 0) & (locate(given_edges, wanted) < 0)]
+        write_table(_edge_table(schema.unpack(kept), {}), folder / "non_edges.parquet")
+        summary |= {"non_edges": len(kept), "non_edges_that_are_edges": len(wanted) - len(kept)}
 
     rng = np.random.default_rng(settings.split_seed)
     candidates = draw_candidates(schema.sizes, rng)
@@ -84,8 +112,8 @@ def write_splits(
         held = _edge_table(ends, _attributes(pairs, locate(keys, schema.pack(ends))))
         write_table(held, folder / f"{split}.parquet")
         negatives = given.get(f"{split}_negatives")
-        if negatives is None and schema.has_etypes:
-            negatives = ends[:, :0]  # until `write_negatives_by_etype`
+        if negatives is None and (schema.has_etypes or eligible is not None):
+            negatives = ends[:, :0]  # until `write_warm_negatives`
         elif negatives is None:
             non_edges = draw_non_edges(held.num_rows, schema.sizes, excluded, rng)
             excluded.append(np.sort(non_edges))
@@ -102,20 +130,25 @@ def write_splits(
     return summary
 
 
-def write_negatives_by_etype(graph: Graph, seed: int) -> dict[str, int]:
-    """They need the training edges. Returns their counts, and that of the test edges' twins."""
+def write_warm_negatives(graph: Graph, seed: int) -> dict[str, int]:
+    """With etypes or groups they need the training edges. Returns their counts."""
     rng, degrees, summary = np.random.default_rng(seed), graph.etype_degrees("train"), {}
     for split in SPLITS:
         if (name := f"{split}_negatives") not in graph.manifest["given"]:
-            drawn = degrees.non_edges(graph.edges(split), graph.adjacency("all"), rng)
+            drawn = degrees.non_edges(graph.edges(split), graph.adjacency("all"), rng, graph.groups)
             write_table(_edge_table(graph.schema.stored(drawn), {}), graph.path / f"{name}.parquet")
             summary[name] = drawn.shape[1]
-    src, dst, _ = graph.pairs("test")
-    wanted = pack(dst, src) if graph.schema.directed else pack_unordered(src, dst)
-    twins = np.zeros(len(src), bool)
+    return summary
+
+
+def count_twins(graph: Graph) -> int:
+    """The test edges that have their reverse in training, or without a direction their pair."""
+    src, dst, etypes = graph.edges("test")
+    twins, either = np.zeros(len(src), bool), ~graph.schema.is_directed(etypes)
     for chunk in graph.edge_chunks("train"):
-        twins |= locate(pack(chunk["src"], chunk["dst"]), wanted) >= 0
-    return summary | {"test_edges_with_reverse_in_training": int(twins.sum())}
+        keys = pack(chunk["src"], chunk["dst"])
+        twins |= (locate(keys, pack(dst, src)) >= 0) | either & (locate(keys, pack(src, dst)) >= 0)
+    return int(twins.sum())
 
 
 def _cuts(times: np.ndarray, held_out: np.ndarray, sources: np.ndarray | None) -> np.ndarray:
@@ -167,5 +200,8 @@ def content_hash(graph: Graph, id_hashes: np.ndarray) -> str:
     if graph.transform:
         x = graph.features(graph.transform)
         arrays += [x] if isinstance(x, np.ndarray) else [x.indptr, x.indices, x.data]
+    arrays += [] if graph.groups is None else [graph.groups]
+    optional = {"withheld": "withheld_edges", "non_edges": "non_edges"}
+    arrays += [graph.pairs(name) for name, count in optional.items() if graph.summary.get(count)]
     parts = [hashlib.sha256(array.ravel().data).hexdigest() for array in arrays]
-    return digest([graph.manifest["sides"], parts])
+    return digest([graph.manifest["sides"], parts, *graph.manifest.get("edge_types", ())])

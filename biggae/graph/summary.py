@@ -14,6 +14,7 @@ from biggae.io.source import NUMBER, is_text
 from biggae.io.spelling import FLOAT, as_whole_numbers, unescaped
 
 FEW_RECIPROCATED = 0.75
+SHOWN = 12  # of the node types, and of the edge types
 _PLACEHOLDERS = {"-", "?", "null", "none", "nan", "n/a", "unknown", "\\n", "-1"}
 
 
@@ -26,18 +27,21 @@ def degree_summary(graph: Graph) -> dict[str, Any]:
         top = np.flatnonzero(of_type >= np.partition(of_type, third)[third])
         top = top[np.argsort(-of_type[top], kind="stable")[:3]]
         found = zip(graph.ids(ntype).take(top).to_pylist(), of_type[top].tolist(), strict=True)
-        hubs += [{"id": node, "degree": degree} for node, degree in found]
+        named = {"type": ntype.name} if graph.schema.has_ntypes else {}
+        hubs += [{"id": node, "degree": degree} | named for node, degree in found]
     untrained = int((graph.adjacency("train").degrees == 0).sum())
     return {"hubs": hubs, "nodes_without_training_edges": untrained}
 
 
 def announce(graph: Graph) -> None:
     summary = graph.summary
-    sides = " + ".join(f"{len(ntype):,} {ntype.name}" for ntype in graph.node_types)
+    sides = " + ".join(f"{len(ntype):,} {ntype.name}" for ntype in graph.node_types[:SHOWN])
+    sides += " + …" * bool(graph.node_types[SHOWN:])
     edges = "directed edges" if graph.schema.directed else "undirected edges"
+    edges = "edges" if graph.schema.has_ntypes else edges
     edges += f" of {len(graph.schema.relations):,} relations" * bool(graph.schema.relations)
     log.info(
-        f"{graph.path}: {sides if graph.schema.bipartite else format(graph.num_nodes, ',')} nodes, "
+        f"{graph.path}: {sides if graph.node_types[1:] else format(graph.num_nodes, ',')} nodes, "
         f"{summary['edges']:,} {edges} ({summary['train_edges']:,} train, "
         f"{summary['val_edges']:,} val, {summary['test_edges']:,} test), "
         f"{summary['features']:,} features"
@@ -48,23 +52,33 @@ def announce(graph: Graph) -> None:
         "dropped"
         + (f", {summary['light_rows']:,} dropped for their weight" if summary["weighted"] else "")
     )
+    _list_edge_types(graph)
     both_ways = summary["reciprocal"] / summary["edges"]
-    settled = graph.schema.bipartite or graph.schema.directed or summary.get("declared_undirected")
+    settled = graph.node_types[1:] or graph.schema.directed or summary.get("declared_undirected")
     if both_ways < FEW_RECIPROCATED and not settled:
         log.info(f"  {both_ways:.0%} of edges run both ways; if direction matters, give --directed")
-    if graph.schema.has_etypes and summary["test_edges"]:
-        twin = "their reverse" if graph.schema.directed else "their pair"
+    if summary.get("test_edges_with_reverse_in_training"):
+        twin = "their pair"
+        twin = "their reverse" if graph.schema.directed and not graph.schema.has_ntypes else twin
         log.info(
             f"  {summary['test_edges_with_reverse_in_training']:,} test edges have {twin} in "
             f"training{', under some relation' * bool(summary['relations'])}, so they are easier"
         )
-    hubs = (f"{listed([hub['id']])} ({hub['degree']:,})" for hub in summary["hubs"])
+    first_of_type = {
+        hub.get("type", place): hub for place, hub in [*enumerate(summary["hubs"])][::-1]
+    }
+    hubs = map(_hub, [*first_of_type.values()][::-1][:SHOWN])
     log.info(f"  largest hubs: {', '.join(hubs)}")
     for key, meaning in {
         "nodes_without_training_edges": "nodes have no training edge, so no link shapes them",
         "missing_feature_rows": "nodes have no feature row and get zeros",
         "missing_feature_values": "feature values are missing and become zero",
         "overlap_with_training": "held-out pairs are in the edge list too, and leave training",
+        "withheld_edges": "more edges leave training: they repeat a held-out pair, or come later",
+        "groups": "groups keep negatives and answers within them",
+        "edges_across_groups": "edges join two groups; they are trained on, and never held out",
+        "non_edges": "pairs are known to be no link",
+        "non_edges_that_are_edges": "of the --non-edges are edges too, and count as edges",
         "overlap_of_val_and_test": "pairs are both validation and test edges",
         "val_negatives_that_are_edges": "of the validation negatives are edges",
         "test_negatives_that_are_edges": "of the test negatives are edges",
@@ -73,6 +87,26 @@ def announce(graph: Graph) -> None:
             log.info(f"  {summary[key]:,} {meaning}")
     if _weighs_the_future(graph):
         log.warning(f"the training weights of {graph.path} count held-out times; give --overwrite")
+
+
+def _hub(hub: dict[str, Any]) -> str:
+    return f"{hub['type'] + ' ' if 'type' in hub else ''}{listed([hub['id']])} ({hub['degree']:,})"
+
+
+def _list_edge_types(graph: Graph) -> None:
+    schema, rows = graph.schema, graph.summary.get("edge_types", [])
+    for row, edge in zip(rows[:SHOWN], schema.edge_types, strict=False):
+        ends = f"{edge.src.name} {'–' if edge.symmetric else '→'} {edge.dst.name}"
+        role = "target" if edge.target else "context"
+        log.info(f"  {edge.relation}: {row['edges']:,} edges, {ends}, {role}")
+    if rows[SHOWN:]:
+        log.info(f"  and {len(rows[SHOWN:]):,} more, which --json lists")
+    for place, etype in graph.mirrors[:SHOWN]:
+        if (edge := schema.edge_types[place]).target:
+            log.info(
+                f"  {schema.relations[schema.edge_type(etype)]!r} gives {edge.relation!r} away, so "
+                f"a pair that is held out of {edge.relation!r} leaves it too"
+            )
 
 
 def _weighs_the_future(graph: Graph) -> bool:

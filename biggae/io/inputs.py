@@ -72,6 +72,8 @@ def _is_undirected_for_gephi(source: Source) -> bool:
 
 def open_nodes(given: Any, encoding: str, aliases: Sequence[str], scratch: Path) -> Source:
     """Open a node table. `aliases` are names, beside the usual ones, that mark its header."""
+    if isinstance(given, Source):
+        return given
     if not is_path(given):
         return node_object_source(given, f"the {type(given).__name__} of nodes")
 

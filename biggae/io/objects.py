@@ -9,6 +9,51 @@ import pyarrow.compute as pc
 from biggae.errors import UserError
 from biggae.io.readers.matrices import feature_array_source, matrix_source
 from biggae.io.source import Source, table_source
+from biggae.io.vectors import to_arrow
+
+_NODE_DATA = {"features": ("x", "feat", "feature", "features"), "label": ("y", "label", "labels")}
+
+
+def has_node_types(graph: Any) -> bool:
+    if isinstance(graph, dict):
+        return any(isinstance(key, tuple) for key in graph)
+    is_dgl = hasattr(graph, "canonical_etypes")
+    return len(graph.ntypes) > 1 if is_dgl else hasattr(graph, "edge_items")
+
+
+def tables_by_type(graph: Any) -> dict[Any, Any]:
+    """Of a dict, a DGL heterograph or PyG's HeteroData: by node type, and by edge triplet."""
+    if isinstance(graph, dict):
+        return graph
+    if hasattr(graph, "canonical_etypes"):
+        nodes = {key: (graph.num_nodes(key), graph.nodes[key].data) for key in graph.ntypes}
+        edges = {k: (graph.edges(etype=k), graph.edges[k].data) for k in graph.canonical_etypes}
+    else:
+        nodes = {key: (store.num_nodes, store) for key, store in graph.node_items()}
+        if bare := [key for key, store in graph.edge_items() if "edge_index" not in store]:
+            raise UserError(f"the edge type {bare[0]!r} has no edge_index; give it one")
+        edges = {key: (store["edge_index"], store) for key, store in graph.edge_items()}
+    tables: dict[Any, Any] = {key: _edge_columns(*edges[key]) for key in edges}
+    return tables | {key: _node_columns(*nodes[key]) for key in nodes if nodes[key][0]}
+
+
+def _edge_columns(ends: Any, data: Any) -> dict[str, np.ndarray]:
+    src, dst = (_as_array(end).astype(np.int64) for end in ends)
+    shaped = (
+        (key, value) for key, value in data.items() if getattr(value, "shape", ()) == src.shape
+    )
+    return {key: _as_array(value) for key, value in shaped} | {"src": src, "dst": dst}
+
+
+def _node_columns(count: int, data: Any) -> dict[str, Any]:
+    columns: dict[str, Any] = {"id": np.arange(count)}
+    for column, keys in _NODE_DATA.items():
+        if key := next((key for key in keys if key in data), None):
+            dense = data[key].to_dense() if hasattr(data[key], "to_dense") else data[key]
+            values = _as_array(dense).reshape(count, -1)
+            flat = column == "label" and values.shape[1] == 1
+            columns[column] = values[:, 0] if flat else to_arrow(values.astype(np.float32))
+    return columns
 
 
 def edge_object_source(graph: Any, name: str, bipartite: bool) -> Source:
@@ -18,6 +63,8 @@ def edge_object_source(graph: Any, name: str, bipartite: bool) -> Source:
         return _networkx_source(graph, name, bipartite)
     if hasattr(graph, "canonical_etypes"):
         return _dgl_source(graph, name, bipartite)
+    if has_node_types(graph):
+        raise UserError(f"{name} has node types, and here one list of pairs is needed")
     if _is_table(graph):
         return _frame_source(graph, name)
     if isinstance(graph, list) and all(
@@ -95,16 +142,14 @@ def _dgl_source(graph: Any, name: str, bipartite: bool) -> Source:
     src_type, _, dst_type = graph.canonical_etypes[0]
     if src_type != dst_type and not bipartite:
         raise UserError(f"{name} joins two node types; give bipartite=True")
-    src, dst = (_as_array(end).astype(np.int64) for end in graph.edges())
-    columns = {key: _as_array(value) for key, value in graph.edata.items() if value.ndim == 1}
-    source = _frame_source(columns | {"src": src, "dst": dst}, name, "a DGL graph")
+    source = _frame_source(_edge_columns(graph.edges(), graph.edata), name, "a DGL graph")
     sources, targets = (pa.array(np.arange(graph.num_nodes(t))) for t in (src_type, dst_type))
     source.lone_ids = sources, targets
     return source
 
 
 def _typed_dgl_source(graph: Any, name: str, bipartite: bool) -> Source:
-    """Edge types become relations. Several node types on one side get ids such as `drug:7`."""
+    """Edge types become relations. With one_side, several node types get ids such as `drug:7`."""
     first, etypes = graph.canonical_etypes[0], graph.canonical_etypes
     if bipartite and (len(graph.ntypes) != 2 or any(src == dst for src, _, dst in etypes)):
         raise UserError(f"{name} does not join two node types across alone; drop bipartite=True")

@@ -5,6 +5,8 @@ from decimal import Decimal
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from biggae.console import nearest
+
 INTEGER = r"^(0|-?[1-9][0-9]{0,19})$"
 # As pandas, R, NumPy, spreadsheets and Java write floats. `1e3` may be hexadecimal, and stays text.
 _EXPONENT = r"^-?\d((\.\d+)?[eE]\+\d\d|\.\d+E\d\d?)$"
@@ -46,3 +48,17 @@ def may_be_rounded(floats: pa.Array) -> pa.Array:
     size = pc.abs(floats.cast(pa.float64()))
     from_sheet = pc.and_(pc.match_substring(floats, "E+"), pc.greater_equal(size, 1e11))
     return pc.or_(from_sheet, pc.greater_equal(size, 2.0**53))
+
+
+def look_alikes(typed: str, known: list[pa.Array]) -> list[str]:
+    """The nearest of up to millions of names. Only those that share most of its pieces are read."""
+    typed, names = typed[:100].lower(), []
+    pieces = {typed[at : at + 2] for at in range(len(typed) - 1)}
+    for texts in (texts.drop_null() for texts in known if pieces):
+        lower = pc.utf8_lower(texts)
+        shared = sum(
+            pc.match_substring(lower, piece).to_numpy(False) for piece in sorted(pieces)[:20]
+        )
+        closeness = shared / (len(pieces) + pc.utf8_length(texts).to_numpy())
+        names += texts.take((-closeness).argsort(kind="stable")[:200]).to_pylist()
+    return nearest(typed, names)

@@ -57,14 +57,14 @@ def _matrix(file: BinaryIO, tables: Iterable[pa.Table], shape: tuple[int, int]) 
 
 
 def _word2vec(file: BinaryIO, tables: Iterable[pa.Table], shape: tuple[int, int]) -> list[pa.Table]:
-    """A key ends at the first space, and must tell the sides apart."""
+    """A key ends at the first space, and must tell the sides and types apart."""
     file.write("{} {}\n".format(*shape).encode())
     labels, respelt = [], 0
     for table in tables:
         for rows in table.to_batches(NUMBERS_AT_ONCE // shape[1]):
             ids = rows["id"].cast(pa.string())
-            if "side" in rows.column_names:
-                ids = pc.binary_join_element_wise(rows["side"], ids, ":")
+            prefixes = (rows[name] for name in ("side", "type") if name in rows.column_names)
+            ids = pc.binary_join_element_wise(*prefixes, ids, ":")
             keys = pc.replace_substring_regex(ids, WHITE_SPACE, "_")
             numbers = pc.binary_join(rows["embedding"].cast(pa.list_(pa.string())), " ")
             lines = pc.binary_join_element_wise(keys, numbers, " ")

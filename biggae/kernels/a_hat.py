@@ -107,8 +107,9 @@ class AHat:
         self.indptr, self.indices, self.scale = map(held, (self.indptr, self.indices, self.scale))
 
     @cached_property
-    def largest_degree(self) -> int:
-        return int(self.adjacency.degrees.max())
+    def depth(self) -> int:
+        """Of a binary search in its longest row."""
+        return int(self.adjacency.degrees.max()).bit_length()
 
     def degrees(self, nodes: Tensor, excluded: ExcludedEdges | None = None) -> Tensor:
         """With `excluded`, the nodes must be sorted and include its ends."""
@@ -125,8 +126,8 @@ class AHat:
     def excluding(self, eids: Tensor, edges: Sequence[Tensor], schema: Schema) -> ExcludedEdges:
         """`edges` are what `find_edges` gave for these ids."""
         weights = None if self.weights is None else take(self.weights, eids)
-        reversing = 0 if self.etypes is None else schema.reverse(0)
-        return ExcludedEdges.of(edges, weights, self.num_nodes, self.num_etypes, reversing)
+        paired = 0 if self.etypes is None else schema.paired
+        return ExcludedEdges.of(edges, weights, self.num_nodes, self.num_etypes, paired)
 
     @contextmanager
     def without(self, excluded: ExcludedEdges | None) -> Iterator[None]:
@@ -149,17 +150,19 @@ class AHat:
         pick: Callable[[Tensor], Tensor] | None = None,
         excluded: ExcludedEdges | None = None,
         present: Tensor | None = None,
+        by_weight: bool = False,
     ) -> Rows:
-        """Of sorted nodes. `pick` gives `fanout` edge ids for each node that has more.
+        """Of sorted nodes. `pick` gives `fanout` edge ids for each node that has more: uniform
+        ones, or ones drawn `by_weight`.
 
         An excluded edge gets the weight 0. It still counts in n/|S|, which keeps the rest unbiased.
         With `present`, as `PaddedRows` takes it, the shape is fixed.
         """
-        keys = excluded.keys if excluded else None
+        keys, strength = excluded.keys if excluded else None, self._strength if by_weight else None
         if present is not None:
             offsets, count = self._padded.layout(nodes, present, fanout)
             picked = pick(nodes) if pick and fanout >= 0 else None
-            entries = entries_of(self, nodes, offsets, count, picked, keys)
+            entries = entries_of(self, nodes, offsets, count, picked, keys, strength)
             return self._padded_rows(offsets, *entries)
         degrees, picked = self.degrees(nodes), None
         offsets = offsets_of((degrees if fanout < 0 else degrees.clamp(max=fanout)) + 1)
@@ -167,7 +170,8 @@ class AHat:
             picked = pick(crowded if compiles(nodes) else nodes)
             if self.etypes is not None:  # a node's edges are in the order of their etypes
                 picked = picked.view(-1, fanout).sort().values.flatten()
-        columns, values, etypes = entries_of(self, nodes, offsets, int(offsets[-1]), picked, keys)
+        count = int(offsets[-1])
+        columns, values, etypes = entries_of(self, nodes, offsets, count, picked, keys, strength)
         if self.etypes is None:
             return Rows(Csr(offsets, columns, values), None)
         etypes = etypes.long()

@@ -25,20 +25,23 @@ def entries_of(
     count: int,
     picked: Tensor | None,
     excluded: Tensor | None,
+    strength: Tensor | None = None,
 ) -> list[Tensor]:
     """`count` of them, of which those past the last offset are padding.
 
     A row that is shorter than its node's degree takes the edge ids that were `picked`: on the host
-    those of such nodes alone, and elsewhere of all nodes.
+    those of such nodes alone, and elsewhere of all nodes. With each node's `strength`, they were
+    picked in proportion to their weights, and else uniformly.
     """
-    graph = a_hat.indptr, a_hat.indices, a_hat.weights, a_hat.etypes, a_hat.scale
+    graph = a_hat.indptr, a_hat.indices, a_hat.weights, a_hat.etypes, a_hat.scale, strength
     if not compiles(nodes):
         fanout = 0 if picked is None else len(picked) // len(nodes)
         given = nodes, offsets, picked, fanout, excluded, a_hat.num_etypes
         return list(_entries(range(count), *graph, *given))
     found = [torch.empty(count, dtype=torch.int64), torch.empty(count)]
     found.append(torch.empty(count * (a_hat.etypes is not None), dtype=torch.int32))
-    stand_ins = found[0], found[0], found[1], found[2], found[1], found[0]  # for their types
+    whole, real, short = found
+    stand_ins = whole, whole, real, short, real, real, whole  # for their types
     held = (o[:0] if t is None else t for t, o in zip((*graph, picked), stand_ins, strict=True))
     _fill(*arrays(*held, nodes, offsets, *found), a_hat.num_etypes)
     if excluded is not None:
@@ -55,6 +58,7 @@ def _entries(
     weights: Tensor | None,
     etypes: Tensor | None,
     scale: Tensor,
+    strength: Tensor | None,
     nodes: Tensor,
     offsets: Tensor,
     picked: Tensor | None,
@@ -74,6 +78,8 @@ def _entries(
     weight = degree / clamp_min(count, 1)
     if weights is not None:
         weight = weight * take(weights, eid)
+    if strength is not None:
+        weight = where(count < degree, take(strength, node) / clamp_min(count, 1), weight)
     if etypes is not None:
         etype = etype + take(etypes, eid)
     if excluded is not None:
@@ -92,6 +98,7 @@ def _fill(
     weights: Array,
     etypes: Array,
     scale: Array,
+    strength: Array,
     picked: Array,
     nodes: Array,
     offsets: Array,
@@ -109,6 +116,8 @@ def _fill(
         for at in range(count):
             eid = picked[taken + at] if count < degree else indptr[node] + np.int64(at)
             columns[first + one + at], values[first + one + at] = eid, factor
+        for at in range(count * np.uint64(count < degree and len(strength) > 0)):
+            values[first + one + at] *= strength[node] / degree / weights[picked[taken + at]]
         taken += count * np.uint64(count < degree)
     for place in range(len(columns) * bool(len(indices))):
         eid = np.uint64(columns[place])

@@ -28,10 +28,10 @@ class ExcludedEdges:
         weights: Tensor | None,
         num_nodes: int,
         num_etypes: int,
-        reversing: int,
+        paired: int,
     ) -> Self:
-        """`reversing` is the bit in which an etype and its reverse differ."""
-        keys = torch.cat(_keys(*edges, num_nodes, num_etypes, reversing))
+        """`paired` is as in the schema."""
+        keys = torch.cat(_keys(*edges, num_nodes, num_etypes, paired))
         per_node = num_nodes * num_etypes
         if weights is None:
             keys = in_order(keys)
@@ -52,10 +52,15 @@ class ExcludedEdges:
 
 @formula(torch.int64, torch.int64, each=3)
 def _keys(
-    src: Tensor, dst: Tensor, etype: Tensor, num_nodes: int, num_etypes: int, reversing: int
+    src: Tensor, dst: Tensor, etype: Tensor, num_nodes: int, num_etypes: int, paired: int
 ) -> tuple[Tensor, Tensor]:
     forward, back = src * num_nodes + dst, dst * num_nodes + src
-    return forward * num_etypes + etype, back * num_etypes + (etype ^ reversing)
+    return forward * num_etypes + etype, back * num_etypes + reverse(etype, paired)
+
+
+def reverse(etype: Tensor, paired: int) -> Tensor:
+    """`Schema.reverse`, for a formula."""
+    return where(etype < paired, etype ^ 1, etype)
 
 
 def is_first(at: Tensor, keys: Tensor) -> Tensor:

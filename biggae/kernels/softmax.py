@@ -28,6 +28,8 @@ class SoftmaxRows:
     targets: Csr  # a row per query. A column is a place among the scores; a value weighs that loss
     etypes: Tensor  # per query, its row of the pool's weights
     excluded: Tensor  # per query, some places in the pool that it does not meet, or -1
+    # Of the queries and of the pool. Only equal ones meet, and a negative one meets all.
+    groups: tuple[Tensor, Tensor] | None = None
 
 
 def sampled_softmax(
@@ -42,6 +44,9 @@ def sampled_softmax(
     if triton_for(queries):
         return _TritonSoftmax.apply(queries, pool, weights, scores, rows)
     terms = (queries @ pool.T).float().clamp(-60, 60).exp() * take(weights, rows.etypes)
+    if rows.groups:
+        own, others = rows.groups[0][:, None], rows.groups[1]
+        terms = terms * ((own == others) | (own | others < 0))
     terms = pad(terms, (1, 0)).scatter(1, rows.excluded + 1, 0)
     masses, targets = terms.sum(dim=1).clamp(min=TINY_MASS).log(), rows.targets
     # Entries outside these rows meet no mass. To leave them out, a GPU would wait for their count.
@@ -66,6 +71,7 @@ class _Softmax(Function):
         pool, targets = pool.to(product_type()), rows.targets.in_parts()
         of_queries, of_scores = torch.empty(queries.shape), torch.zeros(len(scores))
         etypes, excluded, *shared = arrays(rows.etypes, rows.excluded, weights, scores, of_scores)
+        groups, pool_groups = arrays(*rows.groups or [torch.empty(0, dtype=torch.int32)] * 2)
         learned, across = ctx.needs_input_grad[2], pool.T.contiguous()
 
         def tile(at: slice) -> tuple[float, Tensor, Tensor]:
@@ -74,7 +80,8 @@ class _Softmax(Function):
             # Only the rows of the weights that this tile's queries have.
             of_weights = torch.zeros(present.max() - present.min() + 1 if learned else 0, len(pool))
             room = arrays(terms, of_weights, torch.empty(len(pool) + 1))
-            loss = _choose(targets(at), present, present.min(), excluded[at], *shared, *room)
+            apart = excluded[at], groups[at], pool_groups
+            loss = _choose(targets(at), present, present.min(), *apart, *shared, *room)
             product(terms, pool, of_queries[at])
             return loss, product(vectors.T, terms), of_weights
 
@@ -118,6 +125,8 @@ def _choose(
     etypes: Array,
     first_etype: int,
     excluded: Array,
+    groups: Array,
+    pool_groups: Array,
     weights: Array,
     scores: Array,
     of_scores: Array,
@@ -133,6 +142,8 @@ def _choose(
             store(powers, at, exp(load(terms[row], at)))
         for place in excluded[row]:
             spare[place] = 0
+        for place, group in enumerate(pool_groups):
+            powers[place] *= (group == groups[row]) | (group | groups[row] < 0)
         mass, pull = max(dot(powers, row_weights), TINY_MASS), 0.0
         for target in range(targets.offsets[row], targets.offsets[row + 1]):
             place, weight = targets.columns[target], targets.values[target]

@@ -1,10 +1,10 @@
-"""Random walks, and tests for an edge, on an adjacency without etypes. Formulas may use them."""
+"""Random walks, and tests for an edge. Formulas may use them."""
 
-from torch import Tensor, where
+from torch import Tensor, clamp_max, where
 
 from biggae.kernels.formulas import take
 from biggae.kernels.hashing import FIRST, below
-from biggae.kernels.searching import last_up_to
+from biggae.kernels.searching import first_from, last_up_to
 
 
 def walk(start: Tensor, bits: Tensor, indptr: Tensor, indices: Tensor, hops: int) -> Tensor:
@@ -19,7 +19,20 @@ def walk(start: Tensor, bits: Tensor, indptr: Tensor, indices: Tensor, hops: int
     return node
 
 
-def are_linked(src: Tensor, dst: Tensor, indptr: Tensor, indices: Tensor, depth: int) -> Tensor:
+def are_linked(
+    src: Tensor,
+    etype: Tensor,
+    dst: Tensor,
+    indptr: Tensor,
+    indices: Tensor,
+    etypes: Tensor | None,
+    depth: int,
+) -> Tensor:
     """By a binary search among src's neighbours, of which it has from 1 to 2 to the `depth`."""
-    low = take(indptr, src)
-    return take(indices, last_up_to(indices, dst, low, take(indptr, src + 1) - low, depth)) == dst
+    low, stop = take(indptr, src), take(indptr, src + 1)
+    if etypes is None:
+        found = take(indices, last_up_to(indices, dst, low, stop - low, depth)) == dst
+    else:
+        eid = clamp_max(first_from(src, etype, dst, indptr, indices, etypes, depth), stop - 1)
+        found = (take(indices, eid) == dst) & (take(etypes, eid) == etype)
+    return found

@@ -12,6 +12,7 @@ import numpy as np
 
 from biggae.graph import (
     CANDIDATES,
+    Candidates,
     Graph,
     NodeType,
     locate,
@@ -66,8 +67,9 @@ class HeldOut:
     def of(cls, graph: Graph, split: str, inherited: np.ndarray | None = None) -> Self:
         schema, draw = graph.schema, _Negatives(graph, split, inherited)
         edges, negatives = graph.edges(split), graph.edges(f"{split}_negatives")
-        if schema.symmetric and f"{split}_edges" not in graph.manifest["given"]:
-            edges[:, 1::2] = schema.reversed(edges[:, 1::2])  # so that the order of ids has no say
+        if f"{split}_edges" not in graph.manifest["given"]:  # so that the order of ids has no say
+            turned = (np.arange(edges.shape[1]) % 2 == 1) & schema.is_symmetric(edges[2])
+            edges[:, turned] = schema.reversed(edges[:, turned])
         fresh, given = ~were_trained_on(graph, edges, inherited), None
         if f"{split}_negatives" in graph.manifest["given"]:
             given = Comparison.given(edges, negatives, fresh)
@@ -76,13 +78,15 @@ class HeldOut:
         edges = edges[:, fresh]
         is_warm = draw.warm[edges[:2]].all(axis=0)
         warm = edges[:, is_warm]
-        if schema.has_etypes:  # `prepare` drew these negatives among the warm nodes already
+        if schema.has_etypes or graph.groups is not None:  # `prepare` drew these among warm nodes
             matched = edges[:, graph.etype_degrees("train").are_warm(edges) | (given is not None)]
             negatives = negatives[:, ~were_trained_on(graph, negatives, inherited)]
         else:
             matched, negatives = warm, draw.usable(negatives)
             negatives = negatives if given is not None else draw.exactly(warm.shape[1], negatives)
-        one_way = warm[:, schema.directed & ~graph.adjacency("all").contains(*warm[[1, 0, 2]])]
+        one_way = warm[
+            :, schema.is_directed(warm[2]) & ~graph.adjacency("all").contains(*warm[[1, 0, 2]])
+        ]
         candidates = draw.candidates()
         direction = Comparison(one_way, one_way[[1, 0, 2]])
         compared = Comparison(matched, negatives), draw.matched(edges[:, ~is_warm]), direction
@@ -125,10 +129,12 @@ class _Negatives:
         place = np.where(self.warm[edges[0]], 0, 1), np.arange(edges.shape[1])
         replaced = edges[place]
         drawn = replaced.copy()
-        for ntype in self._graph.node_types:
-            for warm in (False, True):
-                alike = ntype.holds(replaced) & (self.warm[replaced] == warm)
-                drawn[alike] = self._rng.choice(self._nodes(ntype, warm), alike.sum())
+        schema = self._graph.schema
+        kept, _, etypes = np.where(place[0], edges, schema.reversed(edges))
+        for warm in (False, True):
+            nodes = Candidates(schema, np.flatnonzero(self.warm == warm), self._graph.groups)
+            alike = self.warm[replaced] == warm
+            drawn[alike] = nodes.draw(kept[alike], etypes[alike], self._rng)
         negatives[place] = drawn
         return Comparison(edges, negatives[:, self._are_non_edges(negatives)])
 

@@ -45,7 +45,8 @@ class Protocols:
         limits = (COSTLY_RANKED_SCORES, COSTLY_RANKED_EDGES) if costly else (RANKED_SCORES, 2**62)
         self.ranks = FilteredRanks.of(graph, held, *limits, team=team)
         self.targets = Targets(self.schema, held.all_edges, self._train.degrees > 0)
-        self._catalogue, none = self._train.warm_nodes(self.schema.dst), np.empty(0, np.int64)
+        self._allowed, none = graph.warm_candidates(), np.empty(0, np.int64)
+        self._catalogue = self._allowed.of(self.targets.nodes, self.targets.etypes)
         self._hard, self._queries, self._cold_queries = (none, none), none, none
 
     def add_costly(self) -> None:
@@ -54,9 +55,11 @@ class Protocols:
         sample = sample_of(edges.shape[1], HARD_EDGES)
         src, _, etypes = edges[:, sample]
         rows = np.repeat(np.flatnonzero(train.degrees_of(src)), HARD_WALKS)
-        ends = train.walk(src[rows], 2 + self.schema.bipartite, rng)  # as near as a new edge can be
+        ends, across = train.walk(src[rows], 2, rng), self.schema.is_across(etypes[rows])
+        ends[across] = train.walk(ends[across], 1, rng)  # as near as a new edge can be
         rows, nodes = unpack(sorted_set(pack(rows, ends)))
         new = (nodes != src[rows]) & ~self._all.contains(src[rows], nodes, etypes[rows])
+        new &= self._allowed.allows(src[rows], nodes, etypes[rows])
         self._hard = sample[rows[new]], nodes[new]  # an edge's position, and one of its negatives
 
         count = retrieval_queries(self.schema)
@@ -73,27 +76,33 @@ class Protocols:
         drawn = "given non-edges" if held.given is not None else "uniform non-edges"
         if self.schema.relations and held.given is None:
             drawn = "non-edges that the same relations could take"
+        own = [" type"] * self.schema.has_ntypes + [" group"] * (self._allowed.groups is not None)
+        own_kind = f" of the right{' and'.join(own)}" * bool(own)
         found = {"auc": f"{negatives:,} {drawn}"}
         if self.ranks.both_ends:
             found["auc"] += f", for {edges:,} edges"
             edges, one_way = held.all_edges.shape[1], held.direction.edges.shape[1]
             found["direction"] = f"their reverses, for {one_way:,} edges that run one way"
-            found["filtered"] = f"all nodes but known answers, at both ends, for {ranked:,} edges"
+            rivals = f"all nodes{own_kind} but known answers"
+            found["filtered"] = f"{rivals}, at both ends, for {ranked:,} edges"
         else:
-            count = len(held.candidates)
-            found["uniform"] = f"{count:,} fixed uniform nodes, known neighbours left out"
+            fixed = f"{len(held.candidates):,} fixed uniform nodes"
+            rivals = f"all warm nodes{own_kind}" if own else fixed
+            found["uniform"] = f"{rivals}, known neighbours left out"
             found["uniform"] += f", for {ranked:,} edges" * (ranked < edges)
         if held.given is not None:
             (_, count), (*inner, each) = (pairs.shape for pairs in held.given)
             form = "per edge" if inner[1:] else "non-edges"
             found["given"] = f"{each:,} given {form}, for all {count:,} edges"
         if count := len(np.unique(self._hard[0])):
-            mean, hops = len(self._hard[0]) / count, "three" if self.schema.bipartite else "two"
+            across = set(self.schema.is_across(held.warm.edges[2]).tolist())
+            mean = len(self._hard[0]) / count
+            hops = " or ".join(["two", "three"][n] for n in sorted(across))
             away = f"{mean:,.0f} non-neighbours {hops} hops away on average"
             found["hard"] = f"{away}, for {count:,} edges"
         if count := len(self._queries):
-            warm = len(self._catalogue)
-            found["all"] = f"all {warm:,} warm nodes but known neighbours, for {count:,} queries"
+            warm = f"warm nodes{own_kind}" if own else f"{len(self._catalogue):,} warm nodes"
+            found["all"] = f"all {warm} but known neighbours, for {count:,} queries"
         return {"edges": edges, "negatives": found}
 
     def judge(self, scorer: Scorer, ks: list[int]) -> Judged:
@@ -117,7 +126,7 @@ class Protocols:
         if len(self._cold_queries):
             cold |= _means(self._retrieval(scorer, self._cold_queries, ks)[0])
         figures = dict.fromkeys(["auc", "ap", "mrr"]) | reported(found) | variety | {
-            "by_relation": self._by_relation(ranks),
+            "by_relation": self._by_relation(ranks, scores, by_query),
             "by_degree": self._by_degree(scores[0], scores[1], ranks),
             "cold": {"edges": held.cold.edges.shape[1], "auc": None, "ap": None} | reported(cold),
         }  # fmt: skip
@@ -144,7 +153,7 @@ class Protocols:
     def _retrieval(self, scorer: Scorer, queries: Nodes, ks: list[int]) -> tuple[ByQuery, Top]:
         own = queries[self._team.share(len(queries))]
         nodes, etypes = self.targets.nodes[own], self.targets.etypes[own]
-        top = scorer.top(nodes, self._catalogue, self.known_before, max(ks), etypes)
+        top = scorer.top_among(nodes, self._allowed, self.known_before, max(ks), etypes)
         top = Top(*map(self._team.joined, top))
         hits, counts = self.targets.hits(queries, top.nodes), self.targets.counts[queries]
         return _named(estimates.retrieval_metrics(hits, counts, ks), "all"), top
@@ -154,17 +163,27 @@ class Protocols:
         found = {}
         for k in ks:
             nodes = top.nodes[:, :k][top.scores[:, :k] > -np.inf]
-            found[f"coverage@{k}"] = len(sorted_set(nodes)) / len(self._catalogue)
+            found[f"coverage@{k}"] = len(sorted_set(nodes)) / max(1, len(self._catalogue))
             found[f"popularity@{k}"] = int(self._train.degrees_of(nodes).sum()) / max(1, len(nodes))
         return found
 
-    def _by_relation(self, ranks: np.ndarray) -> list[dict]:
-        return [
-            {"relation": name, "edges": int(chosen.sum())}
-            | reported(estimates.ranking_metrics(ranks[:, chosen], RELATION_HITS))
-            for number, name in enumerate(self.schema.relations)
-            if (chosen := self.schema.edge_type(self.ranks.edges[2]) == number).any()
-        ]
+    def _by_relation(
+        self, ranks: np.ndarray, scores: list[np.ndarray], by_query: ByQuery
+    ) -> list[dict]:
+        schema, found = self.schema, []
+        etypes = [pairs[2] for pairs in (self.ranks.edges, *self.held.warm)]
+        etypes.append(self.targets.etypes[self._queries])
+        for number, name in enumerate(schema.relations):
+            ranked, *compared, asked = (schema.edge_type(own) == number for own in etypes)
+            if ranked.any():
+                figures = estimates.ranking_metrics(ranks[:, ranked], RELATION_HITS)
+                figures |= separation(*map(np.compress, compared, scores))
+                figures |= _means({key: v[asked] for key, v in by_query.items() if asked.any()})
+                src, _, dst = schema.triplets[number]
+                ends = {"src_type": src, "dst_type": dst} if schema.has_ntypes else {}
+                row = {"relation": name, **ends, "edges": int(ranked.sum())}
+                found.append(row | reported(figures))
+        return found
 
     def _by_degree(
         self, positive: np.ndarray, negative: np.ndarray, ranks: np.ndarray

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from biggae.console import progress
-from biggae.graph import Adjacency, Graph, Nodes, locate, pack, unpack
+from biggae.graph import Adjacency, Candidates, Graph, Nodes, locate, pack, unpack
 from biggae.io.spill import chunks
 from biggae.kernels import CPU, as_tensor
 from biggae.metrics import estimates
@@ -30,9 +30,10 @@ class FilteredRanks:
         both_ends: bool,
         team: Team = ALONE,
     ) -> None:
-        """It ranks each dst among the sorted candidates of its type, and perhaps each src."""
+        """It ranks each dst, and perhaps each src, among the sorted candidates that may answer."""
         self.edges, self.candidates, self.both_ends = edges, candidates, both_ends
         self._schema, self._known = schema, known = graph.schema, graph.adjacency("all")
+        self._allowed = Candidates(schema, candidates, graph.groups)
         self._team, self.own_edges = team, edges[:, team.share(edges.shape[1])]
         self._queries = np.hstack([self.own_edges, *[schema.reversed(self.own_edges)] * both_ends])
         if len(candidates) < graph.num_nodes // 2:  # a hub that asks then costs no more than others
@@ -58,16 +59,23 @@ class FilteredRanks:
         if both_ends:
             edges = held.all_edges
             candidates = np.arange(graph.num_nodes) if among is None else among
-        affordable = most_scores // ((1 + both_ends) * max(1, len(candidates)))
+        elif graph.groups is not None:  # which a sample of the whole graph would not meet
+            candidates = graph.warm_candidates().nodes if among is None else among
+        each = len(candidates)
+        if edges.size and (graph.schema.has_ntypes or graph.groups is not None):
+            allowed = Candidates(graph.schema, candidates, graph.groups)
+            both_ways = np.hstack([edges, graph.schema.reversed(edges)])
+            each = int(allowed.counts(*both_ways[::2]).mean())
+        affordable = most_scores // ((1 + both_ends) * max(1, each))
         most = np.clip(affordable, LEAST_RANKED, most_edges)
         edges = edges[:, np.sort(sample_of(edges.shape[1], most))]
         return cls(graph, edges, candidates, both_ends, team)
 
     def __call__(self, scorer: Scorer) -> np.ndarray:
         """Ends × edges. A tie counts half."""
-        src, dst, etypes = self._queries
+        src, _, etypes = self._queries
         true, ranks = np.tile(scorer.pairs(*self.own_edges), 1 + self.both_ends), np.ones(len(src))
-        tiles = list(self._tiles(np.argsort(keys := pack(etypes, src)), dst))
+        tiles = list(self._tiles(np.argsort(keys := pack(etypes, src))))
 
         def beaten_by(at: slice) -> np.ndarray:
             edges, candidates = tiles[at.start]
@@ -84,10 +92,9 @@ class FilteredRanks:
                 ranks[edges] += more
         return self._team.joined(ranks.reshape(1 + self.both_ends, -1).T).T
 
-    def _tiles(self, order: np.ndarray, dst: Nodes) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        for ntype in self._schema.node_types:
-            edges = order[ntype.holds(dst[order])]
-            nodes = self.candidates[ntype.holds(self.candidates)]
+    def _tiles(self, order: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        for places, nodes in self._allowed.blocks(*self._queries[::2, order]):
+            edges = order[places]
             for block in chunks(len(nodes), CANDIDATES_AT_ONCE):
                 at_once = SCORES_AT_ONCE // len(nodes[block])
                 yield from ((edges[part], nodes[block]) for part in chunks(len(edges), at_once))

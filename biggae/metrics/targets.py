@@ -8,13 +8,13 @@ from biggae.graph import Adjacency, Etypes, Nodes, Schema, locate, pack, sorted_
 
 
 class Targets:
-    """A query is a node and an etype. With two node types the src nodes ask, and else both ends."""
+    """A query is a node and an etype. Across two node types the src asks, and else both ends."""
 
     def __init__(
         self, schema: Schema, edges: np.ndarray, findable: np.ndarray | None = None
     ) -> None:
         """`findable` says of each node whether it may be a target."""
-        edges = edges if schema.bipartite else np.hstack([edges, schema.reversed(edges)])
+        edges = np.hstack([edges, schema.reversed(edges[:, ~schema.is_across(edges[2])])])
         src, dst, etypes = edges if findable is None else edges[:, findable[edges[1]]]
         self._queries, numbers = np.unique(pack(etypes, src), return_inverse=True)
         self._keys = sorted_set(pack(numbers, dst))

@@ -9,7 +9,7 @@ from functools import partial
 
 import numpy as np
 
-from biggae.graph import Adjacency, Graph, Nodes, NodeType, pack, sorted_set, unpack
+from biggae.graph import Adjacency, Candidates, Graph, Nodes, pack, sorted_set, unpack
 from biggae.kernels import in_threads
 from biggae.metrics.heldout import sample_of
 from biggae.metrics.targets import Targets
@@ -33,7 +33,7 @@ class TopOfRanking:
     def __init__(self, graph: Graph, edges: np.ndarray, team: Team = ALONE) -> None:
         """Each member of the team has its own queries. Together they have the same in any team."""
         self._train = train = graph.adjacency("train")
-        ntype, targets = graph.schema.dst, Targets(graph.schema, edges)
+        allowed, targets = graph.warm_candidates(), Targets(graph.schema, edges)
         affordable = graph.summary["train_edges"] // TRAINING_EDGES_PER_QUERY
         every = targets.by_etype(sample_of(len(targets), np.clip(affordable, *QUERIES)))
         self._team, self._count, own = team, len(every), team.share(len(every))
@@ -42,7 +42,8 @@ class TopOfRanking:
         self._hits = partial(targets.hits, chosen)
         self._ideal = _gain(np.arange(TOP) + 1).cumsum()[targets.counts[chosen].clip(max=TOP) - 1]
 
-        self.candidates, self.near = train.warm_nodes(ntype), np.empty((len(chosen), 0), np.int64)
+        self.candidates = allowed.of(targets.nodes[every], targets.etypes[every])
+        self.near = np.empty((len(chosen), 0), np.int64)
         self._stands_for = np.ones(len(self.candidates), np.float32)
         self.is_sampled = len(self.candidates) > ALL_CANDIDATES_TO
         if self.is_sampled:
@@ -52,13 +53,18 @@ class TopOfRanking:
             def near(at: slice) -> np.ndarray:
                 start = first + at.start
                 asking = every[start : start + WALKED_TOGETHER]
-                return _near_nodes(train, targets, asking, ntype, np.random.default_rng([1, start]))
+                return _near_nodes(
+                    train, targets, asking, allowed, np.random.default_rng([1, start])
+                )
 
             found = in_threads(near, max(1, own.stop - first), WALKED_TOGETHER)
             self.near = np.vstack(found)[own.start - first : own.stop - first]
             hubs = warm[np.argpartition(train.degrees_of(warm), -HUBS)[-HUBS:]]
+            ntypes = graph.schema.ntypes_of(warm)  # a sample would all but miss a small type
+            hubs = np.append(hubs, warm[np.bincount(ntypes)[ntypes] <= HUBS])
             self.candidates = sorted_set(np.append(hubs, rng.choice(warm, UNIFORM, False)))
             self._stands_for = np.where(np.isin(self.candidates, hubs), 1, len(warm) / UNIFORM)
+        self._shared = allowed.among(self.candidates)
 
     @staticmethod
     def most_nodes(edges: int, members: int) -> int:
@@ -75,7 +81,7 @@ class TopOfRanking:
         A target that is not among them is missed.
         """
         known = self._train.neighbours
-        shared = scorer.top(self.queries, self.candidates, known, SHORTLIST, self.etypes)
+        shared = scorer.top_among(self.queries, self._shared, known, SHORTLIST, self.etypes)
         listed = np.hstack([self.near, shared.nodes])
         real = np.hstack([self.near != NONE, np.isfinite(shared.scores)])
         real[:, self.near.shape[1] :] &= ~(shared.nodes[..., None] == self.near[:, None]).any(
@@ -112,7 +118,11 @@ def _gain(ranks: np.ndarray) -> np.ndarray:
 
 
 def _near_nodes(
-    train: Adjacency, held: Targets, asking: np.ndarray, ntype: NodeType, rng: np.random.Generator
+    train: Adjacency,
+    held: Targets,
+    asking: np.ndarray,
+    allowed: Candidates,
+    rng: np.random.Generator,
 ) -> np.ndarray:
     """A row per query: some of its targets, and the non-neighbours that its walks visit most."""
     queries, etypes, targets = held.nodes[asking], held.etypes[asking], held.of(asking)
@@ -120,7 +130,7 @@ def _near_nodes(
     nodes, visited, worth = train.walk(queries[rows], 1, rng), [], []
     for hop in range(1, HOPS):
         nodes = train.walk(nodes, 1, rng)
-        visited.append(pack(rows, nodes)[ntype.holds(nodes)])
+        visited.append(pack(rows, nodes)[allowed.allows(queries[rows], nodes, etypes[rows])])
         worth.append(np.full(len(visited[-1]), 0.5**hop))
         going = rng.random(len(rows)) < GOING_ON
         rows, nodes = rows[going], nodes[going]

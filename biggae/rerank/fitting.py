@@ -8,12 +8,12 @@ from torch import Tensor
 from torch.nn.functional import softplus
 
 from biggae.errors import UserError
-from biggae.graph import Adjacency, Graph
+from biggae.graph import Adjacency, Candidates, Graph
 from biggae.metrics.targets import Targets
 from biggae.models.optimisers import Adam
 from biggae.rerank.network import Ranker
 from biggae.rerank.paths import WIDTH
-from biggae.rerank.scorer import BY_EMBEDDING, PairScorer
+from biggae.rerank.scorer import BY_EMBEDDING, BY_PATHS, PairScorer
 from biggae.rerank.walks import END
 
 QUERIES, SEARCHED_SCORES = (4000, 12_000), 10_000_000_000  # of one fold, in a graph large or small
@@ -37,12 +37,17 @@ def collect(
     """The scorer knows the graph's training edges, but not `edges`. Non-edges avoid `training`."""
     rng = np.random.default_rng(seed)
     known = graph.adjacency("train").neighbours
-    targets, candidates = Targets(graph.schema, edges), graph.schema.dst.nodes
-    affordable = np.clip(SEARCHED_SCORES // len(candidates), *QUERIES)
+    schema, targets = graph.schema, Targets(graph.schema, edges)
+    candidates = Candidates(schema, np.arange(graph.num_nodes), graph.groups)
+    each = candidates.counts(targets.nodes, targets.etypes).sum() // max(1, len(targets))
+    affordable = np.clip(SEARCHED_SCORES // max(1, each), *QUERIES)
     chosen = targets.by_etype(rng.permutation(len(targets))[:affordable])
     queries, etypes = targets.nodes[chosen], targets.etypes[chosen]
-    found = scorer.first_stage.top(queries, candidates, known, BY_EMBEDDING, etypes)
-    nodes = scorer.with_proposals(found, queries, candidates, known(queries, etypes))
+    nodes = np.full((len(queries), BY_EMBEDDING + 2 * BY_PATHS), END)
+    for at, own in candidates.blocks(queries, etypes):
+        found = scorer.first_stage.top(queries[at], own, known, BY_EMBEDDING, etypes[at])
+        listed = scorer.with_proposals(found, queries[at], own, known(queries[at], etypes[at]))
+        nodes[at, : listed.shape[1]] = listed
     hits = targets.hits(chosen, nodes)
     queries, etypes, nodes, hits = (a[hits.any(axis=1)] for a in (queries, etypes, nodes, hits))
     rows = (real := nodes != END).nonzero()[0]
@@ -50,13 +55,18 @@ def collect(
     lists[torch.from_numpy(real)] = scorer.features(queries[rows], nodes[real], etypes[rows])
 
     count = np.clip(NON_EDGES_PER_EDGE * edges.shape[1], *NON_EDGES_DRAWN)
-    ends = [rng.integers(ntype.start, ntype.stop, count) for ntype in graph.schema.ends(0)]
-    drawn = np.stack([*ends, np.resize(edges[2], count)])
-    if graph.schema.relations:  # most uniform pairs are of nodes that the relation never joins
-        plausible = graph.etype_degrees("train").non_edges(np.tile(edges, 2), training, rng)
+    drawn = np.resize(edges.T, (count if edges.size else 0, 3)).T.copy()
+    drawn[0] = candidates.draw(drawn[1], schema.reverse(drawn[2]), rng)
+    drawn[1] = candidates.draw(drawn[0], drawn[2], rng)
+    if schema.relations:  # most uniform pairs are of nodes that the relation never joins
+        degrees = graph.etype_degrees("train")
+        plausible = degrees.non_edges(np.tile(edges, 2), training, rng, graph.groups)
         drawn = np.hstack([drawn, plausible])
-    if graph.schema.directed:  # so that an edge beats its opposite
-        drawn = np.hstack([drawn, edges[[1, 0, 2]]])
+    # So that an edge beats its opposite.
+    drawn = np.hstack([drawn, edges[[1, 0, 2]][:, schema.is_directed(edges[2])]])
+    if graph.summary.get("non_edges"):
+        given = schema.loaded(schema.unpack(graph.non_edge_keys("train")))
+        drawn = np.hstack([drawn, given[:, rng.permutation(given.shape[1])[: edges.shape[1]]]])
     non_edges = drawn[:, (drawn[0] != drawn[1]) & ~training.contains(*drawn)]
     features = scorer.features(*edges), scorer.features(*non_edges)
     return Examples(lists, torch.from_numpy(real), torch.from_numpy(hits), *features)

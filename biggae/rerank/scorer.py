@@ -115,9 +115,10 @@ class PairScorer(ModelScorer):
     def _degree_term(self) -> np.ndarray:
         """The ranker has none, so this is the part of its logit that follows the log degree."""
         logs, rng = np.log1p(self.paths.graph.degrees, dtype=np.float32), np.random.default_rng(0)
-        src, dst = (rng.integers(ntype.start, ntype.stop, 4000) for ntype in self.schema.ends(0))
+        etype = self.schema.etype(self.schema.targets[0])
+        src, dst = (rng.integers(end.start, end.stop, 4000) for end in self.schema.ends(etype))
         both = logs[src] + logs[dst]
-        slope = np.cov(both, self.pairs(src, dst))[0, 1] / max(both.var(), 1e-6)
+        slope = np.cov(both, self.pairs(src, dst, etype))[0, 1] / max(both.var(), 1e-6)
         return np.float32(np.clip(slope, 0, 1)) * (logs - both.mean() / 2)
 
     def features(self, src: Nodes, dst: Nodes, etypes: Etypes = 0) -> Tensor:
@@ -128,18 +129,17 @@ class PairScorer(ModelScorer):
         self.paths.describe(ends, rows, dst, found)
         if words and self.words:
             words.compare(self.words, rows, dst, found[:, self._typed - COSINES :])
-        if schema.symmetric:
-            first, second = found[:, 0], found[:, PER_END]
-            swap = (second < first) | ((second == first) & (dst < ends.ids[rows]))
-        else:
-            swap = schema.src.holds(dst) if schema.bipartite else schema.is_reverse(etypes)
+        first, second = found[:, 0], found[:, PER_END]
+        by_degree = (second < first) | ((second == first) & (dst < ends.ids[rows]))
+        by_end = schema.src.holds(dst) if schema.bipartite else schema.is_reverse(etypes)
+        swap = np.where(schema.is_symmetric(etypes), by_degree, by_end)
         if degrees and (of_nodes := self._nodes.degrees):
             back = schema.reverse(etypes)
             counts = [degrees(rows, etypes), degrees(rows, back)]
             counts += [of_nodes(dst, back), of_nodes(dst, etypes)]
             found[:, self._typed :] = np.column_stack([
                 *np.where(swap, counts[2:] + counts[:2], counts),
-                degrees.adjacency.contains(rows, dst, back) & schema.directed,  # the opposite edge
+                degrees.adjacency.contains(rows, dst, back) & schema.is_directed(etypes),
                 Adjacency(*ends.edges[:2], ends.edges.strength).contains(rows, dst),  # by any etype
                 (scorer.pairs(src, dst, etypes) - self._nodes.scorer.offset) / 10,
             ])  # fmt: skip

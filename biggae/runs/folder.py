@@ -24,7 +24,7 @@ from biggae.files import (
     restore_folder,
     write_json,
 )
-from biggae.graph import Graph, Schema, Transform, checked_parquet
+from biggae.graph import STEMS, Graph, NodeType, Schema, Transform, checked_parquet
 from biggae.graph.store import write_table
 from biggae.kernels.shards import Shard
 from biggae.models.encoders.custom import EncoderClass, find_encoder
@@ -49,9 +49,7 @@ MANIFEST = "run.json"
 LOCK = ".lock"
 FITTED_GRAPH = "graph"  # where `fit` keeps the GRAPH
 _LEFTOVERS = (LOCK, ".graph.lock", ".graph.biggae-previous")
-_OWN_FILES = re.compile(
-    r"metrics\.jsonl|launch\.json|inherited\.parquet|ids-(node|src|dst)\.parquet"
-)
+_OWN_FILES = re.compile(rf"metrics\.jsonl|launch\.json|inherited\.parquet|ids-{STEMS}\.parquet")
 
 
 class Run:
@@ -136,7 +134,7 @@ class Run:
     def begin(self, graph: Graph, inherited: np.ndarray | None) -> None:
         """Store what the weights belong to, before the first checkpoint."""
         for ntype in graph.node_types:
-            with new_file(self.path / f"ids-{ntype.name}.parquet") as partial:
+            with new_file(self.path / f"ids-{ntype.stem}.parquet") as partial:
                 write_table(pa.table({"id": graph.ids(ntype)}), partial)
         if inherited is not None:
             with new_file(self.path / "inherited.parquet") as partial:
@@ -169,8 +167,8 @@ class Run:
             raise UserError(f"{path} has changed since {self.path} was trained on it; train again")
         return graph
 
-    def ids(self, ntype: str) -> pa.ChunkedArray:
-        return _column(self.path / f"ids-{ntype}.parquet", "id")
+    def ids(self, ntype: NodeType) -> pa.ChunkedArray:
+        return _column(self.path / f"ids-{ntype.stem}.parquet", "id")
 
     @cached_property
     def inherited(self) -> np.ndarray | None:

@@ -1,5 +1,7 @@
 """A run's weights, carried over by id to another graph."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -14,9 +16,11 @@ from biggae.runs.folder import Run
 
 
 def check_compatible(run: Run, graph: Graph) -> None:
+    _check_types(run, graph)
     for name in ("bipartite", "directed", "relations"):
         flag = name.removesuffix("s")
-        if bool(getattr(run.schema, name)) != bool(getattr(graph.schema, name)):
+        differs = bool(getattr(run.schema, name)) != bool(getattr(graph.schema, name))
+        if differs and not graph.schema.has_ntypes:
             raise UserError(
                 f"only one of {run.path} and {graph.path} has --{flag}; prepare both alike"
             )
@@ -33,13 +37,39 @@ def check_compatible(run: Run, graph: Graph) -> None:
                 )
 
 
+def _check_types(run: Run, graph: Graph) -> None:
+    """Node types and edge types may come and go, but one name must mean one thing."""
+    before, now = run.schema, graph.schema
+    if before.has_ntypes != now.has_ntypes:
+        raise UserError(
+            f"only one of {run.path} and {graph.path} has node types; prepare both alike. With "
+            "one_side=True a DGL heterograph has none"
+        )
+    if not now.has_ntypes:
+        return
+    forms = [
+        {e.relation: (e.src.name, e.dst.name, e.symmetric) for e in s.edge_types}
+        for s in (before, now)
+    ]
+    if changed := [name for name, form in forms[1].items() if forms[0].get(name, form) != form]:
+        raise UserError(
+            f"the relation {changed[0]!r} has other ends or another direction in {graph.path} than "
+            f"in {run.path}; prepare both alike"
+        )
+    if before.symmetric != now.symmetric:
+        raise UserError(
+            f"only one of {run.path} and {graph.path} has edges that run one way; train afresh"
+        )
+
+
 def transferred_weights(run: Run, graph: Graph, edges: EdgeSet, name: str | None = None) -> Tensors:
     """`run.weights(name)`. A new node's table row is the mean of its neighbours' over `edges`."""
     weights = run.weights(name)
-    old_rows = np.empty(graph.num_nodes, np.int64)
-    for old, new in zip(run.schema.node_types, graph.node_types, strict=True):
-        found = find_ids(graph.ids(new), run.ids(old.name))
-        old_rows[new.start : new.stop] = np.where(found < 0, -1, found + old.start)
+    old_rows, old_types = np.full(graph.num_nodes, -1), {t.name: t for t in run.schema.node_types}
+    for new in graph.node_types:
+        if old := old_types.get(new.name):
+            found = find_ids(graph.ids(new), run.ids(old))
+            old_rows[new.start : new.stop] = np.where(found < 0, -1, found + old.start)
     known = old_rows >= 0
     tell = name in (None, str(run.progress.kept_step))
     if tell:
@@ -57,12 +87,21 @@ def transferred_weights(run: Run, graph: Graph, edges: EdgeSet, name: str | None
         if (stranded := _spread(table, known, graph.adjacency(edges))) and tell:
             log.info(f"{stranded:,} new nodes have no path to a known one; their rows are zero")
         weights["table"] = table
-    if graph.schema.relations:  # a new one starts as the mean of the known
-        places = {str(name): place for place, name in enumerate(run.schema.relations)}
-        rows = torch.tensor([places.get(str(name), -1) for name in graph.schema.relations])
-        for key in [key for key in weights if key.startswith("relation_")]:
-            weights[key] = torch.cat([weights[key], weights[key].mean(dim=0, keepdim=True)])[rows]
+    for key in weights:
+        if key.startswith("relation_") and graph.schema.relations:
+            weights[key] = _by_name(weights[key], run.schema.relations, graph.schema.relations)
+        elif key == "popularity.corrections" and graph.schema.has_ntypes:
+            names = [ntype.name for ntype in graph.node_types]
+            names += [""] * (2 - len(names))  # it has at least two rows
+            weights[key] = _by_name(weights[key], list(old_types), names)
     return weights
+
+
+def _by_name(rows: Tensor, before: list[Any], now: list[Any]) -> Tensor:
+    """A new one starts as the mean of the known."""
+    places = {str(name): place for place, name in enumerate(before)}
+    chosen = torch.tensor([places.get(str(name), -1) for name in now])
+    return torch.cat([rows, rows.mean(dim=0, keepdim=True)])[chosen]
 
 
 def _spread(table: Tensor, known: np.ndarray, adjacency: Adjacency) -> int:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor, where
 
@@ -14,13 +15,14 @@ from biggae.kernels import (
     ExcludedEdges,
     HopEdges,
     Rows,
+    as_tensor,
     distinct_rows,
     formula,
     sparse_product,
     take,
 )
 from biggae.sampling.draws import Draws
-from biggae.sampling.neighbours import choose_picker
+from biggae.sampling.neighbours import WeightedPicker, choose_picker
 
 
 @dataclass(frozen=True)
@@ -58,11 +60,20 @@ def _unless_empty(at: Tensor, row: Tensor, offsets: Tensor) -> Tensor:
 
 class BlockSampler:
     def __init__(
-        self, adjacency: Adjacency, sampler: str = "auto", device: torch.device | str = "cpu"
+        self,
+        adjacency: Adjacency,
+        sampler: str = "auto",
+        device: torch.device | str = "cpu",
+        summed_weights: np.ndarray | None = None,
     ) -> None:
+        """With `summed_weights` it draws by weight, unless DGL is asked for."""
         self.a_hat = AHat(adjacency, device)
         self.a_hat.hold()
         self.picker = choose_picker(sampler, self.a_hat.indptr, self.a_hat.indices)
+        self._by_weight = False
+        if summed_weights is not None and sampler != "dgl":
+            self._by_weight = True
+            self.picker = WeightedPicker(self.a_hat, as_tensor(summed_weights, device))
 
     def sample(
         self,
@@ -83,7 +94,7 @@ class BlockSampler:
                 pick = partial(self.picker, fanout=fanout, key=draws.key())
                 if blocks:
                     nodes, present = blocks[0].inputs.used, blocks[0].inputs.present
-                rows = self.a_hat.rows(nodes, fanout, pick, excluded, present)
+                rows = self.a_hat.rows(nodes, fanout, pick, excluded, present, self._by_weight)
                 compacted = None if in_place and hop == len(fanouts) else rows.entries.compacted()
                 blocks.insert(0, Block(rows.entries, rows.segments, compacted))
         return blocks

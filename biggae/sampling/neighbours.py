@@ -1,4 +1,4 @@
-"""Choosing neighbours: by DGL where it can, else by Floyd's algorithm."""
+"""Choosing neighbours: by DGL where it can, else by Floyd's algorithm, or by weight."""
 
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -8,9 +8,11 @@ from types import ModuleType
 from typing import Any, Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, clamp_min
 
-from biggae.kernels.hashing import subsets
+from biggae.kernels import AHat, formula, only, take
+from biggae.kernels.hashing import hashed, subsets
+from biggae.kernels.searching import last_up_to
 from biggae.process import environment
 
 
@@ -53,6 +55,29 @@ class DglPicker:
 def _sampling_thread(process: int) -> ThreadPoolExecutor:
     """DGL gives each thread a random stream by its order of first use, so one thread draws all."""
     return ThreadPoolExecutor(max_workers=1)
+
+
+class WeightedPicker:
+    """One edge from each of equal stretches of a node's summed weight, so that a few edges of a
+    heavy type are not lost among many of a light one. An edge may come twice.
+    """
+
+    def __init__(self, a_hat: AHat, summed_weights: Tensor) -> None:
+        self._graph = a_hat.indptr, summed_weights, a_hat.depth
+
+    def __call__(self, nodes: Tensor, fanout: int, key: Tensor) -> Tensor:
+        return _by_weight(range(len(nodes) * fanout), nodes, fanout, key, *self._graph)
+
+
+@formula(torch.int64)
+def _by_weight(
+    at: Tensor, nodes: Tensor, fanout: int, key: Tensor, indptr: Tensor, sums: Tensor, depth: int
+) -> Tensor:
+    node = take(nodes, at // fanout)
+    start, stop = take(indptr, node), take(indptr, node + 1)
+    total = take(sums, stop) - take(sums, start)
+    point = at % fanout * total + hashed(only(key), node) % clamp_min(total, 1)
+    return last_up_to(sums, take(sums, start) + point // fanout, start, stop - start, depth)
 
 
 def choose_picker(name: str, indptr: Tensor, indices: Tensor) -> NeighbourPicker:

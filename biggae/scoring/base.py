@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from biggae.graph import Adjacency, Etypes, Nodes, locate
+from biggae.graph import Adjacency, Candidates, Etypes, Nodes, locate
 from biggae.io.spill import chunks
 from biggae.kernels import CPU, in_threads, keep_best, kernel_threads
 
@@ -71,6 +71,17 @@ class Scorer(ABC):
             found.nodes[part], found.scores[part] = candidates[places], scores
 
         self.each(search, len(queries), self.queries_at_once)
+        return found
+
+    def top_among(
+        self, queries: Nodes, candidates: Candidates, excluded: Excluded, k: int, etypes: Etypes = 0
+    ) -> Top:
+        """`top`, where each query has the candidates of its own type and group."""
+        k, etypes = min(k, len(candidates.nodes)), np.broadcast_to(etypes, len(queries))
+        found = Top(queries[:, None].repeat(k, 1), np.full((len(queries), k), -np.inf, np.float32))
+        for places, nodes in candidates.blocks(queries, etypes):
+            top = self.top(queries[places], nodes, excluded, k, etypes[places])
+            found.nodes[places, : len(nodes)], found.scores[places, : len(nodes)] = top
         return found
 
     def each(self, work: Callable[[slice], T], count: int, at_once: int) -> list[T]:

@@ -50,6 +50,7 @@ class RelationalScorer(DotScorer):
     def __init__(self, z: Tensor, operators: Operators, degrees: LearnedDegrees | None) -> None:
         super().__init__(z)
         self.operators = Operators(*(part.to(z.device) for part in operators))
+        self._operates = bool(operators.cross.any() or (operators.diagonal != 1).any())
         self.degrees, self._by_etype = degrees, Latest[DotScorer](8)
         if degrees:
             self.offset, self.etype_degrees = OFFSET**2 * degrees.weight, degrees.degrees
@@ -69,7 +70,8 @@ class RelationalScorer(DotScorer):
         return super().arrays() | stored | prefixed("roles", term.degrees.arrays)
 
     def _query_rows(self, queries: Nodes, etypes: Etypes) -> Tensor:
-        return self.operators(rows_at(self.z, queries), etypes)
+        rows = rows_at(self.z, queries)
+        return self.operators(rows, etypes) if self._operates else rows
 
     def pairs(self, src: Nodes, dst: Nodes, etypes: Etypes = 0) -> np.ndarray:
         scores = super().pairs(src, dst, etypes)
@@ -114,6 +116,6 @@ class RelationalScorer(DotScorer):
     def _operated(self, rows: Tensor, etype: int) -> Tensor:
         """The src end takes the whole operator, or without a direction each end takes its root."""
         schema = self._learned.degrees.schema
-        if schema.symmetric:
+        if schema.is_symmetric(etype):
             return rows * self.operators.diagonal[etype].sqrt()
         return rows if schema.is_reverse(etype) else self.operators(rows, etype)

@@ -19,6 +19,7 @@ from biggae.io.outputs import OUTLIERS, PAIRS, write_tables
 from biggae.io.spill import chunks
 from biggae.metrics.team import ALONE, Team
 from biggae.serving.directory import Directory
+from biggae.serving.edge_lists import read_pairs
 from biggae.serving.export import is_exported, open_cache, open_model
 from biggae.serving.outliers import outlier_table, surprisals_of
 from biggae.serving.requests import Recommendation, Request, Similarity
@@ -28,20 +29,18 @@ def write_scores(
     run: PathLike, pairs: Any, settings: ScoreSettings, output: Path
 ) -> dict[str, Any]:
     model = open_model(run, settings, calibrated=True)
-    edges = model.directory.edges(pairs, settings)
-    parts = [edges[:, part] for part in chunks(edges.shape[1])] or [edges]
+    edges = read_pairs(model.directory, pairs, settings)
     share = model.calibration and model.calibration.non_edge_share
     share = share and (share if settings.prior is None else 1 - settings.prior)
     notes = {"non_edge_share": str(share)} if share else {}
-    rows = write_tables(
-        output, PAIRS, (model.score_table(part, settings.prior) for part in parts), notes
-    )
+    rows = write_tables(output, PAIRS, model.score_tables(edges, settings.prior), notes)
     if share:
         mend = "; --prior changes that" * (settings.prior is None)
         log.info(f"probability assumes that {100 - 100 * share:.2g}% of the pairs are links{mend}")
     else:
         log.info("no probability: the graph has no validation edges to calibrate on")
-    if propagated := sum(int(model.known.contains(*part).sum()) for part in parts):
+    known = (model.known.contains(*edges[:, part]) for part in chunks(edges.shape[1]))
+    if propagated := sum(int(found.sum()) for found in known):
         mend = "; --edges train leaves held-out ones out" * (settings.edges == "all")
         log.warning(
             f"{propagated:,} of the pairs are edges that were propagated, so their scores are "
@@ -86,7 +85,8 @@ def write_matches(run: PathLike, settings: MatchSettings, output: Path) -> dict[
     method = table.schema.metadata[b"biggae.method"].decode()
     rows = write_tables(output, PAIRS, [table], {"method": method})
     total = float(table["score"].to_numpy().sum(dtype=np.float64))
-    unmatched = len(model.z) - 2 * rows
+    ends = model.directory.ends(model.directory.relation(settings.relation))
+    unmatched = sum(map(len, {side.ntype for side in ends})) - 2 * rows
     how = "an optimal matching" if method == "optimal" else "greedy, over the best candidates"
     log.info(f"{how}; total score {total:,.1f}, {unmatched:,} nodes left")
     return {"pairs": rows, "method": method, "total": total, "unmatched": unmatched}

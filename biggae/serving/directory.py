@@ -1,58 +1,51 @@
 """Between node numbers and the ids and names that users know."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
-from dataclasses import replace
-from difflib import get_close_matches
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from biggae.config import PairSettings, TableSettings
-from biggae.console import listed, log
+from biggae.console import listed, log, nearest
 from biggae.errors import UserError
 from biggae.graph import Graph, Nodes, NodeType, Reading, Schema
-from biggae.graph.edges import edge_weights
-from biggae.graph.ids import as_integers, find_ids, find_sorted, respelt
-from biggae.io.columns import end_columns, known_ends
+from biggae.graph.ids import find_ids, find_sorted
 from biggae.io.id_lists import read_ids
-from biggae.io.inputs import is_path, open_edges
-from biggae.io.source import Batch, Source, is_text
+from biggae.io.source import is_text
+from biggae.io.spelling import look_alikes
 from biggae.io.vectors import to_arrow
 from biggae.serving.links import Links
-
-MAX_RELATIVE_WEIGHT = 1e12  # so that a vector's squared length stays within float32
-
-
-class EdgeList(NamedTuple):
-    nodes: np.ndarray  # 2 × n, with -1 for an unknown id
-    unknown: list[list[str]]  # each end's, in order
-    weights: np.ndarray  # on the graph's scale; 0 for a row that --min-weight drops
-    relations: np.ndarray  # -1 where the list has no column of them
 
 
 class Labels(NamedTuple):
     ids: pa.Array
     names: pa.Array | None
+    types: pa.Array | None = None  # if the graph has node types
 
 
 def link_table(src: Labels, dst: Labels, scores: np.ndarray, **more: Any) -> pa.Table:
-    """src, dst, score, the further columns, and names if the graph has them."""
-    names = {"src_name": src.names, "dst_name": dst.names}
+    """src, dst, score, the further columns, and names and types if the graph has them."""
+    optional = {"src_name": src.names, "dst_name": dst.names}
+    optional |= {"src_type": src.types, "dst_type": dst.types}
     columns = {"src": src.ids, "dst": dst.ids, "score": scores} | more
-    return pa.table(columns | {key: name for key, name in names.items() if name is not None})
+    return pa.table(columns | _present(optional))
+
+
+def _present(columns: dict[str, pa.Array | None]) -> dict[str, pa.Array]:
+    return {name: column for name, column in columns.items() if column is not None}
 
 
 class Side(NamedTuple):
     """The nodes at one end of an edge type, as --side names them."""
 
-    name: str  # "src" or "dst", or "node" where the two ends are alike
+    name: str  # "src" or "dst", or "node" where the two ends are alike or need no telling apart
     ntype: NodeType
     etype: int | None  # that leaves them. None for the vectors that all relations start from
+
+
+Found = tuple[Side, np.ndarray]  # and the nodes of some ids there, or -1
 
 
 class Directory:
@@ -75,179 +68,198 @@ class Directory:
         tables = {ntype.name: graph.nodes(ntype) for ntype in graph.node_types}
         return cls(graph.schema, tables, graph.path, graph.reading)
 
-    def sides(self, relation: Any, side: str | None = None) -> list[Side]:
-        """Those that --relation and --side choose. Of several relations, none need be named."""
+    def sides(self, relation: Any, side: str | None = None, ntype: Any = None) -> list[Side]:
+        """Those that --relation, --side and --type choose. None of them need be given."""
         schema = self.schema
-        if relation is None and self.relations[1:]:
-            if side and schema.directed:
-                raise UserError(
-                    "--side needs --relation here: each relation has its own src and dst vectors"
-                )
-            sides = [Side(ntype.name, ntype, None) for ntype in schema.node_types]
-        else:
-            number = self.relation(relation)
-            names = ["node"] if schema.symmetric else ["src", "dst"]
-            etypes = (schema.etype(number, end) for end in (0, 1))
-            sides = [Side(n, schema.ends(e)[0], e) for n, e in zip(names, etypes, strict=False)]
+        if relation is not None or (side and schema.sole_target is not None):
+            return self.chosen(self.ends(self.relation(relation)), side, ntype)
+        if side and not (schema.symmetric or schema.bipartite):
+            raise UserError(
+                "--side needs --relation here: each relation has its own src and dst vectors"
+            )
+        return self.chosen(self._usual_sides(), side, ntype)
+
+    def _usual_sides(self) -> list[Side]:
+        """With a sole target, their inner product is its score."""
+        schema, sole = self.schema, self.schema.sole_target
+        if sole is None or (schema.has_ntypes and schema.edge_types[sole].directed):
+            return self.by_type()
+        if not schema.has_ntypes:
+            return self.ends(sole)
+        src, dst = self.ends(sole)[0], self.ends(sole)[-1]
+        return [Side("node", t, (src if t == src.ntype else dst).etype) for t in schema.node_types]
+
+    def by_type(self) -> list[Side]:
+        schema = self.schema
+        return [Side("node" if schema.has_ntypes else t.name, t, None) for t in schema.node_types]
+
+    def ends(self, edge_type: int) -> list[Side]:
+        schema = self.schema
+        names = ["node"] if schema.edge_types[edge_type].symmetric else ["src", "dst"]
+        etypes = (schema.etype(edge_type, end) for end in (0, 1))
+        return [Side(n, schema.ends(e)[0], e) for n, e in zip(names, etypes, strict=False)]
+
+    def chosen(self, sides: list[Side], side: str | None, ntype: Any) -> list[Side]:
+        """By --side and --type."""
         if side and side not in [one.name for one in sides if one.name != "node"]:
             raise UserError(
-                "--side takes src or dst, and needs a graph prepared with --bipartite or --directed"
+                "--side takes src or dst, and needs edges that run one way: a graph prepared with "
+                "--bipartite or --directed, or a relation between two node types"
             )
-        return [one for one in sides if side in (None, one.name)]
+        sides = [one for one in sides if side in (None, one.name)]
+        if ntype is None:
+            return sides
+        if not self.schema.has_ntypes:
+            raise UserError(f"--type needs a graph with node types, and {self.path} has none")
+        names = list(dict.fromkeys(one.ntype.name for one in sides))
+        if str(ntype) not in names:
+            options = listed(nearest(str(ntype), names) or names)
+            if str(ntype) in self.tables:
+                raise UserError(
+                    f"--type {ntype!r} is not at that relation's {side or 'ends'}; choose from "
+                    f"{options}, or give another --relation"
+                )
+            raise UserError(f"--type {ntype!r:.200} is no node type; choose from {options}")
+        return [one for one in sides if one.ntype.name == str(ntype)]
 
     def relation(self, name: Any) -> int:
-        """The number of --relation, which a graph needs if it has several."""
-        names = list(map(str, self.relations))
-        if name is None and len(names) > 1:
+        """The number of --relation, which a graph needs if it has several targets."""
+        names, targets = list(map(str, self.relations)), self.schema.targets
+        if name is None and targets[1:]:
             raise UserError(
-                f"{self.path} has {len(names):,} relations; give --relation one of "
-                f"{listed(names, 5)}"
+                f"{self.path} has {len(targets):,} relations; give --relation one of "
+                f"{listed(map(names.__getitem__, targets), 12 if self.schema.has_ntypes else 5)}"
+            )
+        if name is not None and not names:
+            raise UserError(
+                f"--relation needs a graph prepared with --relation, and {self.path} is not"
             )
         if name is not None and str(name) not in names:
-            raise UserError(f"--relation {name!r:.200} {self._unknown_relation(str(name))}")
-        return 0 if name is None else names.index(str(name))
-
-    def _unknown_relation(self, name: str) -> str:
-        if not (names := list(map(str, self.relations))):
-            return f"needs a graph prepared with --relation, and {self.path} is not"
-        holding = [known for known in names if name.casefold() in known.casefold()]
-        near = list(dict.fromkeys(holding + get_close_matches(name[:200], names, 5, 0.4)))[:5]
-        shown = ", ".join(map(repr, near or names[:5]))
-        return f"is no relation of {self.path}; {'the nearest' if near else 'some'} are {shown}"
+            near = nearest(str(name), names, cutoff=0.4)
+            raise UserError(
+                f"--relation {name!r:.200} is no relation of {self.path}; "
+                f"{'the nearest' if near else 'some'} are {', '.join(map(repr, near or names[:5]))}"
+            )
+        return targets[0] if name is None else names.index(str(name))
 
     def find(self, wanted: pa.Array, ntype: NodeType) -> np.ndarray:
-        """Node numbers, by id or else by name, or -1."""
+        """Node numbers, by id or else by name, or -1. With node types `drug:7` is an id too."""
         found, names = find_sorted(wanted, self._ids[ntype.name]), self._names.get(ntype.name)
         if names is not None and (unknown := found < 0).any():
             asked = wanted.filter(unknown).cast(pa.string())
             counts = names.filter(pc.is_in(names, asked)).value_counts()
             if shared := [entry["values"] for entry in counts.to_pylist() if entry["counts"] > 1]:
-                raise UserError(f"several nodes have the name {listed(shared)}; give the id")
+                ids = self._ids[ntype.name].filter(pc.equal(names, shared[0]))
+                raise UserError(
+                    f"several nodes have the name {listed(shared)}; give the id, such as "
+                    f"{listed(ids[:5].to_pylist())}"
+                )
             found[unknown] = find_ids(asked, names)
-        return np.where(found < 0, -1, found + ntype.start)
+        found = np.where(found < 0, -1, found + ntype.start)
+        if self.schema.has_ntypes and is_text(wanted.type) and (found < 0).any():
+            prefix = f"{ntype.name}:"
+            if (typed := (found < 0) & pc.starts_with(wanted, prefix).to_numpy(False)).any():
+                bare = pc.utf8_slice_codeunits(wanted.filter(typed), len(prefix))
+                found[typed] = self.find(bare, ntype)
+        return found
 
     def require(
         self, wanted: pa.Array, sides: list[Side], place: str = "", guess: bool = True
-    ) -> tuple[Side, np.ndarray]:
-        """The side that has these ids, and their nodes. The second is tried if the first has none.
+    ) -> Found:
+        """The side that has these ids, and their nodes. Others are tried if the first has none.
 
         Unless it may `guess`, an integer is never taken for a dst id: an unknown user is no item.
         """
-        chosen, other = sides[0], sides[-1]
-        nodes, has_other = self.find(wanted, chosen.ntype), other.ntype != chosen.ntype
-        if has_other and len(nodes) and (nodes < 0).all():
-            found = self.find(wanted, other.ntype)
-            integers = not any(is_text(ids.type) for ids in self._ids.values())
-            numbered = integers and (find_sorted(wanted, self._ids["dst"]) >= 0).any()
-            if (found >= 0).any() and (guess or not numbered):
-                chosen, nodes = other, found
-                if numbered:
-                    log.warning(f"no src node has the id {wanted[0]}; answering for the dst side")
-        if (nodes < 0).any():
-            mend = "; for the other side, give --side dst" * (has_other and chosen.name == "src")
-            unknown = listed(wanted.filter(nodes < 0).to_pylist())
-            raise UserError(f"{place}{unknown} {self._unknown(chosen.ntype)}{mend}")
+        ntypes = list(dict.fromkeys(side.ntype for side in sides))
+        tried = [next(side for side in sides if side.ntype == ntype) for ntype in ntypes]
+        choose = self._of_their_type if self.schema.has_ntypes else self._on_their_side
+        chosen, nodes = choose(wanted, tried, guess)
+        if len(unknown := wanted.filter(nodes < 0)):
+            problem = self.unknown(unknown[0], ntypes if (nodes < 0).all() else [chosen.ntype])
+            if self.schema.bipartite and tried[1:] and chosen.name == "src":
+                problem += "; for the other side, give --side dst"
+            raise UserError(f"{place}{listed(unknown.to_pylist())} {problem}")
         return chosen, nodes
 
-    def read_ids(self, given: Any, encoding: str, side: str | None) -> pa.Array:
+    def _on_their_side(self, wanted: pa.Array, sides: list[Side], guess: bool) -> Found:
+        first, nodes = sides[0], self.find(wanted, sides[0].ntype)
+        if sides[1:] and (nodes < 0).all():
+            others = self.find(wanted, sides[1].ntype)
+            if (others >= 0).any() and self._may_turn(wanted, first, sides[1], guess):
+                return sides[1], others
+        return first, nodes
+
+    def _of_their_type(self, wanted: pa.Array, sides: list[Side], guess: bool) -> Found:
+        first, found = sides[0], {side: self.find(wanted, side.ntype) for side in sides}
+        whole = [side for side in sides if len(wanted) and (found[side] >= 0).all()]
+        names = listed(side.ntype.name for side in whole)
+        if whole[1:] and first.name == "node":
+            some = listed(wanted[:3].to_pylist())
+            raise UserError(f"{some} could be of the types {names}; give --type")
+        if whole[1:] and guess:
+            log.info(f"these ids are of both {names}; it answers for the first unless --type says")
+        best = max(sides, key=lambda side: (found[side] >= 0).sum())
+        if (
+            best != first
+            and first.name != "node"
+            and not self._may_turn(wanted, first, best, guess)
+        ):
+            best = first
+        return best, found[best]
+
+    def _may_turn(self, wanted: pa.Array, first: Side, other: Side, guess: bool) -> bool:
+        integers = not any(is_text(self.id_type(side.ntype)) for side in (first, other))
+        numbered = integers and (find_sorted(wanted, self._ids[other.ntype.name]) >= 0).any()
+        if numbered and guess:
+            log.warning(
+                f"no {first.ntype.name} node has the id {wanted[0]}; answering for the "
+                f"{other.ntype.name} side"
+            )
+        return guess or not numbered
+
+    def unknown(self, asked: pa.Scalar, ntypes: Sequence[NodeType]) -> str:
+        """What to say of an id or a name that these types lack."""
+        shown = ntypes if self.schema.has_ntypes else ntypes[:1]
+        names = " or ".join(ntype.name for ntype in shown[:5])
+        node = f"a {names} node" if self.schema.node_types[1:] else "a node"
+        texts = [own[t.name] for t in ntypes for own in (self._names, self._ids) if t.name in own]
+        if near := look_alikes(str(asked), [text for text in texts if is_text(text.type)]):
+            return f"is not {node} of {self.path}; the nearest are {listed(near)}"
+        example = listed(self._ids[ntypes[0].name][:2].to_pylist())
+        return f"is not {node} of {self.path}, whose ids look like {example}"
+
+    def read_ids(self, given: Any, encoding: str, ntype: NodeType) -> pa.Array:
         """A list of ids, whose header may be the name that they had in the user's files."""
-        ids = self.reading.ids
-        names = [ids.get(side or "src", "id"), *ids.values(), *self.reading.ends]
+        ids, ends = self.reading.ids, self.reading.of(self.schema.targets[0]).ends
+        names = [ids.get(ntype.name, "id"), *ids.values(), *ends]
         return read_ids(given, encoding, [name for name in names if not name.isdecimal()])
 
-    def edges(self, given: Any, settings: PairSettings, all_known: bool = True) -> np.ndarray:
-        """From any form of edge list. Unless `all_known`, -1 marks an unknown id."""
-        found, asked = self.edge_list(given, settings, (all_known,) * 2), settings.relation
-        relations, column = found.relations, self.reading.relation
-        if (relations < 0).any() or not self.relations:
-            if asked is None and self.relations[1:]:
-                raise UserError(
-                    f"the pairs need a column {column!r}, or give --relation for them all"
-                )
-            relations = np.full_like(relations, self.relation(asked))
-        elif asked not in (None, column) and (relations != self.relation(asked)).any():
-            raise UserError(
-                f"the pairs have other relations than --relation {asked!r}; drop the flag"
-            )
-        return np.vstack([found.nodes, self.schema.etype(relations)])
+    def id_type(self, ntype: NodeType) -> pa.DataType:
+        return self._ids[ntype.name].type
 
-    def edge_list(
-        self,
-        given: Any,
-        settings: TableSettings,
-        required: tuple[bool, bool],
-        weighed: bool = False,
-    ) -> EdgeList:
-        """A `required` end may have no unknown id."""
-        parts, weights = [np.empty((2, 0), np.int64)], [np.empty(0)]
-        relations = [np.empty(0, np.int64)]
-        unknown, reading = [list[str](), list[str]()], self.reading
-        with TemporaryDirectory() if is_path(given) else nullcontext("") as scratch:
-            form = self.schema.bipartite, self.schema.directed
-            source = open_edges(given, settings, *form, Path(scratch), reading.ends)
-            columns, weight, relation = self._columns(source, settings, weighed)
-            if is_path(given):
-                log.info(f"{source.name}: {source.layout}; ids in columns {listed(columns)}")
-            for batch in source.edges(columns, list(filter(None, [weight, relation]))):
-                relations.append(self._relations_in(batch, relation))
-                parts.append(np.empty((2, len(batch)), np.int64))
-                weights.append(np.ones(len(batch)))
-                if weight:
-                    weights[-1] = self._weights_in(batch, weight)
-                for end, (name, ntype) in enumerate(zip(columns, self.schema.ends(0), strict=True)):
-                    ids = batch.ids(name)
-                    parts[-1][end] = self.find(ids, ntype)
-                    if (missing := parts[-1][end] < 0).any():
-                        if required[end]:
-                            batch.refuse(missing, name, self._unknown(ntype))
-                        new = ids.filter(missing).cast(pa.string())
-                        new = respelt(new, self._ids[ntype.name].type)
-                        unknown[end] += new.to_pylist()
-        return EdgeList(np.hstack(parts), unknown, np.hstack(weights), np.hstack(relations))
+    def labels(self, nodes: Nodes, *among: NodeType) -> Labels:
+        """Of nodes of these types, in columns that serve them all. -1 gets nulls."""
+        among = tuple(dict.fromkeys(among))
+        mixed = len(set(map(self.id_type, among))) > 1
+        held = [ntype.holds(nodes) for ntype in among]
+        places = np.zeros(len(nodes), np.int64)
+        places[np.hstack([np.flatnonzero(own) for own in held])] = np.arange(np.sum(held))
 
-    def _weights_in(self, batch: Batch, column: str) -> np.ndarray:
-        weights = edge_weights(batch, column, self.reading.min_weight)
-        mean = self.reading.mean_weight
-        problem = f"is over {MAX_RELATIVE_WEIGHT:g} times the graph's mean weight; rescale it"
-        batch.refuse(weights / MAX_RELATIVE_WEIGHT > mean, column, problem)
-        return weights / mean
+        def column(tables: dict[str, pa.Array], as_text: bool) -> pa.Array:
+            parts = [
+                tables[t.name].take(nodes[own] - t.start)
+                if t.name in tables
+                else pa.nulls(own.sum())
+                for t, own in zip(among, held, strict=True)
+            ]
+            joined = pa.concat_arrays([one.cast(pa.string()) if as_text else one for one in parts])
+            return joined if held[0].all() else joined.take(pa.array(places, mask=nodes < 0))
 
-    def _relations_in(self, batch: Batch, column: str | None) -> np.ndarray:
-        if column is None:
-            return np.full(len(batch), -1)
-        given = batch.ids(column)
-        found = find_ids(given, as_integers(pa.array(map(str, self.relations), pa.string())))
-        if (found < 0).any():
-            batch.refuse(found < 0, column, self._unknown_relation(str(given[int(found.argmin())])))
-        return found
-
-    def _columns(
-        self, source: Source, settings: TableSettings, weighed: bool
-    ) -> tuple[tuple[str, str], str | None, str | None]:
-        """Those of the ids, weight and relation, as in the graph's own list if it is alike."""
-        reading, columns = self.reading, source.columns
-        alike = source.named or (len(columns) > 2 and columns == list(reading.columns))
-        weight = reading.weight if weighed and alike and reading.weight in columns else None
-        usual_names = set(known_ends(columns) or ()) == set(reading.ends)
-        settled = settings.src or settings.dst or usual_names
-        if alike and not settled and reading.ends and set(reading.ends) <= set(columns):
-            settings = replace(settings, src=reading.ends[0], dst=reading.ends[1])
-        relation = None
-        if reading.relation:
-            usual = [reading.relation, "relation"] if alike else []
-            relation = source.relation or next(filter(None, map(source.find, usual)), None)
-        ends = end_columns(source, settings, list(filter(None, [weight, relation])))
-        return ends, weight, relation
-
-    def labels(self, nodes: Nodes, ntype: NodeType) -> Labels:
-        rows = pa.array(nodes - ntype.start, mask=nodes < 0)
-        names = self._names[ntype.name].take(rows) if ntype.name in self._names else None
-        return Labels(self._ids[ntype.name].take(rows), names)
-
-    def _unknown(self, ntype: NodeType) -> str:
-        node = f"a {ntype.name} node" if self.schema.bipartite else "a node"
-        example = listed(self._ids[ntype.name][:2].to_pylist())
-        return f"is not {node} of {self.path}, whose ids look like {example}"
+        named = any(ntype.name in self._names for ntype in among)
+        types = None
+        if self.schema.has_ntypes:
+            types = pa.array([ntype.name for ntype in among]).take(np.argmax(held, axis=0))
+        return Labels(column(self._ids, mixed), column(self._names, True) if named else None, types)
 
     def link_table(self, links: Links, ends: Sequence[NodeType], **more: Any) -> pa.Table:
         src, dst = map(self.labels, links[:2], ends)
@@ -257,12 +269,8 @@ class Directory:
         self, side: Side, among: Sequence[Side], nodes: Nodes, **vectors: np.ndarray
     ) -> pa.Table:
         """Vectors of one side's nodes, in columns that serve all the sides that it is `among`."""
-        (ids, names), others = self.labels(nodes, side.ntype), [other.ntype.name for other in among]
-        mixed = any(self._ids[other].type != ids.type for other in others)
-        columns = {"id": ids.cast(pa.string()) if mixed else ids}
-        columns |= {name: to_arrow(matrix) for name, matrix in vectors.items()}
-        if side.name != "node":
-            columns["side"] = pa.repeat(side.name, len(nodes))
-        if any(other in self._names for other in others):
-            columns["name"] = pa.nulls(len(nodes), pa.string()) if names is None else names
-        return pa.table(columns)
+        ids, names, types = self.labels(nodes, side.ntype, *(other.ntype for other in among))
+        columns = {"id": ids} | {name: to_arrow(matrix) for name, matrix in vectors.items()}
+        sided = None if side.name == "node" else pa.repeat(side.name, len(nodes))
+        optional = {"side": sided, "type": types, "name": names}
+        return pa.table(columns | _present(optional))

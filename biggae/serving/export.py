@@ -20,7 +20,7 @@ from biggae.files import (
     restore_folder,
     write_json,
 )
-from biggae.graph import Adjacency, Graph, Reading, Schema, checked_parquet
+from biggae.graph import STEMS, Adjacency, Graph, Reading, Schema, checked_parquet
 from biggae.graph.derived import file_checksum, list_arrays, map_checked
 from biggae.graph.store import write_table
 from biggae.kernels import fitting_device
@@ -34,15 +34,15 @@ from biggae.serving.sums import NeighbourSums
 if TYPE_CHECKING:
     from biggae.runs.embedding import EmbeddingCache
 
-FORMAT_VERSION = 4  # earlier ones lack some files, and need no migration
+FORMAT_VERSION = 5  # earlier ones lack some files, and need no migration
 MANIFEST = "model.json"
 _ALWAYS_WRITTEN = "messages.npy", "edges-indptr.npy"
 _FILES_OF_SUMS = {"messages": "messages", "lengths": "lengths"}
 _FILES_OF_SUMS["etype_scales"] = "relations-messages"
 _OWN_FILES = re.compile(
-    r"(model|arrays)\.json|(nodes|columns)-(node|src|dst)\.parquet"
-    r"|(embeddings|messages|lengths|parts|surprisals)\.npy"
-    r"|(edges|paths|words|ranker|scorer|roles|relations)-[a-z0-9._]+\.npy"
+    rf"(model|arrays)\.json|(nodes|columns)-{STEMS}\.parquet"
+    r"|(embeddings|messages|lengths|parts|surprisals|groups)\.npy"
+    r"|(edges|non_edges|paths|words|ranker|scorer|roles|relations)-[a-z0-9._]+\.npy"
 )
 
 
@@ -95,7 +95,8 @@ def export_run(cache: "EmbeddingCache", output: Path, overwrite: bool) -> dict[s
     sums = dict(vars(model.sums))
     arrays = model.scorer.arrays() | prefixed("edges", model.known.arrays())
     arrays |= {file: sums.pop(name) for name, file in _FILES_OF_SUMS.items()}
-    arrays["surprisals"] = model.surprisals
+    arrays |= {"surprisals": model.surprisals, "groups": model.groups}
+    arrays |= prefixed("non_edges", model.non_edges.arrays() if model.non_edges else {})
     manifest = {
         "format": "biggae.model",
         "version": FORMAT_VERSION,
@@ -109,8 +110,8 @@ def export_run(cache: "EmbeddingCache", output: Path, overwrite: bool) -> dict[s
     }
     with new_folder(output, _is_own) as folder:
         for prefix, tables in {"nodes": model.directory.tables, "columns": model.columns}.items():
-            for ntype, table in tables.items():
-                write_table(table, folder / f"{prefix}-{ntype}.parquet")
+            for ntype in model.schema.node_types:
+                write_table(tables[ntype.name], folder / f"{prefix}-{ntype.stem}.parquet")
         for name, array in arrays.items():
             if array is not None:
                 np.save(folder / f"{name}.npy", np.asarray(array))
@@ -141,11 +142,11 @@ def _read(path: Path) -> TrainedModel:
                 raise damaged
             return file.read()
 
+    schema, of_sums = Schema.from_json(manifest), manifest["sums"]
     nodes, columns = (
-        {ntype: table(f"{prefix}-{ntype}.parquet") for ntype in manifest["sides"]}
+        {ntype.name: table(f"{prefix}-{ntype.stem}.parquet") for ntype in schema.node_types}
         for prefix in ("nodes", "columns")
     )
-    schema, of_sums = Schema.from_json(manifest), manifest["sums"]
     directory = Directory(schema, nodes, path, Reading(**manifest.get("reading", {})))
     known = Adjacency.from_arrays(unprefixed("edges", arrays), schema)
     if "own_weight" in of_sums:  # its name before MODEL 3
@@ -161,5 +162,8 @@ def _read(path: Path) -> TrainedModel:
         scorer = PairScorer.from_arrays(arrays, first, schema, known, sums.widths)
     calibration = manifest["calibration"] and Calibration(**manifest["calibration"])
     facts = manifest["has_degree_term"] or schema.has_etypes, manifest["dropped_rows"]
-    surprisals = arrays.get("surprisals")
-    return TrainedModel(directory, scorer, known, *facts, calibration, sums, columns, surprisals)
+    model = TrainedModel(directory, scorer, known, *facts, calibration, sums, columns)
+    model.surprisals, model.groups = arrays.get("surprisals"), arrays.get("groups")
+    if non_edges := unprefixed("non_edges", arrays):
+        model.non_edges = Adjacency.from_arrays(non_edges, schema)
+    return model

@@ -8,9 +8,10 @@ import pyarrow as pa
 
 from biggae.config import TableSettings
 from biggae.errors import UserError
-from biggae.graph import Adjacency, Nodes, locate
+from biggae.graph import SHARED, Adjacency, Nodes, locate, pack, unpack
 from biggae.scoring.embeddings import OFFSET
 from biggae.serving.directory import Labels
+from biggae.serving.edge_lists import read_edge_list, starts_elsewhere
 
 if TYPE_CHECKING:
     from biggae.serving.model import TrainedModel
@@ -29,22 +30,22 @@ class History:
         self, model: "TrainedModel", given: Any, reading: TableSettings, etype: int
     ) -> None:
         directory, schema, graph = model.directory, model.schema, model.known
-        end = int(schema.is_reverse(etype))  # the queries' column
-        required = end == 1, end == 0
-        nodes, unknown, weights, relations = directory.edge_list(given, reading, required, True)
-        if not nodes.size:
+        found = read_edge_list(directory, given, reading, schema.edge_type(etype), queries=etype)
+        backwards = starts_elsewhere(schema, found.edges[2], etype)
+        edges, unknown, weights = found.turned(schema, backwards)
+        (queries, others, etypes), unknown = edges, unknown[0]
+        if not len(queries):
             raise UserError("--history holds no edge; give rows of a source and a known node")
-        self._known = known = np.unique(nodes[end][nodes[end] >= 0])
-        self.new_ids = {id_: row for row, id_ in enumerate(dict.fromkeys(unknown[end]), len(known))}
+        self._known = known = np.unique(queries[queries >= 0])
+        new_ids = dict.fromkeys(unknown[queries < 0])
+        self.new_ids = {id_: row for row, id_ in enumerate(new_ids, len(known))}
         self.ids = np.append(known, np.full(len(self.new_ids), -1))
         labels = directory.labels(self.ids, schema.ends(etype)[0])
         self.labels = _with_ids(labels, list(self.new_ids))
 
-        rows, others = self.rows_of(nodes[end], unknown[end]), nodes[1 - end]
-        etypes = np.where(relations < 0, etype, schema.etype(relations, end))
-        fresh = schema.are_edges(nodes) & (weights > 0)
+        rows, fresh = self.rows_of(queries, unknown), schema.are_edges(edges) & (weights > 0)
         if len(known):
-            fresh &= (nodes[end] < 0) | ~graph.contains(nodes[end].clip(min=0), others, etypes)
+            fresh &= (queries < 0) | ~graph.contains(queries.clip(min=0), others, etypes)
 
         def adjacency(*parts: list[np.ndarray]) -> Adjacency:
             rows, nodes, etypes, weights = map(np.concatenate, zip(*parts, strict=True))
@@ -59,10 +60,21 @@ class History:
             places, eids = graph.eids(known)
             stored = graph.indices, graph.etypes, graph.weights
             whole = adjacency([places, *(eids if c is None else c[eids] for c in stored)], new)
-            offered += [graph.neighbours(known, etype), (np.arange(len(known)), known)]
+            offered += [pairs.neighbours(known, etype) for pairs in model.not_offered]
+            offered.append((np.arange(len(known)), known))
         self.excluded = Adjacency.of(len(self.ids), *np.hstack(offered))
         assert model.sums
         self.folded = model.sums.fold_in(graph, added, whole, self.ids, model.parts)
+
+    def groups(self, of_nodes: np.ndarray) -> np.ndarray:
+        """A new node is of the group that most of its neighbours have, if they have any."""
+        found = np.where(self.ids < 0, SHARED, of_nodes[self.ids])
+        rows, nodes = self.folded.edges.neighbours(new := np.flatnonzero(self.ids < 0))
+        theirs = of_nodes[nodes]
+        keys, counts = np.unique(pack(rows, theirs)[theirs != SHARED], return_counts=True)
+        rows, groups = unpack(keys[np.argsort(counts, kind="stable")])
+        found[new[rows]] = groups  # the last, and so the commonest, stays
+        return found
 
     def usual_popularity(self, model: "TrainedModel") -> np.ndarray:
         """So that the degree term does not drown a short history. A node with edges keeps 1."""
@@ -73,10 +85,10 @@ class History:
         placed = (self.ids >= 0) & (model.known.degrees_of(self.ids.clip(min=0)) > 0)
         return np.where(placed, 1, by_length.clip(min=SHORT_HISTORY_WEIGHT / trained).clip(max=1))
 
-    def rows_of(self, nodes: Nodes, unknown: list[str]) -> np.ndarray:
-        """From a column of `Directory.edge_list`. One that is no query gets -1."""
+    def rows_of(self, nodes: Nodes, unknown: np.ndarray) -> np.ndarray:
+        """From one end of an `EdgeList`. One that is no query gets -1."""
         rows = locate(self._known, nodes)
-        rows[nodes < 0] = [self.new_ids.get(id_, -1) for id_ in unknown]
+        rows[nodes < 0] = [self.new_ids.get(id_, -1) for id_ in unknown[nodes < 0]]
         return rows
 
 
@@ -85,5 +97,5 @@ def _with_ids(labels: Labels, new: list[str]) -> Labels:
     known, text = labels.ids[: len(labels.ids) - len(new)], pa.array(new, pa.string())
     with suppress(pa.ArrowInvalid):
         if (typed := text.cast(known.type)).cast(pa.string()).equals(text):
-            return Labels(pa.concat_arrays([known, typed]), labels.names)
-    return Labels(pa.concat_arrays([known.cast(pa.string()), text]), labels.names)
+            return labels._replace(ids=pa.concat_arrays([known, typed]))
+    return labels._replace(ids=pa.concat_arrays([known.cast(pa.string()), text]))

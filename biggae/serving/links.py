@@ -9,6 +9,7 @@ import numpy as np
 
 from biggae.console import log, progress
 from biggae.graph import Nodes, pack
+from biggae.graph.candidates import by_group
 from biggae.io.spill import chunks
 from biggae.scoring import ApproximateSearch, DotScorer, Excluded, ModelScorer, Top
 
@@ -44,9 +45,15 @@ class LinkSearch:
     """Exact search, or FAISS where that would take long. `recall` is the lowest it measured."""
 
     def __init__(
-        self, scorer: ModelScorer, excluded: Excluded, etype: int = 0, exact: bool = False
+        self,
+        scorer: ModelScorer,
+        excluded: Excluded,
+        etype: int = 0,
+        exact: bool = False,
+        groups: np.ndarray | None = None,
     ) -> None:
-        self.scorer, self.etype, self._exact = scorer, etype, exact
+        """`groups` has that of each node and query, with --within."""
+        self.scorer, self.etype, self._exact, self.groups = scorer, etype, exact, groups
         self.retriever = scorer.first_stage.retriever(etype)
         self.excluded: Excluded = lambda queries, _: excluded(queries, etype)
         self.recall: float | None = None
@@ -55,25 +62,43 @@ class LinkSearch:
     def top(
         self, queries: Nodes, candidates: Nodes, k: int, most_lists: int | None = None
     ) -> Iterator[Links]:
-        """Each query's k best links, best first."""
+        """Each query's k best links, best first. With groups, the queries come group by group."""
+        found, count = self._by_group(queries, candidates, k, most_lists), 0
+        if len(queries) <= FEW_QUERIES:  # a bar would cost more than the search
+            yield Links.joined([Links.of(*part) for part in found])
+            return
+        waiting: list[Links] = []
+        with progress("search", len(queries), "nodes") as bar:
+            for nodes, top in found:
+                waiting.append(Links.of(nodes, top))
+                bar.update(len(nodes))
+                if (count := count + top.nodes.size) >= RESULTS_AT_ONCE // 8:
+                    yield Links.joined(waiting)
+                    waiting, count = [], 0
+        yield Links.joined(waiting)
+
+    def _by_group(
+        self, queries: Nodes, candidates: Nodes, k: int, most_lists: int | None
+    ) -> Iterator[tuple[Nodes, Top]]:
+        if self.groups is None:
+            yield from self._in_chunks(queries, candidates, k, most_lists)
+            return
+        for places, nodes in by_group(self.groups, queries, candidates):
+            yield from self._in_chunks(queries[places], nodes, k, most_lists)
+
+    def _in_chunks(
+        self, queries: Nodes, candidates: Nodes, k: int, most_lists: int | None
+    ) -> Iterator[tuple[Nodes, Top]]:
         k, scorer = min(k, len(candidates)), self.scorer
         fetched = scorer.shortlist(k, len(candidates))
         self.shortlisted |= scorer is not scorer.first_stage and fetched < len(candidates)
         retrieve = self._approximate(queries, candidates, fetched, most_lists, k) or partial(
             self.retriever.top, candidates=candidates, excluded=self.excluded, k=fetched
         )
-
-        def search(nodes: Nodes) -> Top:
-            return scorer.rerank(retrieve(nodes), nodes, candidates, self.excluded, k, self.etype)
-
-        if len(queries) <= FEW_QUERIES:  # a bar would cost more than the search
-            yield Links.of(queries, search(queries))
-            return
         at_once = max(1 + (1 << 22) // max(fetched, 4096), RESULTS_AT_ONCE // max(fetched, 16))
-        with progress("search", len(queries), "nodes") as bar:
-            for part in chunks(len(queries), at_once):
-                yield Links.of(queries[part], search(queries[part]))
-                bar.update(part.stop - part.start)
+        for nodes in map(queries.__getitem__, chunks(len(queries), at_once)):
+            top = scorer.rerank(retrieve(nodes), nodes, candidates, self.excluded, k, self.etype)
+            yield nodes, top
 
     def _approximate(
         self, queries: Nodes, candidates: Nodes, k: int, most_lists: int | None, judged: int

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from biggae.graph import Nodes, Schema
+from biggae.graph import Nodes, Schema, are_together
 from biggae.serving.links import Links, LinkSearch, best_distinct
 
 OPTIMAL_TO_NODES = 1000  # on one side; the blossom algorithm is cubic
@@ -16,19 +16,22 @@ def match_nodes(search: LinkSearch, schema: Schema) -> tuple[Links, str]:
 
     With a direction, a pair runs the way that scores higher.
     """
-    src, dst = schema.src.nodes, schema.dst.nodes
-    if len(src) * len(dst) > OPTIMAL_TO_SCORES if schema.bipartite else len(src) > OPTIMAL_TO_NODES:
-        return _greedy(search, src, dst, schema.symmetric), "greedy"
+    src, dst = (ntype.nodes for ntype in schema.ends(search.etype))
+    across, symmetric = schema.is_across(search.etype), schema.is_symmetric(search.etype)
+    if len(src) * len(dst) > OPTIMAL_TO_SCORES if across else len(src) > OPTIMAL_TO_NODES:
+        return _greedy(search, src, dst, symmetric), "greedy"
     scores = search.scorer.matrix(src, dst, search.etype).cpu().numpy()
     rows, neighbours = search.excluded(src, search.etype)
     scores[rows, neighbours - dst[0]] = 0
-    if schema.bipartite:
+    if search.groups is not None:
+        scores *= are_together(search.groups[src, None], search.groups[dst])
+    if across:
         rows, columns = _assignment(scores)
     else:
         pairs = _blossom(np.maximum(scores, scores.T))
         rows, columns = np.where(scores[pairs] < scores.T[pairs], pairs[::-1], pairs)
     links = Links(src[rows], dst[columns], scores[rows, columns])
-    return best_distinct(links.at(links.scores > 0), schema.symmetric), "optimal"
+    return best_distinct(links.at(links.scores > 0), symmetric), "optimal"
 
 
 def _assignment(scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -1,8 +1,9 @@
 """A trained model in memory: what commands, the estimator, a server and the report all ask."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import product
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
 import numpy as np
@@ -23,14 +24,16 @@ from biggae.console import log
 from biggae.errors import UserError
 from biggae.graph import Adjacency, Etypes, Nodes, NodeType, Schema, sorted_set
 from biggae.io.id_lists import read_ids
+from biggae.io.spill import chunks
 from biggae.kernels import sum_over_common, unit
 from biggae.keywords import shows_keywords
 from biggae.metrics.heldout import HeldOut
 from biggae.scoring import DotScorer, Latest, ModelScorer
 from biggae.scoring.outliers import surprisals
 from biggae.serving.calibration import Calibration
-from biggae.serving.directory import Directory, Side
-from biggae.serving.links import Links, LinkSearch
+from biggae.serving.directory import Directory, Side, link_table
+from biggae.serving.edge_lists import read_pairs
+from biggae.serving.links import LinkSearch
 from biggae.serving.matching import match_nodes
 from biggae.serving.outliers import outlier_table, surprisals_of
 from biggae.serving.requests import Recommendation, Similarity
@@ -53,6 +56,8 @@ class TrainedModel:
     sums: NeighbourSums | None = None
     columns: dict[str, pa.Table] = field(default_factory=dict)  # each node type's table
     surprisals: np.ndarray | None = None  # of each node's links and features
+    non_edges: Adjacency | None = None  # of --non-edges
+    groups: np.ndarray | None = None  # of each node, with --within
     _cosines: Latest[DotScorer] = field(default_factory=lambda: Latest(4))
 
     @classmethod
@@ -67,6 +72,7 @@ class TrainedModel:
         run, graph = cache.run, cache.graph
         facts = run.preset.popularity, graph.summary["light_rows"]
         model = cls(Directory.of(graph), cache.scorer(edges), graph.adjacency(edges), *facts)
+        model.non_edges, model.groups = graph.non_edges("all"), graph.groups
         if detailed:
             model.sums = NeighbourSums.of(cache.layers(edges))
             model.columns = {ntype.name: graph.columns(ntype) for ntype in graph.node_types}
@@ -82,10 +88,10 @@ class TrainedModel:
         return replace(model, surprisals=surprisals_of(cache, edges))
 
     def embeddings(
-        self, ids: Any = None, *, side: str | None = None, relation: Any = None
+        self, ids: Any = None, *, side: str | None = None, relation: Any = None, type: Any = None
     ) -> pa.Table:
         """The vectors of these ids or names, in their order, or of all nodes."""
-        directory, sides = self.directory, self.directory.sides(relation, side)
+        directory, sides = self.directory, self.directory.sides(relation, side, type)
         if ids is None:
             chosen = {one: self.nodes[one.ntype] for one in sides}
         else:
@@ -99,7 +105,9 @@ class TrainedModel:
     def score(self, pairs: Any, **settings: Unpack[kw.Pair]) -> pa.Table:
         """Scores of pairs in any form of edge list."""
         chosen = PairSettings.build(settings)
-        return self.score_table(self.directory.edges(pairs, chosen), chosen.prior)
+        return pa.concat_tables(
+            self.score_tables(read_pairs(self.directory, pairs, chosen), chosen.prior)
+        )
 
     @shows_keywords(RecommendSettings)
     def recommend(self, ids: Any = None, **settings: Unpack[kw.Request]) -> pa.Table:
@@ -119,9 +127,11 @@ class TrainedModel:
         both_ways = {etype, schema.reverse(etype)}
 
         def linked(nodes: Nodes, _: Etypes) -> Any:
-            return np.hstack([self.known.neighbours(nodes, way) for way in both_ways])
+            ways = product(self.not_offered, both_ways)
+            return np.hstack([pairs.neighbours(nodes, way) for pairs, way in ways])
 
-        links, method = match_nodes(LinkSearch(self.scorer, linked, etype), schema)
+        search = LinkSearch(self.scorer, linked, etype, groups=self.groups)
+        links, method = match_nodes(search, schema)
         table = self.directory.link_table(links, schema.ends(etype))
         return table.replace_schema_metadata({"biggae.method": method})
 
@@ -137,16 +147,23 @@ class TrainedModel:
             found = surprisals(z, self.known, self.schema, None)
         return outlier_table(found, self.directory, self.columns, settings)
 
-    def score_table(self, edges: np.ndarray, prior: float | None) -> pa.Table:
-        links, more = Links(edges[0], edges[1], self.scorer.pairs(*edges)), {}
-        edge_types = self.schema.edge_type(edges[2])
-        if relations := self.schema.relations:
-            more["relation"] = pa.array(relations).take(edge_types)
-        if self.calibration:
-            more["probability"] = self.calibration.probabilities(links.scores, prior, edge_types)
-        elif prior:
+    def score_tables(self, edges: np.ndarray, prior: float | None) -> Iterator[pa.Table]:
+        """At least one, in chunks. A row that runs from an edge's dst keeps its order."""
+        schema, present = self.schema, np.unique(edges[2]) if edges.size else [0]
+        ends = list(zip(*map(schema.ends, present), strict=True))
+        if prior and not self.calibration:
             raise UserError("--prior needs a probability, and so a graph with validation edges")
-        return self.directory.link_table(links, self.schema.ends(0), **more)
+        for src, dst, etypes in [edges[:, part] for part in chunks(edges.shape[1])] or [edges]:
+            scores, edge_types = self.scorer.pairs(src, dst, etypes), schema.edge_type(etypes)
+            more = {}
+            if schema.is_reverse(np.array(present)).any():
+                more["side"] = pa.array(["src", "dst"]).take(schema.is_reverse(etypes).astype(int))
+            if schema.relations:
+                more["relation"] = pa.array(schema.relations).take(edge_types)
+            if self.calibration:
+                more["probability"] = self.calibration.probabilities(scores, prior, edge_types)
+            labels = self.directory.labels
+            yield link_table(labels(src, *ends[0]), labels(dst, *ends[1]), scores, **more)
 
     def vectors(self, side: Side, nodes: Nodes) -> np.ndarray:
         """What `embed` writes for these nodes of a side."""
@@ -178,6 +195,10 @@ class TrainedModel:
     @property
     def schema(self) -> Schema:
         return self.directory.schema
+
+    @property
+    def not_offered(self) -> list[Adjacency]:
+        return [self.known, self.non_edges] if self.non_edges else [self.known]
 
     @property
     def propagated(self) -> Adjacency:

@@ -32,10 +32,8 @@ def outlier_table(
     """`found` are the `surprisals`. A filter changes the ranks, and never a score."""
     if settings.side and not directory.schema.bipartite:
         raise UserError("--side needs a graph prepared with --bipartite")
-    sides = [Side(ntype.name, ntype, None) for ntype in directory.schema.node_types]
-    chosen = _chosen(
-        [side for side in sides if settings.side in (None, side.name)], columns, settings
-    )
+    sides = directory.chosen(directory.by_type(), settings.side, settings.type)
+    chosen = _chosen(sides, columns, settings)
     nodes, scores = np.concatenate(list(chosen.values())), found.sum(axis=1)
     nodes = nodes[np.argsort(-scores[nodes], kind="stable")[: settings.top]]
     by_side = (directory.vector_table(s, [*chosen], nodes[s.ntype.holds(nodes)]) for s in chosen)
@@ -53,7 +51,7 @@ def _chosen(
 ) -> dict[Side, np.ndarray]:
     if not settings.where:
         return {side: side.ntype.nodes for side in sides}
-    rows = rows_where({side.name: columns[side.name] for side in sides}, settings.where)
+    rows = rows_where({side.ntype.name: columns[side.ntype.name] for side in sides}, settings.where)
     if not any(map(np.any, rows)):
         raise UserError(f"no node is left after --where {settings.where!r:.200}")
     return {side: side.ntype.nodes[kept] for side, kept in zip(sides, rows, strict=True)}

@@ -1,6 +1,7 @@
 """The encoder's last layer, kept beside the embeddings: a sum over a node's neighbours.
 
-Summing over other edges gives a history's vector, and the largest terms are an answer's reasons.
+Summing over other edges gives a history's vector, and the largest terms are the reasons of an
+answer that no path leads to.
 """
 
 from dataclasses import dataclass
@@ -11,12 +12,11 @@ import torch
 
 from biggae.graph import Adjacency
 from biggae.kernels.rows import TINY_NORM
+from biggae.rerank.reasons import REASONS
 from biggae.scoring import Histories
 
 if TYPE_CHECKING:
     from biggae.runs.embedding import Embeddings
-
-REASONS = 3
 
 
 @dataclass(frozen=True)

@@ -73,7 +73,14 @@ def check_embedding(settings: EmbedSettings, directory: Directory, model: str) -
     """The sides to write."""
     if settings.sigma and model != "vgae":
         raise UserError("--sigma needs a variational model; train with --model vgae")
-    sides = directory.sides(settings.relation, settings.side)
+    sides = directory.sides(settings.relation, settings.side, settings.type)
+    if (
+        settings.sigma
+        and directory.schema.has_ntypes
+        and sides[0].name == "node"
+        and not settings.relation
+    ):
+        return [side._replace(etype=None) for side in sides]
     if settings.sigma and directory.schema.has_etypes and sides[0].etype is not None:
         raise UserError(
             "--sigma is of a node's one vector, so it takes no --directed and no --relation"
@@ -94,7 +101,7 @@ def _of_run(given: PathLike, settings: EmbedSettings, ranks: Ranks, stack: ExitS
         stack.enter_context(table.shared())
         shared = weights, table.product
     layers = Embeddings(run, settings.edges, other, device=device, shared=shared)
-    twice = graph.schema.directed and len(sides) > ranks.world
+    twice = len({side.ntype for side in sides}) < len(sides) > ranks.world
     encoded = layers.matrix().__getitem__ if twice else layers.embeddings
 
     def vectors(side: Side, chunk: slice) -> Tensor:
@@ -117,7 +124,7 @@ def _of_model(given: PathLike, settings: EmbedSettings, ranks: Ranks) -> _Vector
     def vectors(side: Side, chunk: slice) -> Tensor:
         return model.scorer.first_stage.vectors(np.arange(chunk.start, chunk.stop), side.etype)
 
-    sides = model.directory.sides(settings.relation, settings.side)
+    sides = model.directory.sides(settings.relation, settings.side, settings.type)
     parts = list(chunks(len(model.z), CHUNK_ROWS))
     dim = vectors(sides[0], slice(0, 1)).shape[1]
     return _Vectors(model.directory, sides, dim, parts, {"embedding": vectors})

@@ -191,7 +191,8 @@ class Loop:
                 progress.untrained_direction = found.auc_direction or 0
             figures = found.figures
             row |= {f"val_{key}": figures[key] for key in FIGURES if key in figures}
-            count_staleness(progress, found.quality, self.preset.validate_every)
+            budget = self.preset.step_budget if self._deadline.limit == math.inf else math.inf
+            count_staleness(progress, found.quality, self.preset.validate_every, budget)
             if self._keeps_best and self._is_best(found, trainer.validation_noise):
                 progress.kept_step = progress.step
                 progress.kept = figures
@@ -248,9 +249,12 @@ class Loop:
         return time.monotonic() - self._began
 
 
-def count_staleness(progress: Progress, quality: float, validate_every: int) -> None:
-    # The first steps can spoil a smoothed table for a while, so a climb back is waited for.
-    recovering = progress.kept_step == 0 and quality > progress.latest + REAL_GAIN
+def count_staleness(progress: Progress, quality: float, validate_every: int, budget: float) -> None:
+    # The first steps can spoil a smoothed table for a while, so a climb back is waited for, if at
+    # its pace it would arrive within the budget.
+    climb, looks = quality - progress.latest, (budget - progress.step) / validate_every
+    arrives = quality + climb * looks > (progress.bar or 0)
+    recovering = progress.kept_step == 0 and climb > REAL_GAIN and arrives
     progress.latest = quality
     if progress.bar is None or quality > progress.bar + REAL_GAIN:
         progress.stale, progress.bar = 0, quality

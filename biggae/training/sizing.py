@@ -73,13 +73,18 @@ class Needs:
             spare=table * bool(preset.patience or preset.smoothing),
             step=step,
             validation=validation,
-            mapped=8 * (nodes + edges) + 4 * edges * graph.summary["weighted"] + features,
+            mapped=8 * nodes + _bytes_per_edge(graph) * edges + features,
             padding=_padded_step(preset, graph),
         )
 
     def on_host(self, ranks: int) -> int:
         spare = self.spare * (self.spare <= SPILL_BYTES)
         return ranks * (BASE_BYTES + self.table + spare + self.step + self.validation)
+
+
+def _bytes_per_edge(graph: Graph) -> int:
+    """With node types it also has an etype, a place in its type's list and a summed weight."""
+    return 32 if graph.schema.has_ntypes else 8 + 4 * graph.summary["weighted"]
 
 
 def _padded_step(preset: Preset, graph: Graph) -> int:

@@ -71,7 +71,7 @@ def count_phases(schema: Schema) -> int:
     """A relation often joins nodes that are unlike. Within one node type, only plain rounds, of all
     nodes at once, keep the directions that tell those apart.
     """
-    return 1 if schema.relations and not schema.bipartite else PHASES
+    return 1 if schema.relations and not schema.node_types[1:] else PHASES
 
 
 def mix(rows: Tensor, others: Tensor, share: float, matrix: Tensor | None) -> None:

@@ -63,13 +63,15 @@ class Trainer:
         self._optimiser = Adam(self.trainable(), preset.lr_of, preset.decay_of)
 
         features = _input_features(graph, preset, transform or graph.transform, homes.graph)
-        blocks = BlockSampler(graph.adjacency("train"), sampler, homes.graph)
+        blocks = BlockSampler(
+            graph.adjacency("train"), sampler, homes.graph, graph.summed_weights()
+        )
         negatives = preset.negative_sampler(graph, blocks.a_hat)
         # A user's layers would take padding for nodes.
         padded, in_place = homes.graph != CPU and not encoder, self._reads_in_place(training=True)
         sampling = replace(preset.sampling(), in_place=in_place, padded=padded)
         self.sampler = BatchSampler(
-            sampling, graph.schema, blocks, negatives, features, ranks.rank, ranks.world
+            sampling, graph, blocks, negatives, features, ranks.rank, ranks.world
         )
         self.bf16 = multiplies_in_bf16(preset, ranks.device)
         if features and sampling.in_place:

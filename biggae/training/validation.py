@@ -86,8 +86,9 @@ class Validator:
         self.noise = NOISE_PER_EDGE / min(MAX_EDGES, edges.shape[1]) ** 0.5
         self._top = top = TopOfRanking(graph, edges, ranks)
         rivals = top.candidates
-        if graph.schema.bipartite:  # for the heads, if they are ranked too
-            heads = graph.adjacency("train").warm_nodes(graph.schema.src)
+        if (across := edges[:, graph.schema.is_across(edges[2])]).size:  # if heads are ranked too
+            heads = graph.warm_candidates().of(*graph.schema.reversed(across)[::2])
+            heads = heads[~np.isin(graph.schema.ntypes_of(heads), graph.schema.ntypes_of(rivals))]
             rivals = sorted_set(np.append(heads[sample_of(len(heads), ALL_CANDIDATES_TO)], rivals))
         self._ranked = ranked = FilteredRanks.of(
             graph, held, RANKED_SCORES, RANKED_EDGES, rivals, ranks

@@ -11,7 +11,13 @@ from torch import Tensor
 
 from biggae.kernels.formulas import Formula, only, take
 from biggae.kernels.gpu.launch import items, launch
-from biggae.kernels.searching import halving, last_up_to
+from biggae.kernels.searching import (
+    first_from,
+    halving,
+    halving_by_etype,
+    how_many_below,
+    last_up_to,
+)
 
 # A tensor that a formula looks into is a pair: its address and its length.
 
@@ -65,6 +71,7 @@ MEANINGS = {
     take: _take,
     only: _only,
     torch.searchsorted: searchsorted,
+    how_many_below: searchsorted,
     torch.where: _where,
     torch.clamp_min: _clamp_min,
     torch.clamp_max: _clamp_max,
@@ -76,7 +83,7 @@ MEANINGS = {
 def translated(function: Any) -> Any:
     if function in MEANINGS:
         return MEANINGS[function]
-    function = halving if function is last_up_to else function
+    function = {last_up_to: halving, first_from: halving_by_etype}.get(function, function)
     names = {"__name__": function.__module__, "tl": tl, "len": _length}
     names |= dict.fromkeys(["Tensor", "Any"], tl.tensor)  # Triton reads annotations too
     for name in function.__globals__.keys() & function.__code__.co_names:

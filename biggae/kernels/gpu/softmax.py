@@ -23,7 +23,8 @@ def choose(
 ) -> Tensor:
     """Each query's loss, from its products with the pool. `of_weights` has a row per query."""
     pool = tuple(tensor.contiguous() for tensor in (rows.etypes, rows.excluded, weights, terms))
-    given = parts_of(rows.targets), pool, scores.contiguous()
+    groups = tuple(tensor.contiguous() for tensor in rows.groups) if rows.groups else (None, None)
+    given = parts_of(rows.targets), pool, *groups, scores.contiguous()
     results = (losses := scores.new_empty(len(terms))), of_terms, of_scores, of_weights
     sizes = {"width": terms.shape[1], "EXCLUDED": rows.excluded.shape[1]}
     launch(_choose, terms, 4, *given, *results, **sizes)
@@ -31,7 +32,7 @@ def choose(
 
 
 @triton.jit
-def _rivals(at, wanted, first, pool, width, EXCLUDED: tl.constexpr):
+def _rivals(at, wanted, first, pool, groups, pool_groups, width, EXCLUDED: tl.constexpr):
     """For a stretch of the pool: its cells, which of them there are, their powers and weights."""
     etypes, excluded, weights, terms = pool
     places = first + tl.arange(0, RIVALS_AT_ONCE)[None, :]
@@ -40,19 +41,25 @@ def _rivals(at, wanted, first, pool, width, EXCLUDED: tl.constexpr):
     for number in tl.static_range(EXCLUDED):
         place = tl.load(excluded + at * EXCLUDED + number, wanted, 0)
         powers = tl.where(places == place[:, None], 0.0, powers)
+    if groups is not None:
+        own = tl.load(groups + at, wanted, 0)[:, None]
+        others = tl.load(pool_groups + places, places < width, 0)
+        powers = tl.where((own == others) | ((own | others) < 0), powers, 0.0)
     row = tl.load(etypes + at, wanted, 0)[:, None]
     return cells, there, powers, tl.load(weights + row * width + places, there, 0.0)
 
 
 @triton.jit
 def _choose(
-    targets, pool, scores, losses, of_terms, of_scores, of_weights, width, count,
-    EXCLUDED: tl.constexpr, AT_ONCE: tl.constexpr,
+    targets, pool, groups, pool_groups, scores, losses, of_terms, of_scores, of_weights, width,
+    count, EXCLUDED: tl.constexpr, AT_ONCE: tl.constexpr,
 ):  # fmt: skip
     at, wanted = items(count, AT_ONCE)
     mass, loss = tl.zeros((AT_ONCE,), tl.float32), tl.zeros((AT_ONCE,), tl.float32)
     for first in range(0, width, RIVALS_AT_ONCE):
-        _cells, _there, powers, worth = _rivals(at, wanted, first, pool, width, EXCLUDED)
+        _cells, _there, powers, worth = _rivals(
+            at, wanted, first, pool, groups, pool_groups, width, EXCLUDED
+        )
         mass += tl.sum(powers * worth, 1)
     mass, pull = tl.maximum(mass, TINY_MASS), tl.zeros((AT_ONCE,), tl.float32)
 
@@ -68,7 +75,9 @@ def _choose(
     tl.store(losses + at, loss, wanted)
 
     for first in range(0, width, RIVALS_AT_ONCE):
-        cells, there, powers, worth = _rivals(at, wanted, first, pool, width, EXCLUDED)
+        cells, there, powers, worth = _rivals(
+            at, wanted, first, pool, groups, pool_groups, width, EXCLUDED
+        )
         powers *= (pull / mass)[:, None]
         tl.store(of_terms + cells, powers * worth, there)
         if of_weights is not None:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-from torch import Tensor, clamp_max, log1p, nn
+from torch import Tensor, clamp_max, log1p, nn, searchsorted
 
 from biggae.kernels import formula, take
 from biggae.scoring.embeddings import OFFSET
@@ -18,15 +18,16 @@ class Popularity(nn.Module):
     have degree d. That favours hubs in a social network, and dead ends in a road network.
     """
 
+    stops: Tensor  # of the node types
     corrections: Tensor
 
     def __init__(self, sizes: Sequence[int]) -> None:
         super().__init__()
-        self._src_nodes = sizes[0]
-        self.register_buffer("corrections", torch.zeros(2, COUNTED_DEGREES + 1))
+        self.register_buffer("stops", torch.tensor(sizes).cumsum(0), persistent=False)
+        self.register_buffer("corrections", torch.zeros(max(2, len(sizes)), COUNTED_DEGREES + 1))
 
     def fit(self, degrees: np.ndarray) -> None:
-        for number, of_type in enumerate(np.split(degrees, [self._src_nodes])):
+        for number, of_type in enumerate(np.split(degrees, self.stops.tolist())):
             if len(of_type):
                 counts = np.bincount(of_type, minlength=COUNTED_DEGREES + 1) + SMOOTHING_NODES
                 ratios = np.diff(np.log(counts[: COUNTED_DEGREES + 1])).clip(-3, 2)
@@ -36,7 +37,7 @@ class Popularity(nn.Module):
 
     def forward(self, nodes: Tensor, degrees: Tensor) -> Tensor:
         """The logarithm of the estimate, centred over each node type."""
-        return _estimate(nodes, degrees, self.corrections.flatten(), self._src_nodes)
+        return _estimate(nodes, degrees, self.corrections.flatten(), self.stops)
 
     def coordinate(self, nodes: Tensor, degrees: Tensor) -> Tensor:
         """A column whose products give the sum: (c + a/c)(c + b/c) ≈ c² + a + b."""
@@ -44,6 +45,7 @@ class Popularity(nn.Module):
 
 
 @formula(torch.float32, each=2)
-def _estimate(node: Tensor, degree: Tensor, corrections: Tensor, src_nodes: int) -> Tensor:
-    place = clamp_max(degree, COUNTED_DEGREES) + (node >= src_nodes) * (COUNTED_DEGREES + 1)
+def _estimate(node: Tensor, degree: Tensor, corrections: Tensor, stops: Tensor) -> Tensor:
+    ntype = searchsorted(stops, node + 1)
+    place = ntype * (COUNTED_DEGREES + 1) + clamp_max(degree, COUNTED_DEGREES)
     return log1p(degree) + take(corrections, place)

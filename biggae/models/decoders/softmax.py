@@ -26,45 +26,68 @@ class Softmax:
         prior = prior * self.prior_weight
         pools, near, count = negatives.rows, negatives.near, len(edges.src)
         pairs = near.pairs if near else edges
-        # With two node types there is a pool of each, which the other's ends meet.
-        sides = [slice(edges.src_ends, len(edges.rows)), slice(0, edges.src_ends)][-len(pools) :]
-        products, *vectors = pair_scores(z, pairs, *pools, *(edges.rows[at] for at in sides))
+        shares = self.shares(edges)
+        by_node = negatives.takes is None
+        asking = _each_node(edges, shares, len(pools)) if by_node else _each_end(edges, shares)
+        products, *vectors = pair_scores(z, pairs, *pools, *(rows for rows, _, _ in asking))
         pooled, queries = vectors[: len(pools)], vectors[len(pools) :]
-        temperature = self._temperature(products[count:].detach(), near)
+        temperature = self.temperature_for(products[count:].detach(), near)
         # A column per end. The first row is its target, and any others are its near negatives.
         cosines = torch.cat([products[:count], products])
         priors = _priors(range(len(cosines)), *pairs, near and near.usable.flatten(), prior, count)
-        logits, shares = (cosines / temperature + priors).view(-1, 2 * count), self._shares(edges)
+        logits = (cosines / temperature + priors).view(-1, 2 * count)
         # −log(a / (a + b + c)) = −log(a / (a + b)) − log((a + b) / (a + b + c)), with a the
         # target's mass, b that of its near negatives and c the pool's.
-        scores = logits.logsumexp(dim=0) if near else logits[0]
+        scores = near.with_worth(logits).logsumexp(dim=0) if near else logits[0]
         losses = [(shares * (scores - logits[0])).sum()] if near else []
 
-        shares, offsets = take(shares, edges.ends), take(edges.offsets, edges.rows)
-        offsets = torch.cat([offsets, edges.offsets[-1:]])
-        for number, at in enumerate(sides):
+        for number, (rows, targets, etypes) in enumerate(asking):
             pool, weights = pools[number], take(prior, pools[number]).exp()
             weights = weights * negatives.weights[number] if negatives.weights else weights
             places, weights = merge_repeats(pool, weights, len(z))
-            places = take(places, edges.rows[at])
-            targets = Csr(offsets[at.start : at.stop + 1], edges.ends, shares)
-            choices = SoftmaxRows(targets, torch.zeros_like(places), places[:, None])
-            asking, rivals = queries[number], pooled[number] / temperature
-            losses.append(sampled_softmax(asking, rivals, weights[None], scores, choices))
+            weights = weights[None] if negatives.takes is None else weights * negatives.takes
+            itself, groups = take(places, rows)[:, None], edges.groups_of(rows, pool)
+            choices = SoftmaxRows(targets, etypes, itself, groups)
+            rivals = pooled[number] / temperature
+            losses.append(sampled_softmax(queries[number], rivals, weights, scores, choices))
         return sum(losses[1:], losses[0])
 
-    def _temperature(self, cosines: Tensor, near: NearNegatives | None) -> Tensor | float:
+    def temperature_for(self, cosines: Tensor, near: NearNegatives | None) -> Tensor | float:
         """On a road network near nodes have cosines of 0.95, which a mild softmax cannot order."""
-        if not (near and self.least_temperature):
+        if not (near and near.walked and self.least_temperature):
             return self.temperature
-        gaps = in_order(_gap(cosines, near.usable.flatten()))
+        usable = near.usable[: near.walked].flatten()
+        gaps = in_order(_gap(cosines[: len(usable)], usable))
         return _half_the_median(range(1), gaps, self.least_temperature, self.temperature)
 
-    def _shares(self, edges: EdgeBatch) -> Tensor:
+    def shares(self, edges: EdgeBatch) -> Tensor:
         """Of each end in the loss. Every node's list counts alike, however many edges it has."""
-        shares = _discount(torch.cat([edges.src, edges.dst]), edges.degrees, self.degree_discount)
-        shares /= shares.sum()
+        if self.degree_discount:
+            shares = _discount(torch.cat([*edges]), edges.degrees, self.degree_discount)
+            shares /= shares.sum()
+        else:
+            ends = 2 * len(edges.src)
+            shares = torch.full((ends,), 1 / ends, device=edges.src.device)
         return shares if edges.weights is None else shares * edges.weights.repeat(2)
+
+
+Asking = tuple[Tensor, Csr, Tensor]  # a pool's queries as rows of z, their targets and etypes
+
+
+def _each_node(edges: EdgeBatch, shares: Tensor, pools: int) -> list[Asking]:
+    """A node asks once for all its edges. With two sides, each side meets the other's pool."""
+    shares, offsets = take(shares, edges.ends), take(edges.offsets, edges.rows)
+    offsets = torch.cat([offsets, edges.offsets[-1:]])
+    sides = [slice(edges.src_ends, len(edges.rows)), slice(0, edges.src_ends)][-pools:]
+    targets = (Csr(offsets[at.start : at.stop + 1], edges.ends, shares) for at in sides)
+    rows = (edges.rows[at] for at in sides)
+    return [(own, csr, torch.zeros_like(own)) for own, csr in zip(rows, targets, strict=True)]
+
+
+def _each_end(edges: EdgeBatch, shares: Tensor) -> list[Asking]:
+    """With node types, a node's edges ask for different ones."""
+    each = torch.arange(len(shares) + 1, device=shares.device)
+    return [(torch.cat([edges.src, edges.dst]), Csr(each, each[:-1], shares), edges.etypes)]
 
 
 @formula(torch.float32)

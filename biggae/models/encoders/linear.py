@@ -24,21 +24,24 @@ PARTS = "features", "table"
 
 
 class FeatureMap(nn.Module):
-    """x ↦ unit(xW). Dense features are centred and get a bias, so that their size still counts."""
+    """x ↦ unit(xW). Dense features are centred and get a bias, so that their size still counts.
+
+    It takes them `as_they_are` if they are sparse, or if each node type's have had that already.
+    """
 
     centre: Tensor
     spread: Tensor
 
-    def __init__(self, inputs: int, sparse: bool, width: int) -> None:
+    def __init__(self, inputs: int, as_they_are: bool, width: int) -> None:
         super().__init__()
         weight = torch.randn(inputs + 1, width) / math.sqrt(width)
         self.weight = nn.Parameter(weight[1:].clone())
-        self.bias = None if sparse else nn.Parameter(weight[0] / 2)
-        self.register_buffer("centre", torch.zeros(0 if sparse else inputs))
+        self.bias = None if as_they_are else nn.Parameter(weight[0] / 2)
+        self.register_buffer("centre", torch.zeros(0 if as_they_are else inputs))
         self.register_buffer("spread", torch.ones(()))
 
     def fit(self, x: FeatureStore) -> None:
-        if isinstance(x.matrix, Tensor):
+        if self.bias is not None:
             sample = torch.tensor(x.sample(), dtype=torch.float64)
             self.centre.copy_(sample.mean(dim=0))
             self.spread.fill_(float(sample.var(dim=0, correction=0).sum().sqrt()) or 1)
@@ -54,6 +57,8 @@ class FeatureMap(nn.Module):
 
 
 class LinearEncoder(Encoder):
+    pinned: Tensor | None  # with node types, 1 for a target, whose scales keep a mean of 1
+
     def __init__(
         self,
         schema: Schema,
@@ -70,14 +75,21 @@ class LinearEncoder(Encoder):
         self.logstd = LogStdHeads([width for width in self._widths if width and variational])
         shape = len(schema.edge_types), 2 - schema.symmetric, sum(self._widths)
         self.relation_messages = nn.Parameter(torch.ones(shape)) if schema.has_etypes else None
+        pinned = torch.tensor([[[float(edge.target)]] for edge in schema.edge_types])
+        self.register_buffer("pinned", pinned if schema.has_ntypes else None, persistent=False)
 
     def message_scales(self) -> Tensor | None:
+        """For all parts, which in a subclass are more."""
         return self._scales()
 
     def _scales(self) -> Tensor | None:
         """A row per etype, and one for self loops."""
-        scales = self.relation_messages
-        return None if scales is None else pad(scales.flatten(0, 1), (0, 0, 0, 1), value=1)
+        if self.relation_messages is None:
+            return None
+        scales: Tensor = self.relation_messages
+        if self.pinned is not None:  # or they would fade beside a node's own row, which memorises
+            scales = scales + self.pinned * (1 - scales.mean(dim=2, keepdim=True))
+        return pad(scales.flatten(0, 1), (0, 0, 0, 1), value=1)
 
     def fit(self, x: FeatureStore) -> None:
         if self.features:

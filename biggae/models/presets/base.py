@@ -3,6 +3,7 @@
 import math
 import os
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, ClassVar, Self
 
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from biggae.config import TrainSettings
 from biggae.errors import UserError
-from biggae.graph import Graph, Schema, Transform
+from biggae.graph import Graph, Schema, Transform, feature_width
 from biggae.kernels import AHat
 from biggae.models.decoders.base import Decoder
 from biggae.models.encoders.base import Encoder
@@ -33,16 +34,15 @@ class Shape:
     ranks: int = 1  # that share the work
     room: float = math.inf  # bytes that they have for a table beside the features
     validated: bool = True
+    mirrors: Sequence[tuple[int, int]] = ()  # edge types that give one another away
 
     @classmethod
     def of(cls, graph: Graph, transform: Transform | None, ranks: int = 1) -> Self:
-        columns = [c for side in transform["sides"].values() for c in side] if transform else []
-        width = sum(column["width"] for column in columns)
-        sparse = bool(transform and transform["sparse"])
+        width, sparse = feature_width(transform), bool(transform and transform["sparse"])
         machines = max(1, ranks // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
         room = machines * available_bytes() / 3  # a spare copy and the graph need the rest
-        edges, validated = graph.summary["train_edges"], graph.summary["val_edges"] > 0
-        return cls(graph.schema, edges, width, sparse, ranks, room, validated)
+        edges, validated = graph.epoch_edges, graph.summary["val_edges"] > 0
+        return cls(graph.schema, edges, width, sparse, ranks, room, validated, graph.mirrors)
 
     @property
     def nodes(self) -> int:

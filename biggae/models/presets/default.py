@@ -17,7 +17,7 @@ from biggae.models.encoders.linear import FeatureMap, LinearEncoder
 from biggae.models.optimisers import RowAdagrad
 from biggae.models.presets.base import Preset, Shape, as_asked, between, fanouts_of
 from biggae.models.spherical import SphericalVGAE
-from biggae.sampling import NegativeSampler, UniformNegatives
+from biggae.sampling import NegativeSampler, TypedNegatives, UniformNegatives
 
 # A threshold goes by the graph's shape alone, and is tuned on validation edges.
 SMALL_EDGES = 250_000  # up to here a wider model and a second hop are affordable
@@ -109,7 +109,9 @@ class Default(Preset):
     def build_encoder(self, schema: Schema) -> LinearEncoder:
         features, width = None, self.dim - self.popularity - self.table_width
         if self.feature_width:
-            features = FeatureMap(self.feature_width, self.sparse_features, width)
+            features = FeatureMap(
+                self.feature_width, self.sparse_features or schema.has_ntypes, width
+            )
         sizes = self.table_width, len(self.fanouts)
         encoder = LinearEncoder(schema, features, *sizes, self.variational)
         encoder.self_weight = self.self_weight
@@ -125,7 +127,10 @@ class Default(Preset):
         return CosineDecoder(schema.sizes, *losses, self.popularity, self.temperature)
 
     def negative_sampler(self, graph: Graph, a_hat: AHat) -> NegativeSampler:
-        return UniformNegatives(a_hat, graph.node_types, self.negatives, self.hub_negatives)
+        amounts = self.negatives, self.hub_negatives
+        if graph.schema.has_ntypes:
+            return TypedNegatives(graph, a_hat, *amounts, self.near_negatives)
+        return UniformNegatives(a_hat, graph.node_types, *amounts)
 
     def table_optimiser(self, table: Tensor) -> RowAdagrad:
         return RowAdagrad(table, self.table_lr, self.table_floor / (2 * self.batch_size) ** 2)

@@ -34,6 +34,7 @@ from biggae.sampling import EdgeBatch, Pools
 OWN_WEIGHT, TABLE_SHARE, POPULARITY_WEIGHT = 0.1, 0.13, 0.07
 PRIOR_EDGES = 100  # the penalty on leaving W's start weighs as much as this many edges
 NOISE = 0.05  # in that start, for the features and directions that a sample lacks
+TYPED_PACE = 0.1  # of W. Faster, it learns to tell single nodes of the other types apart
 EPOCHS, EDGES_PER_NODE, LEAST_STEPS = 3, 24, 100  # more would help links, and not labels
 
 
@@ -43,8 +44,8 @@ class PrincipalMap(FeatureMap):
     start: Tensor
     rarity: Tensor
 
-    def __init__(self, inputs: int, sparse: bool, width: int) -> None:
-        super().__init__(inputs, sparse, width)
+    def __init__(self, inputs: int, as_they_are: bool, width: int) -> None:
+        super().__init__(inputs, as_they_are, width)
         self.register_buffer("start", NOISE * self.weight.detach())
         self.register_buffer("rarity", torch.ones(inputs, 1))
         self.weight.detach().zero_()
@@ -60,7 +61,7 @@ class PrincipalMap(FeatureMap):
         sample: Any = x.sample()
         used = np.arange(x.width)
         if isinstance(sample, np.ndarray):
-            sample = sample - self.centre.cpu().numpy()
+            sample = sample if self.bias is None else sample - self.centre.cpu().numpy()
         elif sample.nnz:  # as TF-IDF, with rows of about unit length
             counts = np.bincount(sample.indices, minlength=x.width)
             rarity = 1 + np.log((1 + sample.shape[0]) / (1 + counts))
@@ -70,7 +71,7 @@ class PrincipalMap(FeatureMap):
             sample = sample.tocsr()[:, used]
         sample = normalize(sample)
         _, spreads, axes = randomized_svd(sample, self.start.shape[1], n_iter=3, random_state=0)
-        if self.bias is None:  # centring would give a node without features some
+        if not isinstance(sample, np.ndarray):  # centring would give a node without features some
             mean = normalize(sample.mean(axis=0)[None])
             axes -= axes @ mean.T * mean
         axes *= np.sqrt(spreads / (spreads.mean() or 1))[:, None]
@@ -145,7 +146,8 @@ class Nodes(Default):
         free = dim - links.popularity
         own = min(free // 4, inputs)
         mapped = inputs and min(free - own - max(1, free // 4), inputs + 1)
-        fanouts, lr = fanouts_of(settings, (10,)), 0.005 if settings.lr is None else settings.lr
+        fanouts, pace = fanouts_of(settings, (10,)), TYPED_PACE if shape.schema.has_ntypes else 1
+        lr = 0.005 * pace if settings.lr is None else settings.lr
         # At a low degree a node's class shows only in a wide neighbourhood, and with few edges a
         # sharp softmax memorises them.
         sparseness = 1 / math.sqrt(shape.mean_degree)
@@ -169,7 +171,7 @@ class Nodes(Default):
             table_temperature=settings.temperature or _mild(0.7 * sparseness),
             lr=lr,
             weight_decay=PRIOR_EDGES / shape.edges,
-            table_lr=min(60, 200 * sparseness) * lr,
+            table_lr=min(60, 200 * sparseness) * lr / pace,
             table_floor=links.table_floor,
             self_weight=links.self_weight,
             smoothing=between(16, round(128 * sparseness), 32) * bool(links.table_width),
@@ -181,7 +183,9 @@ class Nodes(Default):
     def build_encoder(self, schema: Schema) -> LinearEncoder:
         features, width = None, self.dim - self.popularity - self.table_width - self.own_width
         if self.feature_width:
-            features = PrincipalMap(self.feature_width, self.sparse_features, width)
+            features = PrincipalMap(
+                self.feature_width, self.sparse_features or schema.has_ntypes, width
+            )
         given = schema, features, self.table_width, self.hops, self.variational
         encoder = DiffusionEncoder(*given, own_width=self.own_width)
         encoder.self_weight = self.self_weight

@@ -32,7 +32,9 @@ class Paper(Preset):
     @classmethod
     def resolve(cls, settings: TrainSettings, shape: Shape) -> Self:
         if shape.schema.has_etypes:
-            raise UserError(f"--preset {cls.name} knows no --directed and no --relation; drop it")
+            raise UserError(
+                f"--preset {cls.name} knows no --directed, --relation or node types; drop it"
+            )
         hidden, lr = settings.hidden or 32, 0.01 if settings.lr is None else settings.lr
         return cls(
             **as_asked(settings, shape),

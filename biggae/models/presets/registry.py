@@ -12,16 +12,18 @@ from biggae.models.presets.default import Default
 from biggae.models.presets.nodes import Nodes
 from biggae.models.presets.paper import Paper
 from biggae.models.presets.relational import Relational
+from biggae.models.presets.typed import Typed
 from biggae.models.seeding import seeded
 
 PRESETS: dict[str, type[Preset]] = {"default": Default, "paper": Paper, "nodes": Nodes}
-FOR_ETYPES: dict[str, type[Preset]] = PRESETS | {"default": Relational}
 CUSTOM_FANOUT = 10
 LEAST_EDGES_FOR_PAIR = 100
 
 
 def preset_class(name: str, schema: Schema) -> type[Preset]:
-    return (FOR_ETYPES if schema.has_etypes else PRESETS)[name]
+    if name == "default" and schema.has_etypes:
+        return Typed if schema.has_ntypes else Relational
+    return PRESETS[name]
 
 
 def stored_preset(stored: dict[str, Any], schema: Schema) -> Preset:

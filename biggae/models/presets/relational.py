@@ -8,10 +8,11 @@ from biggae.config import TrainSettings
 from biggae.errors import UserError
 from biggae.graph import Graph, Schema
 from biggae.kernels import AHat
+from biggae.models.decoders.by_etype import EtypeDecoder
 from biggae.models.decoders.relational import RelationalDecoder
 from biggae.models.presets.base import Shape, between, fanouts_of
 from biggae.models.presets.default import Default
-from biggae.sampling import EtypeNegatives
+from biggae.sampling import EtypeNegatives, NegativeSampler
 
 TURNING_STEPS = 150  # which an operator may need before it leads away from a node's own likes
 
@@ -24,7 +25,7 @@ class Relational(Default):
     @classmethod
     def resolve(cls, settings: TrainSettings, shape: Shape) -> Self:
         if settings.dim and settings.dim < 4:
-            raise UserError("with --directed or --relation, --dim must be at least 4")
+            raise UserError("with --directed, --relation or node types, --dim must be at least 4")
         if shape.schema.relations:
             preset = cls._with_relations(settings, shape)
         else:
@@ -56,12 +57,15 @@ class Relational(Default):
     def _of_the_loss(cls, settings: TrainSettings, shape: Shape, large_table: bool) -> dict:
         return {}  # its decoder has its own
 
-    def build_decoder(self, schema: Schema) -> RelationalDecoder:
-        table = 0 if self.encoder else self.table_width
-        widths = list(filter(None, [self.dim - 1 - table, table]))
-        return RelationalDecoder(schema, widths, self.temperature)
+    def build_decoder(self, schema: Schema) -> EtypeDecoder:
+        return RelationalDecoder(schema, self.part_widths, self.temperature)
 
-    def negative_sampler(self, graph: Graph, a_hat: AHat) -> EtypeNegatives:
+    @property
+    def part_widths(self) -> list[int]:
+        table = 0 if self.encoder else self.table_width
+        return list(filter(None, [self.dim - 1 - table, table]))
+
+    def negative_sampler(self, graph: Graph, a_hat: AHat) -> NegativeSampler:
         amounts = self.negatives, self.hub_negatives, self.etype_negatives
         return EtypeNegatives(a_hat, graph.etype_degrees("train"), *amounts)
 
