@@ -14,7 +14,6 @@ from typing import NamedTuple
 from unittest.mock import patch
 
 import numpy as np
-import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -96,12 +95,12 @@ def triples(nodes=160, rows=2400, groups=8, seed=0, alike=False):
 
 
 BUYS, KNOWS, HAS = ("user", "buys", "item"), ("user", "knows", "user"), ("item", "has", "tag")
-NON_EDGES = pd.DataFrame(
-    np.random.default_rng(0).integers(150, size=(3000, 2)), columns=["src", "dst"]
+NON_EDGES = dict(
+    zip(("src", "dst"), np.random.default_rng(0).integers(150, size=(3000, 2)).T, strict=True)
 )
 
 
-def shop(users=200, items=150, seed=0):
+def shop_columns(users=200, items=150, seed=0):
     """Tables by type, whose ids collide. Nodes lie on a sphere, and are linked to their nearest.
 
     Users have vectors, items have a price and a name, and tags have no table.
@@ -113,16 +112,20 @@ def shop(users=200, items=150, seed=0):
     for (src, relation, dst), count in {BUYS: 10, KNOWS: 4, HAS: 2}.items():
         nearest = np.argsort(-points[src] @ points[dst].T)[:, :count].ravel()
         ends = {"src": np.arange(sizes[src]).repeat(count), "dst": nearest}
-        tables[src, relation, dst] = pd.DataFrame(ends)
+        tables[src, relation, dst] = ends
     features = np.c_[points["user"] * 2, rng.standard_normal((users, 6))]
-    tables["user"] = pd.DataFrame({"id": range(users), "features": list(features)})
-    tables["item"] = pd.DataFrame(
-        {"id": range(items), "name": [f"thing {n}" for n in range(items)]}
-    )
+    tables["user"] = {"id": np.arange(users), "features": list(features)}
+    tables["item"] = {"id": np.arange(items), "name": [f"thing {n}" for n in range(items)]}
     tables["item"]["price"] = points["item"][:, 0] + rng.standard_normal(items)
     for ntype in ("user", "item"):
         tables[ntype]["region"] = np.where(points[ntype][:, 0] > 0, "north", "south")
     return tables
+
+
+def shop():
+    import pandas as pd  # which a bare install and a GPU's machine may lack
+
+    return {key: pd.DataFrame(columns) for key, columns in shop_columns().items()}
 
 
 def turned(edges):
@@ -175,15 +178,17 @@ def restricted_of_each_kind(folder):
     nodes = nodes.append_column(
         "region", [[f"r{label // 2}" for label in nodes["label"].to_pylist()]]
     )
-    views = pd.DataFrame(
-        np.random.default_rng(1).integers(200, size=(5000, 2)), columns=["src", "dst"]
-    )
-    more = {("user", "views", "page"): views, ("item", "to", "user"): turned(shop()[BUYS][:1500])}
+    typed, views = shop_columns(), np.random.default_rng(1).integers(200, size=(5000, 2))
+    typed["user", "views", "page"] = {"src": views[:, 0], "dst": views[:, 1]}
+    typed["item", "to", "user"] = {
+        "src": typed[BUYS]["dst"][:1500],
+        "dst": typed[BUYS]["src"][:1500],
+    }
     kinds = {
         "plain": (edges, {"nodes": nodes}),
         "two-sided": (edges, {"bipartite": True, "src_nodes": nodes, "dst_nodes": nodes}),
         "directed": (edges, {"nodes": nodes, "directed": True}),
-        "typed": (shop() | more, {"target": "buys"}),
+        "typed": (typed, {"target": "buys"}),
     }
     limits = {"within": "region", "non_edges": NON_EDGES}
     return {

@@ -78,7 +78,9 @@ def test_answers_are_all_of_the_group_but_for_edges_and_non_edges(graph, tmp_pat
     biggae.export(tmp_path / "run", tmp_path / "model")
     tables = [shop()["user"], shop()["item"]] if graph.schema.has_ntypes else [NODES] * 2
     pairs = pd.merge(*(table[["id", "region"]] for table in tables), on="region")
-    barred = pd.concat([shop()[BUYS] if graph.schema.has_ntypes else EDGES, NON_EDGES])
+    barred = pd.concat(
+        [shop()[BUYS] if graph.schema.has_ntypes else EDGES, pd.DataFrame(NON_EDGES)]
+    )
     expected = set(zip(pairs["id_x"], pairs["id_y"], strict=True))
     expected -= set(zip(barred["src"], barred["dst"], strict=True))
     if graph.schema.src == graph.schema.dst:
