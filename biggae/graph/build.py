@@ -46,12 +46,13 @@ def build_graph(read: Listings, folder: Path, scratch: Path) -> Graph:
     mirrors = _mirrors(numbering.schema, pairs["key"], given)
     schema = _without_copies(numbering.schema, mirrors if read.all_are_targets else [])
     transform, summary = _write_nodes(folder, schema, numbering.maps, read.tables)
-    reading = _reading(read, schema, pairs)
-    if schema.has_ntypes:
+    sizes = count_edges(schema, pairs["key"]) if schema.has_ntypes else None
+    reading, described = _reading(read, schema, pairs, sizes), schema.as_json()
+    if sizes is not None:
         _check_times(read, schema)
-        sizes = zip(schema.as_json()["edge_types"], count_edges(schema, pairs["key"]), strict=True)
-        summary["edge_types"] = [edge | {"edges": int(size)} for edge, size in sizes]
-        summary["node_types"] = schema.as_json()["sides"]
+        sized = zip(described["edge_types"], sizes.tolist(), strict=True)
+        summary["edge_types"] = [edge | {"edges": size} for edge, size in sized]
+        summary["node_types"] = described["sides"]
     groups = _write_groups(folder, schema, numbering.maps, read.tables)
     if schema.has_ntypes or groups is not None:
         pairs["eligible"] = are_eligible(schema, pairs["key"], groups)
@@ -73,7 +74,7 @@ def build_graph(read: Listings, folder: Path, scratch: Path) -> Graph:
     manifest = {
         "format": "biggae.graph",
         "version": FORMAT_VERSION,
-        **schema.as_json(),
+        **described,
         "mirrors": mirrors,
         "given": sorted(given),
         "summary": summary,
@@ -165,16 +166,18 @@ def _check_times(read: Listings, schema: Schema) -> None:
             log.warning(f"no time of {name!r} is among the targets'; see that they share a unit")
 
 
-def _reading(read: Listings, schema: Schema, pairs: Columns) -> dict[str, Any]:
-    """The fields of `Reading`."""
+def _reading(
+    read: Listings, schema: Schema, pairs: Columns, counts: np.ndarray | None
+) -> dict[str, Any]:
+    """The fields of `Reading`. With node types, `counts` has each type's edges."""
     ids = {ntype: table.id for ntype, table in read.tables.items() if table.source.named}
-    if not schema.has_ntypes:
+    if counts is None:
         mean = float(pairs["weight"].mean()) if "weight" in pairs else 1
         return read.edges[0].reading | {"ids": ids, "mean_weight": mean}
     keys, width = pairs["key"], len(schema.edge_types)
     by_weight = sorted(read.edges, key=lambda rows: bool(rows.reading["weight"]))
     by_name = {rows.name: rows.reading for rows in by_weight}
-    counts, means = count_edges(schema, keys), np.ones(width)
+    means = np.ones(width)
     if "weight" in pairs:
         sums = [
             np.bincount(keys[at] % width, pairs["weight"][at], width) for at in chunks(len(keys))

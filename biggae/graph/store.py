@@ -87,10 +87,11 @@ def write_splits(
             late = np.flatnonzero(
                 ~eligible & (pairs["time"] > _cuts(pairs["time"], drawn, sources))
             )
-        withheld = np.setdiff1d(np.append(twins[twins >= 0], late), held_out)
+        withheld = sorted_set(np.append(twins[twins >= 0], late))
+        withheld = withheld[locate(held_out, withheld) < 0]
         table = _edge_table(schema.unpack(keys[withheld]), _attributes(pairs, withheld))
         write_table(table, folder / "withheld.parquet")
-        held_out = np.union1d(held_out, withheld)
+        held_out = sorted_set(np.append(held_out, withheld))
         summary["withheld_edges"] = len(withheld)
         summary["target_train_edges"] = int(eligible.sum() - eligible[held_out].sum())
         if not summary["target_train_edges"]:

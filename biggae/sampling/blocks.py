@@ -22,7 +22,7 @@ from biggae.kernels import (
     take,
 )
 from biggae.sampling.draws import Draws
-from biggae.sampling.neighbours import WeightedPicker, choose_picker
+from biggae.sampling.neighbours import NeighbourPicker, WeightedPicker, choose_picker
 
 
 @dataclass(frozen=True)
@@ -69,11 +69,12 @@ class BlockSampler:
         """With `summed_weights` it draws by weight, unless DGL is asked for."""
         self.a_hat = AHat(adjacency, device)
         self.a_hat.hold()
-        self.picker = choose_picker(sampler, self.a_hat.indptr, self.a_hat.indices)
-        self._by_weight = False
+        self.picker: NeighbourPicker
         if summed_weights is not None and sampler != "dgl":
-            self._by_weight = True
             self.picker = WeightedPicker(self.a_hat, as_tensor(summed_weights, device))
+        else:
+            self.picker = choose_picker(sampler, self.a_hat.indptr, self.a_hat.indices)
+        self._by_weight = isinstance(self.picker, WeightedPicker)
 
     def sample(
         self,
