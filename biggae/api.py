@@ -231,14 +231,18 @@ def report(
 
 
 def export(
-    run: PathLike, output: PathLike, *, overwrite: bool = False, encoder: Any = None
+    run: PathLike,
+    output: PathLike,
+    *,
+    overwrite: bool = False,
+    encoder: Any = None,
+    graph: PathLike | None = None,
 ) -> Summary:
     """Write a MODEL folder that answers by itself, with no GRAPH, no encoder and no DGL."""
-    from biggae.runs.embedding import EmbeddingCache
-    from biggae.runs.folder import Run
-    from biggae.serving.export import export_run
+    from biggae.serving.export import export_run, open_cache
 
-    return export_run(EmbeddingCache(Run.open(run, encoder)), local_path(output), overwrite)
+    chosen = ModelSettings.build({"encoder": encoder, "graph": graph, "device": "cpu"})
+    return export_run(open_cache(run, chosen), local_path(output), overwrite)
 
 
 @shows_keywords(ModelSettings)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from biggae.graph import Adjacency, Etypes, Graph, Nodes, NodeType, sorted_set
+from biggae.graph import Adjacency, Etypes, Events, Graph, Nodes, NodeType, locate, sorted_set
 from biggae.io.spill import chunks
 from biggae.kernels import in_threads, sum_over_common
 from biggae.kernels.compiled import Array, compiled
@@ -20,6 +20,9 @@ DENSE_FROM = 0.05  # the share of non-zeros at which a dense product is quicker
 
 def heuristics(graph: Graph) -> Iterator[tuple[str, Scorer]]:
     train, schema = graph.adjacency("train"), graph.schema
+    if graph.repeats:
+        yield "most_recent", Again(train, graph.events("train"), by_count=False)
+        yield "most_frequent", Again(train, graph.events("train"), by_count=True)
     if schema.has_etypes:
         yield from degree_baselines(graph.etype_degrees("train")).items()
         return
@@ -31,9 +34,9 @@ def heuristics(graph: Graph) -> Iterator[tuple[str, Scorer]]:
 
 
 def path_counts(graph: Graph) -> list[Scorer]:
-    """What a model must beat to be worth its training. None knows of direction or relations."""
+    """What a model must beat to be worth its training. None knows of etypes or repeats."""
     train, schema = graph.adjacency("train"), graph.schema
-    if schema.has_etypes:
+    if schema.has_etypes or graph.repeats:
         return []
     if schema.bipartite:
         return [ItemNeighbours(train, schema.dst)]
@@ -43,6 +46,32 @@ def path_counts(graph: Graph) -> list[Scorer]:
 def preferential_attachment(train: Adjacency) -> DotScorer:
     """The product of the degrees. Any query, even one without an edge, gets the most popular."""
     return DotScorer(torch.from_numpy(train.degrees.astype(np.float32).clip(min=0.5))[:, None])
+
+
+class Again(Scorer):
+    """A query's own neighbours, by their last event or by their number of events and then that.
+
+    After them come the other nodes, by degree.
+    """
+
+    def __init__(self, train: Adjacency, events: Events, by_count: bool) -> None:
+        self._train, self._popularity = train, train.degrees / np.float32(train.degrees.max() + 1)
+        facts = (events.by_pair(nodes)[:2] for nodes in events.chunks())
+        scores = [(counts if by_count else 1) + 1 / np.log(3 + ages) for counts, ages in facts]
+        self._scores = np.concatenate(scores, dtype=np.float32)
+
+    def pairs(self, src: Nodes, dst: Nodes, etypes: Etypes = 0) -> np.ndarray:
+        eids = self._train.find(src, dst, etypes)
+        return np.where(eids < 0, self._popularity[dst], self._scores[eids]).astype(np.float32)
+
+    def matrix(self, queries: Nodes, candidates: Nodes, etypes: Etypes = 0) -> Tensor:
+        scores = np.tile(self._popularity[candidates].astype(np.float32), (len(queries), 1))
+        train, (rows, eids) = self._train, self._train.eids(queries)
+        own = (columns := locate(candidates, train.indices[eids])) >= 0
+        if train.etypes is not None:
+            own &= train.etypes[eids] == np.broadcast_to(etypes, len(queries))[rows]
+        scores[rows[own], columns[own]] = self._scores[eids[own]]
+        return torch.from_numpy(scores)
 
 
 class ItemNeighbours(Scorer):

@@ -112,7 +112,7 @@ commands = click.Group(
         _command(api.match, "run", *_output("FILE"), *_options(config.MatchSettings)),
         _command(api.outliers, "run", *_output("FILE"), *_options(config.OutlierSettings)),
         _command(api.report, "run", *_output("FILE"), *_options(config.EncoderSettings)),
-        _command(api.export, "run", *_output("MODEL"), *_options(config.EncoderSettings)),
+        _command(api.export, "run", *_output("MODEL"), *_options(config.ExportSettings)),
         _command(api.dataset, "name", _output("DIR")[0], *_options(config.SyntheticSettings)),
     ],
     help="Embeddings and predicted links for large graphs, from graph auto-encoders.",

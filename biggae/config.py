@@ -86,6 +86,15 @@ class Settings:
         names = (field.name for field in fields(self) if field.metadata["value_type"] is object)
         return {name: value for name in names if (value := getattr(self, name)) is not None}
 
+    def given(self) -> dict[str, Any]:
+        """Those that differ from their defaults."""
+        values = ((field.name, getattr(self, field.name), field.default) for field in fields(self))
+        return {
+            name: value
+            for name, value, usual in values
+            if value is not usual and not (isinstance(value, str | int) and value == usual)
+        }
+
     def __post_init__(self) -> None:
         for declared in fields(self):
             if (value := getattr(self, declared.name)) is not None:
@@ -229,7 +238,17 @@ class PrepareSettings(TableSettings):
         "'source' holds out a share of each source's edges. [default: graph]",
         choices=("graph", "source"),
     )
-    time: str | None = setting("Hold out the newest pairs by this column.", metavar="COL")
+    time: str | None = setting(
+        "Column of times. The newest edges are held out, and recent ones count most.", metavar="COL"
+    )
+    repeats: bool = setting(
+        "With --time, a pair that comes again is a new event, and may be an answer.", bool, False
+    )
+    append_to: str | None = setting(
+        "Add the edges to this GRAPH's, read with its flags. Nothing is held out unless asked.",
+        metavar="GRAPH",
+        twice="refused",
+    )
     val_edges: Any = setting("Your own validation edges.", object, metavar="FILE")
     test_edges: Any = setting("Your own test edges.", object, metavar="FILE")
     val_negatives: Any = setting("Your own validation non-edges.", object, metavar="FILE")
@@ -239,7 +258,7 @@ class PrepareSettings(TableSettings):
         super().__post_init__()
         if self.split_by == "graph":
             self.split_by = None  # as graphs from before the flag store it
-        if self.min_weight is not None and self.weight is None:
+        if self.min_weight is not None and not (self.weight or self.append_to):
             raise UserError("--min-weight needs --weight to name the column")
         if (self.val or 0) + (self.test or 0) >= 1:
             raise UserError("--val and --test leave no training edges; keep their sum below 1")
@@ -249,7 +268,7 @@ class PrepareSettings(TableSettings):
         if self.bipartite and self.one_side:
             raise UserError("--bipartite and --one-side contradict each other; give one")
         sided = self.src_nodes is not None or self.dst_nodes is not None
-        if sided and not self.bipartite:
+        if sided and not (self.bipartite or self.append_to):
             raise UserError("--src-nodes and --dst-nodes need --bipartite; else use --nodes")
         if self.bipartite and self.nodes is not None:
             raise UserError("with --bipartite, give --src-nodes or --dst-nodes, not --nodes")
@@ -416,6 +435,11 @@ class ModelSettings(PropagationSettings):
 
 
 @dataclass(kw_only=True)
+class ExportSettings(EncoderSettings):
+    graph: str | None = setting("Answer on this later GRAPH.", metavar="OTHER", twice="refused")
+
+
+@dataclass(kw_only=True)
 class MatchSettings(EncoderSettings):
     relation: str | None = setting("The relation to pair nodes by.", metavar="R", twice="refused")
 
@@ -463,6 +487,12 @@ class SearchSettings(ModelSettings):
         metavar="COL=VALUE",
         twice="adds",
     )
+    unknown: str = setting(
+        "What an id that the graph lacks gets. 'skip' leaves it out. 'popular' does too, but "
+        "answers a query that is unknown with the most popular nodes.",
+        default="error",
+        choices=("error", "skip", "popular"),
+    )
     exact: bool = setting("Search exactly. With pair, that ranks every candidate.", bool, False)
     encoding: str = setting("Encoding of the text files given.", default="utf-8", metavar="E")
 
@@ -485,6 +515,10 @@ class RecommendSettings(SearchSettings, TableSettings):
     history: Any = setting(
         "Answer for the sources of these edges, new or known.", object, metavar="PAIRS"
     )
+    time: str | None = setting(
+        "Column of the history's times. [default: as in the graph's file, else the rows' order]",
+        metavar="COL",
+    )
     popularity: float | None = setting(
         "Weight of the degree term: 1 is as trained, and 0 leaves it out. [default: 1, and "
         "with dot less for a short --history]",
@@ -502,6 +536,8 @@ class RecommendSettings(SearchSettings, TableSettings):
             raise UserError(
                 "--overall ranks the whole graph; drop --top, --ids, --id and --history"
             )
+        if self.time and self.history is None:
+            raise UserError("--time names a column of --history; give that, or drop it")
         if chosen and self.history is not None:
             raise UserError("--history names the nodes to answer for; drop --ids and --id")
 

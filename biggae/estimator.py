@@ -64,6 +64,8 @@ class GraphAutoEncoder(BaseEstimator):
     patience: int | None = None
     encoder_args: dict[str, Any] | None = None
     time_limit: str | float | None = None
+    time: str | None = None
+    repeats: bool = False
 
     def fit(self, graph: Any, y: None = None, *, callback: Any = None, **inputs: Any) -> Self:
         """`inputs` are further settings of `biggae.prepare`, such as `nodes` or `src`."""
@@ -82,9 +84,8 @@ class GraphAutoEncoder(BaseEstimator):
         check_is_fitted(self)
         if graph is None:
             return _all_vectors(self.trained_)
-        alike = {
-            name: getattr(self, name) for name in ("bipartite", "weight", "directed", "relation")
-        }
+        names = "bipartite", "weight", "directed", "relation", "time", "repeats"
+        alike = {name: getattr(self, name) for name in names}
         inputs = alike | {"val": 0, "test": 0} | inputs
         with TemporaryDirectory(prefix="biggae-", ignore_cleanup_errors=True) as folder:
             api.prepare(graph, Path(folder, "graph"), **inputs)
@@ -138,7 +139,8 @@ class GraphAutoEncoder(BaseEstimator):
         """Open any RUN folder."""
         run = Run.open(path)
         stored = run.graph.manifest["request"]["settings"] | run.manifest["asked"]
-        stored["bipartite"] = run.schema.bipartite
+        stored |= {"bipartite": run.schema.bipartite, "repeats": run.graph.repeats}
+        stored |= {} if run.preset.recency or run.graph.repeats else {"time": None}
         stored |= {"steps": run.progress.asked_steps, "encoder": encoder}
         known = cls().get_params().keys() & stored.keys()
         return cls(**{name: stored[name] for name in known})._open(run.path)

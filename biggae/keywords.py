@@ -72,6 +72,8 @@ class Prepare(Table, total=False):
     split_seed: int | None
     split_by: Literal["graph", "source"] | None
     time: str | None
+    repeats: bool | None
+    append_to: PathLike | None
     val_edges: Any
     test_edges: Any
     val_negatives: Any
@@ -150,6 +152,7 @@ class Search(TypedDict, total=False):
     relation: str | int | None
     candidates: Any
     where: str | Sequence[str] | Mapping[str, Any] | None
+    unknown: Literal["error", "skip", "popular"] | None
     exact: bool | None
     encoding: str | None
 
@@ -158,6 +161,7 @@ class Request(Search, Table, total=False):
     overall: int | None
     exclude: Any
     history: Any
+    time: str | None
     popularity: float | None
     explain: bool | None
 

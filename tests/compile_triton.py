@@ -16,6 +16,7 @@ from triton.backends.compiler import GPUTarget
 from biggae.training.smoothing import Smoother
 from biggae.training.start import _fill_with_noise
 from tests.helpers import communities, of_each_kind, restricted_of_each_kind, typed_of_each_kind
+from tests.logs import timed_of_each_kind
 from tests.stand_in import DEVICE, THERE, Elsewhere, standing_in
 from tests.test_gpu_step import CASES, trainer_of
 
@@ -37,9 +38,10 @@ def main(capabilities):
         graphs = of_each_kind(Path(folder), communities(), communities())
         typed = typed_of_each_kind(Path(folder, "typed"))
         restricted = restricted_of_each_kind(Path(folder, "restricted"))
+        timed = timed_of_each_kind(Path(folder, "timed"))
         for case in CASES:
             with standing_in(2**40):
-                trainer = trainer_of(case, graphs, typed, restricted, **THERE)
+                trainer = trainer_of(case, (graphs, typed, restricted, timed), **THERE)
                 steps = trainer.steps(0)
                 next(steps)
             with (

@@ -19,6 +19,7 @@ from tests.helpers import (
     shop,
     typed_of_each_kind,
 )
+from tests.logs import timed_of_each_kind
 
 os.environ["TRITON_INTERPRET"] = str(int(not torch.cuda.is_available()))
 settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
@@ -98,3 +99,8 @@ def shop_run(shop_graph):
 @pytest.fixture(scope="session")
 def restricted_graphs(tmp_path_factory):
     return restricted_of_each_kind(tmp_path_factory.mktemp("restricted"))
+
+
+@pytest.fixture(scope="session")
+def timed_graphs(tmp_path_factory):
+    return timed_of_each_kind(tmp_path_factory.mktemp("timed"))

@@ -35,6 +35,7 @@ from biggae.runs.embedding import Embeddings
 from biggae.runs.folder import Run
 from biggae.training.sizing import ON_HOST
 from biggae.training.start import initialise
+from biggae.training.timing import with_timing
 from biggae.training.trainer import Trainer
 
 ROOT = Path(__file__).parent.parent
@@ -199,7 +200,8 @@ def restricted_of_each_kind(folder):
 
 def trainer_for(graph, changes=None, ranks=None, homes=ON_HOST, **flags):
     settings = TrainSettings(**flags)
-    preset = replace(resolve(settings, Shape.of(graph, graph.transform)), **changes or {})
+    shape = with_timing(Shape.of(graph, graph.transform), graph, settings)
+    preset = replace(resolve(settings, shape), **changes or {})
     trainer = Trainer(
         graph, preset, ranks, sampler=settings.sampler, homes=homes, encoder=settings.encoder
     )

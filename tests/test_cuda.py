@@ -30,8 +30,9 @@ def back_end(request):
 
 
 @pytest.fixture
-def build(graphs, typed_graphs, restricted_graphs):
-    return lambda case, **where: trainer_of(case, graphs, typed_graphs, restricted_graphs, **where)
+def build(graphs, typed_graphs, restricted_graphs, timed_graphs):
+    families = graphs, typed_graphs, restricted_graphs, timed_graphs
+    return lambda case, **where: trainer_of(case, families, **where)
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -53,6 +53,7 @@ SAME = {
     "--sampler": "torch",
     "--checkpoint-every": "1",
     "--exact": "",
+    "--unknown": "skip",
     "--run": "{out}.elsewhere",
     "--output": "{out}",
 }
@@ -74,6 +75,8 @@ VALUES = SAME | {
     "--split-seed": "1",
     "--split-by": "source",
     "--time": "at",
+    "--repeats": "--time=at",
+    "--append-to": "later",
     "--val-edges": "pairs.csv",
     "--test-edges": "pairs.csv",
     "--val-negatives": "pairs.csv",
@@ -135,6 +138,7 @@ REFUSED = [  # flag, commands, kinds
     ("--src-nodes", READING, ONE_SIDE),
     ("--dst-nodes", READING, ONE_SIDE),
     ("--preset", "train fit", TYPED),
+    ("--time", "recommend", EVERY),  # without --history
     ("--encoder-args", "train fit", EVERY),  # without --encoder
     ("--hidden", "train fit", EVERY),  # with the default preset
     ("--encoder", ANSWERING, EVERY),  # for a run without one

@@ -32,22 +32,29 @@ CASES = {  # a graph, flags, and changes to the preset
     "restricted": ("plain", FEW, LARGE),
     "restricted, paper": ("two-sided", FEW | PAPER, {}),
     "restricted, node types": ("typed", FEW, HUBS | {"near_negatives": True}),
+    "timed": ("two-sided, repeats", FEW, LARGE | {"near_negatives": True}),
+    "timed, what follows": ("two-sided", FEW | {"fanout": "1"}, HUBS),
+    "timed, one side": ("undirected", MANY | {"fanout": "-1"}, HUBS | {"near_negatives": True}),
+    "timed, two roles": ("directed, repeats", FEW | {"dim": 18}, TYPED),
+    "timed, node types": ("typed, repeats", FEW, HUBS),
 }
 MOST_LAUNCHES = {"default": 119, "default, features": 221, "paper": 144, "relational": 180}
 MOST_LAUNCHES["restricted, node types"] = 361
+MOST_LAUNCHES |= {"timed": 165, "timed, two roles": 279}
+FAMILIES = {"relational": 1, "restricted": 2, "timed": 3}  # of graphs, after the plain ones
 BACK_ENDS = ["torch", pytest.param("triton", marks=needs_triton)]
 
 
-def trainer_of(case, graphs, typed_graphs, restricted_graphs, **where):
+def trainer_of(case, families, **where):
     kind, flags, changes = CASES[case]
-    families = {"relational": typed_graphs, "restricted": restricted_graphs}
-    graph = families.get(case.split(",")[0], graphs)[kind]
+    graph = families[FAMILIES.get(case.split(",")[0], 0)][kind]
     return trainer_for(graph, changes, sampler="torch", **flags, **where)
 
 
 @pytest.fixture
-def build(graphs, typed_graphs, restricted_graphs):
-    return lambda case, **where: trainer_of(case, graphs, typed_graphs, restricted_graphs, **where)
+def build(graphs, typed_graphs, restricted_graphs, timed_graphs):
+    families = graphs, typed_graphs, restricted_graphs, timed_graphs
+    return lambda case, **where: trainer_of(case, families, **where)
 
 
 def after_steps(trainer, count, first=0):

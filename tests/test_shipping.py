@@ -16,7 +16,7 @@ from pytest import approx
 from sklearn.metrics.pairwise import cosine_similarity
 
 import biggae
-from biggae.config import TableSettings, TrainSettings
+from biggae.config import RecommendSettings, TrainSettings
 from biggae.runs.folder import Run
 from biggae.scoring.dot import DotScorer
 from biggae.serving import links
@@ -219,7 +219,7 @@ def test_a_history_is_the_last_layer_with_its_own_row(
         h = mapped + a @ mapped if hops == 2 else mapped
         parts.insert(0, row @ h + h[query] / degree + mapped[query])
     model = biggae.load(run.path, edges="train")
-    found = History(model, [(query, node) for node in history], TableSettings(), 0).folded.parts
+    found = History(model, RecommendSettings(history=[(query, n) for n in history]), 0).folded.parts
     assert found[0].numpy() == approx(np.hstack([p / np.linalg.norm(p) for p in parts]), abs=1e-5)
 
 

@@ -186,6 +186,7 @@ def test_the_encoder_is_its_formula(typed_runs):
 @pytest.mark.parametrize("kind", KINDS)
 def test_filtered_ranks_equal_brute_force(typed_runs, monkeypatch, kind):
     monkeypatch.setattr("biggae.metrics.ranks.CANDIDATES_AT_ONCE", 70)
+    monkeypatch.setattr("biggae.runs.embedding.EmbeddingCache.before_test", lambda cache: cache)
     graph, found = Run.open(typed_runs[kind]).graph, biggae.evaluate(typed_runs[kind])["test"]
     first, ranks = graph.sides[-1].start, []
     known = {(a, b - first, r) for split in SPLITS for a, b, r in graph.pairs(split).T}

@@ -29,6 +29,8 @@ def evaluate_run(cache: EmbeddingCache, ks: list[int], embeddings: Any = None) -
     gains: dict[str, Any] = {}
     with progress("evaluate", None, "rankings") as bar:
         for split in SPLITS:
+            if split == "test":
+                graph = (cache := cache.before_test()).graph
             held = HeldOut.of(graph, split, run.inherited)
             result[f"{split}_edges_left_out"] = held.left_out
             if held.all_edges.size:
@@ -68,7 +70,7 @@ def baselines(cache: EmbeddingCache) -> Iterator[tuple[str, Scorer]]:
         yield "inner_product", cache.first_stage("train")
     for name, weights in cache.run.controls().items():
         yield name, cache.first_stage("train", weights).on(cache.device)
-    yield from heuristics(cache.run.graph)
+    yield from heuristics(cache.graph)
 
 
 def _vectors_to_beat(cache: EmbeddingCache) -> Iterator[tuple[str, Any]]:

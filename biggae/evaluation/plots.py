@@ -22,6 +22,8 @@ COLOURS = {
     "untrained": "#8a8f98",
     "carried": "#8250df",
     "adamic_adar": "#d9822b",
+    "most_recent": "#cf222e",
+    "most_frequent": "#9a6700",
     "in_degree": "#d9822b",
     "preferential_attachment": "#2f9e6e",
 }

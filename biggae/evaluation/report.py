@@ -56,6 +56,7 @@ def write_report(run: Run, output: Path) -> dict[str, Any]:
         "labels": result["labels"] and (*text.label_table(result), text.label_verdicts(result)),
     }
     if result["test"]:
+        graph = (cache := cache.before_test()).graph
         held = HeldOut.of(graph, "test", run.inherited)
         if graph.schema.sole_target is not None:  # whose scores would not compare
             page["top"] = _top_predictions(graph, held, cache.scorer("train"))

@@ -12,6 +12,8 @@ NAMES = {
     "carried": "carried weights",
     "adamic_adar": "Adamic-Adar",
     "item_neighbours": "item neighbours",
+    "most_recent": "most recent first",
+    "most_frequent": "most frequent first",
     "in_degree": "in-degree",
     "preferential_attachment": "pref. attachment",
 }
@@ -85,8 +87,9 @@ def comparison(result: Result) -> tuple[list[str], dict[str, list[list[str]]]]:
 
 
 def _gains(result: Result) -> list[str]:
-    """In the first NDCG among all nodes, as a share of each baseline's."""
-    key = next((key for key in result["test"] or () if key.startswith("ndcg@")), None)
+    """In the first NDCG, of the next event if there are times, as a share of each baseline's."""
+    keys = [key for key in result["test"] or () if key.startswith("ndcg@")]
+    key = next((key for key in keys if key.endswith("_next")), keys[0] if keys else "")
     gains = [
         f"{gain[key] / base:+.1%} ±{(gain['ci95'][key][1] - gain[key]) / base:.1%} ({NAMES[name]})"
         for name, gain in result["gains"].items()
@@ -163,7 +166,7 @@ def render(result: Result) -> str:
 
 
 def _line(cells: list[str]) -> str:
-    return f"  {cells[0]:<12}" + "".join(f"{cell:<19}" for cell in cells[1:]).rstrip()
+    return f"  {cells[0]:<12}" + "".join(f"{cell:<18} " for cell in cells[1:]).rstrip()
 
 
 def _link_lines(result: Result) -> list[str]:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +16,8 @@ from biggae.io.spill import Sorter, allocate, chunks
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
 
-STORED = "indptr", "indices", "strength", "weights", "kinds"  # the files of the first fields
+STORED = {name: name for name in ("indptr", "indices", "strength", "weights", "recency", "trends")}
+STORED["kinds"] = "etypes"  # the fields, by the names of their files
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,11 @@ class Adjacency:
     weights: np.ndarray | None = None  # per edge, scaled to a mean of 1
     etypes: np.ndarray | None = None
     num_etypes: int = 1
+    # From a `Recency`: per edge, its entry of the propagation matrix, and per node, what its degree
+    # term gains.
+    recency: np.ndarray | None = None
+    trends: np.ndarray | None = None
+    previous: np.ndarray | None = None  # per edge, a second column for that entry, or -1
 
     @classmethod
     def of(
@@ -52,11 +58,17 @@ class Adjacency:
 
     @classmethod
     def from_arrays(cls, arrays: dict[str, np.ndarray], schema: Schema) -> Adjacency:
-        found = [arrays.get(name) for name in STORED]
-        return cls(*found, schema.num_etypes if schema.has_etypes else 1)  # type: ignore
+        found: dict[str, Any] = {field: arrays.get(name) for name, field in STORED.items()}
+        return cls(**found, num_etypes=schema.num_etypes if schema.has_etypes else 1)
 
     def arrays(self) -> dict[str, Any]:
-        return dict(zip(STORED, vars(self).values(), strict=False))
+        return {name: getattr(self, field) for name, field in STORED.items()}
+
+    def propagating(self) -> Adjacency:
+        """One whose Â is the encoder's matrix. Recency's weights take no normalising."""
+        if self.recency is None:
+            return self
+        return replace(self, weights=self.recency, strength=np.zeros(self.num_nodes, np.float32))
 
     @property
     def num_nodes(self) -> int:
@@ -126,11 +138,16 @@ class Adjacency:
         return nodes
 
     def contains(self, src: np.ndarray, dst: np.ndarray, etypes: Etypes = 0) -> np.ndarray:
+        return self.find(src, dst, etypes) >= 0
+
+    def find(self, src: np.ndarray, dst: np.ndarray, etypes: Etypes = 0) -> np.ndarray:
+        """Their edge ids, or -1."""
         if not len(self.indices):
-            return np.zeros(len(src), bool)
+            return np.full(len(src), -1)
         eids = (found := self._search(src, dst, etypes)).clip(max=len(self.indices) - 1)
         same = (found < self.indptr[src + 1]) & (self.indices[eids] == dst)
-        return same if self.etypes is None else same & (self.etypes[eids] == etypes)
+        same &= self.etypes is None or self.etypes[eids] == etypes
+        return np.where(same, eids, -1)
 
     def _search(self, nodes: np.ndarray, neighbours: Any, etypes: Any) -> np.ndarray:
         """Where such edges would lie, by a binary search in all rows at once."""
@@ -150,6 +167,31 @@ def ranges(starts: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarr
     return rows, np.arange(len(rows)) + (starts - (np.cumsum(counts) - counts))[rows]
 
 
+def entry_keys(schema: Schema, chunk: dict[str, np.ndarray]) -> Iterator[np.ndarray]:
+    """Of some edges from their src, and then from their dst. They sort as edge ids do."""
+    for end, (node, other) in enumerate([("src", "dst"), ("dst", "src")]):
+        if schema.has_etypes:
+            row = chunk[node] * np.int64(schema.num_etypes) + schema.etype(chunk["relation"], end)
+            yield row * schema.num_nodes + chunk[other]
+        else:
+            yield pack(chunk[node], chunk[other])
+
+
+def merge_repeats(
+    schema: Schema, events: Iterable[dict[str, np.ndarray]], scratch: Path
+) -> Iterator[dict[str, np.ndarray]]:
+    """Chunks of distinct pairs, whose weights are their events' sums."""
+    sorter = Sorter(scratch)
+    for chunk in events:
+        weight = {"weight": chunk["weight"]} if "weight" in chunk else {}
+        sorter.add({"key": schema.pack([chunk[name] for name in schema.columns])} | weight)
+    for columns in sorter.ranges():
+        keys = columns.pop("key")
+        starts = np.flatnonzero(np.diff(keys, prepend=-1))
+        pairs = dict(zip(schema.columns, schema.unpack(keys[starts]), strict=True))
+        yield pairs | {name: np.add.reduceat(values, starts) for name, values in columns.items()}
+
+
 def write_adjacency(
     folder: Path, scratch: Path, schema: Schema, edges: Iterable[dict[str, np.ndarray]]
 ) -> None:
@@ -157,13 +199,10 @@ def write_adjacency(
     sorter, count, total_weight = Sorter(scratch), 0, 0.0
     num_nodes, typed = schema.num_nodes, schema.has_etypes
     for chunk in edges:
-        src, dst = chunk["src"], chunk["dst"]
         weight = {"weight": chunk["weight"]} if "weight" in chunk else {}
-        for end, (node, other) in enumerate([(src, dst), (dst, src)]):
-            if typed:
-                row = node * np.int64(schema.num_etypes) + schema.etype(chunk["relation"], end)
-            sorter.add({"key": row * num_nodes + other if typed else pack(node, other)} | weight)
-        count += 2 * len(src)
+        for keys in entry_keys(schema, chunk):
+            sorter.add({"key": keys} | weight)
+        count += 2 * len(chunk["src"])
         total_weight += 2 * np.sum(chunk.get("weight", 0))
 
     indptr = allocate(folder / "indptr.npy", (num_nodes + 1,), np.int64)
@@ -194,10 +233,10 @@ def write_adjacency(
     np.cumsum(indptr, out=indptr)
 
 
-def write_eids_by_etype(folder: Path, adjacency: Adjacency) -> None:
-    """The edge ids of each etype in turn, their `offsets`, and each etype's mean weight."""
-    etypes, weights, width = adjacency.etypes, adjacency.weights, adjacency.num_etypes
-    assert etypes is not None
+def write_eids_by_etype(
+    folder: Path, etypes: np.ndarray, weights: np.ndarray | None, width: int
+) -> None:
+    """The places of each etype in turn, their `offsets`, and each etype's mean weight."""
     parts = list(chunks(len(etypes)))
     counts = np.sum([np.bincount(etypes[at], minlength=width) for at in parts], axis=0)
     np.save(folder / "offsets.npy", offsets := np.append(0, counts.cumsum()))

@@ -17,7 +17,7 @@ from biggae.graph.features import FeatureFile, Transform, feature_width, fit_cen
 from biggae.graph.folder import FORMAT_VERSION, Graph
 from biggae.graph.ids import IdMap, hash_ids, mix
 from biggae.graph.listings import Listings
-from biggae.graph.mirrors import Mirrors, count_edges, find_mirrors
+from biggae.graph.mirrors import Mirrors, count_edges, find_mirrors, with_dated_twins
 from biggae.graph.nodes import NodeTable
 from biggae.graph.pairs import sorted_set
 from biggae.graph.rows import Numbering
@@ -25,9 +25,11 @@ from biggae.graph.schema import MAX_KEYS, Schema
 from biggae.graph.sides import check_first_row, check_one_side
 from biggae.graph.split import Hashing, are_eligible
 from biggae.graph.store import (
+    SPLITS,
     Columns,
     content_hash,
     count_twins,
+    timed_hash,
     write_splits,
     write_table,
     write_warm_negatives,
@@ -39,11 +41,16 @@ from biggae.io.spill import chunks
 
 
 def build_graph(read: Listings, folder: Path, scratch: Path) -> Graph:
-    settings, numbering = read.settings, _numbering(read)
-    pairs, counts = distinct_pairs(read.edges, numbering, scratch, bool(settings.split_by))
+    settings, timed = read.settings, any("time" in rows.attributes for rows in read.edges)
+    if settings.repeats and not timed and any(map(len, read.edges)):
+        raise UserError("--repeats tells a pair's events apart by their times; give --time")
+    numbering, by_source = _numbering(read), bool(settings.split_by)
+    pairs, counts = distinct_pairs(read.edges, numbering, scratch, by_source, settings.repeats)
     _check_rows(read, numbering.schema, len(pairs["key"]), counts)
     given = _given_pairs(read, numbering)
-    mirrors = _mirrors(numbering.schema, pairs["key"], given)
+    mirrors = _mirrors(numbering.schema, pairs["key"], given, settings.repeats)
+    if timed:
+        pairs["time"] = with_dated_twins(numbering.schema, mirrors, pairs["key"], pairs["time"])
     schema = _without_copies(numbering.schema, mirrors if read.all_are_targets else [])
     transform, summary = _write_nodes(folder, schema, numbering.maps, read.tables)
     sizes = count_edges(schema, pairs["key"]) if schema.has_ntypes else None
@@ -64,12 +71,16 @@ def build_graph(read: Listings, folder: Path, scratch: Path) -> Graph:
     names = hash_ids(pa.chunked_array([list(map(str, schema.relations))], pa.string()))
     hashing = Hashing(mix(id_hashes ^ np.repeat(salts, schema.sizes)), names, schema)
     past = partial(weights_before, read.edges, numbering, pairs, scratch)
-    splits = write_splits(folder, pairs, given, hashing, settings, past, mirrors)
+    own = (split for split in SPLITS if f"{split}_edges" in given)
+    times = {split: numbering.times(read.given[f"{split}_edges"]) for split in own}
+    splits = write_splits(folder, pairs, given, times, hashing, settings, past, mirrors)
     summary = {"nodes": schema.num_nodes, **splits, **summary}
     summary |= {"rows": sum(map(len, read.edges)), **counts}
     summary |= {"weighted": "weight" in pairs, "bipartite": schema.bipartite}
     summary["directed"] = settings.directed or schema.directed
     summary["relations"] = len(schema.relations)
+    summary |= {"timed": timed, "repeats": settings.repeats}
+    summary |= {} if read.appended_rows is None else {"appended_rows": read.appended_rows}
     summary |= {"declared_undirected": all(rows.source.undirected for rows in read.edges)}
     manifest = {
         "format": "biggae.graph",
@@ -85,9 +96,12 @@ def build_graph(read: Listings, folder: Path, scratch: Path) -> Graph:
     summary |= degree_summary(graph)
     if schema.has_etypes or groups is not None:
         summary |= write_warm_negatives(graph, settings.split_seed)
-    if schema.has_etypes:
+    if schema.has_etypes and not settings.repeats:
         summary["test_edges_with_reverse_in_training"] = count_twins(graph)
     manifest["hash"] = content_hash(graph, id_hashes)
+    if timed:
+        manifest["hash_without_times"] = manifest["hash"]
+        manifest["hash"] = timed_hash(graph, graph.hash)
     return graph
 
 
@@ -114,12 +128,14 @@ def _given_pairs(read: Listings, numbering: Numbering) -> dict[str, np.ndarray]:
     return given
 
 
-def _mirrors(schema: Schema, keys: np.ndarray, given: dict[str, np.ndarray]) -> Mirrors:
+def _mirrors(
+    schema: Schema, keys: np.ndarray, given: dict[str, np.ndarray], repeats: bool
+) -> Mirrors:
     """The user's own held-out edges count, since a mirror may well hold them."""
     if not schema.has_ntypes:
         return []
     held = [schema.pack(given[name]) for name in ("val_edges", "test_edges") if name in given]
-    return find_mirrors(schema, sorted_set(np.hstack([keys, *held])) if held else keys)
+    return find_mirrors(schema, sorted_set(np.hstack([keys, *held])) if held or repeats else keys)
 
 
 def _check_rows(read: Listings, schema: Schema, edges: int, counts: dict[str, int]) -> None:
@@ -130,7 +146,7 @@ def _check_rows(read: Listings, schema: Schema, edges: int, counts: dict[str, in
             f"{counts['self_loops']:,} of them self loops and {counts['light_rows']:,} dropped for "
             "their weight"
         )
-    if schema.has_ntypes:
+    if schema.has_ntypes or settings.append_to:
         return
     if settings.header is None:
         check_first_row(first, schema.num_nodes)
@@ -171,9 +187,11 @@ def _reading(
 ) -> dict[str, Any]:
     """The fields of `Reading`. With node types, `counts` has each type's edges."""
     ids = {ntype: table.id for ntype, table in read.tables.items() if table.source.named}
+    within = {ntype: table.within for ntype, table in read.tables.items() if table.within}
+    of_nodes = {"ids": ids | read.id_names, "within": within}
     if counts is None:
         mean = float(pairs["weight"].mean()) if "weight" in pairs else 1
-        return read.edges[0].reading | {"ids": ids, "mean_weight": mean}
+        return read.edges[0].reading | of_nodes | {"mean_weight": mean}
     keys, width = pairs["key"], len(schema.edge_types)
     by_weight = sorted(read.edges, key=lambda rows: bool(rows.reading["weight"]))
     by_name = {rows.name: rows.reading for rows in by_weight}
@@ -185,7 +203,7 @@ def _reading(
         weighted = np.array([bool(by_name[name]["weight"]) for name in schema.relations])
         np.divide(np.sum(sums, axis=0), counts, out=means, where=weighted & (counts > 0))
     scales = zip(schema.relations, (means / edge_weights(schema, counts)).tolist(), strict=True)
-    return {"ids": ids, "edge_types": [by_name[name] | {"mean_weight": s} for name, s in scales]}
+    return of_nodes | {"edge_types": [by_name[name] | {"mean_weight": s} for name, s in scales]}
 
 
 def _write_nodes(

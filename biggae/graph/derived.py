@@ -22,13 +22,13 @@ Builder = Callable[[Path, Path], None]  # writes .npy files to a folder, and may
 
 
 class DerivedArrays:
-    def __init__(self, root: Path) -> None:
-        self._root = root
+    def __init__(self, root: Path, prefix: str = "") -> None:
+        self._root, self._prefix = root, prefix
         self._mapped: dict[str, Arrays] = {}
         self._spare: TemporaryDirectory[str] | None = None
 
     def get(self, name: str, build: Builder) -> Arrays:
-        if name not in self._mapped:
+        if (name := self._prefix + name) not in self._mapped:
             self._mapped[name] = map_checked(self._root / name) or self._built(name, build)
         return self._mapped[name]
 

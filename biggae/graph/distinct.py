@@ -11,9 +11,16 @@ from biggae.io.spill import Appender, Sorter, scratch_array
 
 
 def distinct_pairs(
-    listings: list[EdgeRows], numbering: Numbering, scratch: Path, with_sources: bool = False
+    listings: list[EdgeRows],
+    numbering: Numbering,
+    scratch: Path,
+    with_sources: bool = False,
+    repeats: bool = False,
 ) -> tuple[dict[str, np.ndarray], dict[str, int]]:
-    """Sorted pair keys, with their summed weights and first times, and counts of what went."""
+    """Sorted pair keys, with their summed weights and first times, and counts of what went.
+
+    With `repeats` a key comes once for each of its times, in their order.
+    """
     counts = Counter(dict.fromkeys(["light_rows", "self_loops", "duplicates", "reciprocal"], 0))
     sorter, schema = Sorter(scratch), numbering.schema
     ends_seen = np.zeros((2, schema.num_nodes), bool)
@@ -30,11 +37,16 @@ def distinct_pairs(
     distinct = Appender(scratch)
     distinct.add({"key": np.empty(0, np.int64)})
     for columns in sorter.ranges():
+        if repeats:
+            order = np.lexsort([columns["time"], columns["key"] >> 1])
+            columns = {name: values[order] for name, values in columns.items()}
         directed = columns["key"]
         keys = directed >> 1
-        starts = np.flatnonzero(np.concatenate([[True], keys[1:] != keys[:-1]]))
-        repeats = int((directed[1:] == directed[:-1]).sum())
-        counts.update(duplicates=repeats, reciprocal=len(keys) - len(starts) - repeats)
+        same = keys[1:] == keys[:-1]
+        same &= not repeats or columns["time"][1:] == columns["time"][:-1]
+        starts = np.flatnonzero(np.concatenate([[True], ~same]))
+        duplicates = int((same & (directed[1:] == directed[:-1])).sum())
+        counts.update(duplicates=duplicates, reciprocal=len(keys) - len(starts) - duplicates)
         merged = {"key": keys[starts]}
         for name, combine in (("weight", np.add), ("time", np.minimum)):
             if name in columns:

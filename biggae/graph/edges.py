@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,8 @@ from biggae.io.spill import spill
 from biggae.io.times import has_day_first, read_times
 
 MAX_WEIGHT = 1e290  # so that no sum of them overflows
-GIVEN_PAIRS = "val_edges", "test_edges", "val_negatives", "test_negatives", "non_edges"
+GIVEN_EDGES = "val_edges", "test_edges"
+GIVEN_PAIRS = *GIVEN_EDGES, "val_negatives", "test_negatives", "non_edges"
 
 
 def read_edges(
@@ -30,6 +32,7 @@ def read_edges(
     scratch: Path,
     usual: Triplet | None = None,
     optional: Sequence[str] = (),
+    day_first: bool | None = None,
 ) -> list[EdgeRows]:
     """With node types, `usual` has the names that no column gives. It may lack `optional` ones."""
     source = _open(given, settings, usual, scratch)
@@ -54,7 +57,7 @@ def read_edges(
         f"{source.name}: {source.layout}; ids in columns {listed(ends)}"
         + (f"; unused: {listed(unused)}" if unused else "")
     )
-    day_first = has_day_first(source, time) if time else None
+    day_first = has_day_first(source, time, day_first) if time else None
     values: dict[str, Callable[[Batch], Any]] = {}
     if weight:
         values["weight"] = lambda batch: edge_weights(batch, weight, settings.min_weight)
@@ -62,6 +65,7 @@ def read_edges(
         values["time"] = lambda batch: read_times(batch, time, day_first)
     reading: dict[str, Any] = {"columns": source.columns[:100], "ends": ends, "weight": weight}
     reading |= {"min_weight": settings.min_weight, "relation": relation, "types": types}
+    reading |= {"time": time, "day_first": day_first}
     return _read_rows(EdgeRows(source, ends, reading=reading), extra, values, usual, scratch)
 
 
@@ -71,8 +75,9 @@ def read_pairs(
     scratch: Path,
     relation: str | None = None,
     usual: Triplet | None = None,
+    timed_like: EdgeRows | None = None,
 ) -> list[EdgeRows]:
-    """Without weights or times. --src and --dst apply if it has such columns."""
+    """Without weights. --src, --dst and the time of `timed_like` apply if it has such columns."""
     source = _open(given, settings, usual, scratch)
     types: list[str | None] = [None, None]
     if usual:
@@ -80,13 +85,25 @@ def read_pairs(
         types = type_columns(source, (settings.src_type, settings.dst_type))
     elif relation:
         relation = relation_column(source, relation)
-    extra = [name for name in (relation, *types) if name]
+    known = timed_like.reading if timed_like else {}
+    time = time_column(source, known.get("time"), known.get("columns", ()))
+    extra = [name for name in (relation, *types, time) if name]
     if not all(source.find(name) for name in (settings.src, settings.dst) if name):
         settings = replace(settings, src=None, dst=None)
     ends = end_columns(source, _for_ends(settings, usual), extra)
     ends = ends_by_type(ends, settings, usual, types)
     rows = EdgeRows(source, ends, reading={"relation": relation, "types": types})
-    return _read_rows(rows, extra, {}, Triplet() if relation and usual else usual, scratch)
+    values = {}
+    if time:
+        day_first = has_day_first(source, time, known["day_first"])
+        values["time"] = partial(read_times, name=time, day_first=day_first)
+    return _read_rows(rows, extra, values, Triplet() if relation and usual else usual, scratch)
+
+
+def time_column(source: Source, known: str | None, columns: Sequence[str]) -> str | None:
+    """The graph's own, which without a header needs a file with the same `columns`."""
+    alike = source.columns == list(columns) or (source.named and not str(known).isdecimal())
+    return source.find(known) if known and alike else None
 
 
 def _open(given: Any, settings: PrepareSettings, usual: Triplet | None, scratch: Path) -> Source:

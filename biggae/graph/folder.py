@@ -4,7 +4,8 @@ import hashlib
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, field, replace
+from copy import copy
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -18,6 +19,7 @@ from biggae.errors import UserError
 from biggae.files import PathLike, local_path, read_manifest, restore_folder
 from biggae.graph.adjacency import (
     Adjacency,
+    merge_repeats,
     write_adjacency,
     write_eids_by_etype,
     write_summed_weights,
@@ -26,16 +28,18 @@ from biggae.graph.balance import batch_shares, edge_weights
 from biggae.graph.candidates import Candidates
 from biggae.graph.degrees import EtypeDegrees
 from biggae.graph.derived import Arrays, DerivedArrays
+from biggae.graph.events import Events, write_events
 from biggae.graph.features import FeatureFile, Features, Transform, write_features
-from biggae.graph.ids import hash_ids
+from biggae.graph.held import after_all
+from biggae.graph.ids import hash_ids, mix
 from biggae.graph.mirrors import Mirrors
 from biggae.graph.nodes import NODE_COLUMN
-from biggae.graph.pairs import sorted_set
+from biggae.graph.recency import Recency
 from biggae.graph.schema import NodeType, Schema
 from biggae.graph.transform import Column
 from biggae.io.spill import RUN_LENGTH
 
-FORMAT_VERSION = 4  # earlier ones lack some files and fields, and need no migration
+FORMAT_VERSION = 5  # earlier ones lack some files and fields, and need no migration
 MANIFEST = "graph.json"
 WHOLE_WEIGHT = "whole_weight"  # of a training pair, with its rows from the held-out period
 
@@ -52,6 +56,9 @@ class Reading:
     mean_weight: float = 1
     relation: str | None = None
     types: Sequence[str | None] = (None, None)  # the columns of the ends' types
+    time: str | None = None
+    day_first: bool | None = None  # of its dates, if their year comes last
+    within: dict[str, str] = field(default_factory=dict)  # each node table's column
     edge_types: Sequence[dict[str, Any]] = ()  # with node types, the fields above for each
 
     def of(self, edge_type: int) -> "Reading":
@@ -77,6 +84,8 @@ class Graph:
         self.reading = Reading(**manifest.get("reading", {}))
         self.derived = DerivedArrays(path / "derived")
         self.mirrors: Mirrors = manifest.get("mirrors", [])
+        self.repeats: bool = self.summary.get("repeats", False)  # whether its edges are events
+        self.recency = Recency()
         self._degrees: dict[str, EtypeDegrees] = {}
 
     @classmethod
@@ -97,6 +106,25 @@ class Graph:
     @property
     def hash(self) -> str:
         return self.manifest["hash"]
+
+    def is_known_by(self, stored_hash: str) -> bool:
+        """Before GRAPH 5 a hash left the times out."""
+        return stored_hash in (self.hash, self.manifest.get("hash_without_times"))
+
+    @cached_property
+    def timed(self) -> bool:
+        with self._parquet("train") as file:
+            return "time" in file.schema_arrow.names
+
+    def seen_with(self, recency: Recency) -> Self:
+        """Its adjacencies then say what that makes of its times."""
+        if recency and not self.timed:
+            recency = replace(recency, decay=0.0, half_life=0.0)
+        if recency == self.recency:
+            return self
+        seen = copy(self)
+        seen.recency, seen._degrees = recency, {}
+        return seen
 
     def table(self, name: str, columns: list[str] | None = None) -> pa.Table:
         with self._parquet(name) as file:
@@ -132,6 +160,13 @@ class Graph:
         """A split or its negatives: src, dst and etype."""
         return self.schema.loaded(self.pairs(name))
 
+    def times(self, name: str) -> np.ndarray:
+        """Of a split. Before GRAPH 5 an edge that the user gave may have none, and comes last."""
+        times = self.table(name, ["time"])["time"].to_numpy()
+        if not np.isnan(times).any():
+            return times
+        return np.nan_to_num(times, nan=after_all(self.times("train"), name))
+
     def candidates(self) -> np.ndarray:
         return self.table("candidates")["node"].to_numpy().astype(np.int64)
 
@@ -165,11 +200,20 @@ class Graph:
             return self.summary["train_edges"]
         return round(self.target_edges / self.batch_shares()[self.schema.targets].sum())
 
-    def eids_by_etype(self) -> Arrays:
-        adjacency = self.adjacency("train")
-        return self.derived.get(
-            "eids-train", lambda folder, _: write_eids_by_etype(folder, adjacency)
-        )
+    def eids_by_etype(self, of_events: bool = False) -> Arrays:
+        """Of the training edges, or the places of their events."""
+
+        def build(folder: Path, _: Path) -> None:
+            etypes = train.etypes
+            assert etypes is not None
+            if events := of_events and self.events("train"):
+                write_eids_by_etype(folder, etypes[events.eids], events.weights, train.num_etypes)
+            else:
+                write_eids_by_etype(folder, etypes, train.weights, train.num_etypes)
+
+        train = self.adjacency("train")
+        name = f"{'places' if of_events else 'eids'}-{self.distinct('train')}"
+        return self.derived.get(name, build)
 
     def summed_weights(self) -> np.ndarray | None:
         """Of the training edges, if some edge types weigh less than others."""
@@ -179,7 +223,7 @@ class Graph:
 
         if not self.schema.has_ntypes or not np.ptp(edge_weights(self.schema, self._sizes)):
             return None
-        return self.derived.get("sums-train", build)["sums"]
+        return self.derived.get(f"sums-{self.distinct('train')}", build)["sums"]
 
     def non_edge_keys(self, edges: EdgeSet) -> np.ndarray:
         """Of --non-edges. Training leaves out any that held-out edges are judged against."""
@@ -207,11 +251,35 @@ class Graph:
 
     def adjacency(self, edges: EdgeSet) -> Adjacency:
         def build(folder: Path, scratch: Path) -> None:
-            chunks = map(self._balanced, self.edge_chunks(edges))
-            write_adjacency(folder, scratch, self.schema, chunks)
+            chunks = self.edge_chunks(edges)
+            chunks = merge_repeats(self.schema, chunks, scratch) if self.repeats else chunks
+            write_adjacency(folder, scratch, self.schema, map(self._balanced, chunks))
+
+        def weigh(folder: Path, _: Path) -> None:
+            self.recency.write(folder, self.schema, found, self.events(edges))
 
         edges = self.distinct(edges)
-        return Adjacency.from_arrays(self.derived.get(f"adjacency-{edges}", build), self.schema)
+        found = Adjacency.from_arrays(self.derived.get(f"adjacency-{edges}", build), self.schema)
+        if not self.recency:
+            return found
+        name = f"recency-{edges}-{digest(asdict(self.recency))[:12]}"
+        return replace(found, **self.derived.get(name, weigh))
+
+    def events(self, edges: EdgeSet) -> Events:
+        def build(folder: Path, scratch: Path) -> None:
+            adjacency = self.seen_with(Recency()).adjacency(edges)
+            chunks = (
+                self._balanced(c) | {"time": self.order_of(c)} for c in self.edge_chunks(edges)
+            )
+            write_events(folder, scratch, self.schema, adjacency, chunks)
+
+        return Events(**self.derived.get(f"events-{self.distinct(edges)}", build))
+
+    def not_offered(self, edges: EdgeSet) -> Adjacency:
+        """The edges that are no answer, for being known."""
+        if not self.repeats:
+            return self.adjacency(edges)
+        return Adjacency.of(self.num_nodes, *np.empty((2, 0), np.int64))
 
     def _balanced(self, chunk: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         """With node types, each edge type's weights have a scale of their own."""
@@ -261,25 +329,43 @@ class Graph:
         return checked_parquet(self.path / f"{name}.parquet", mend)
 
     def edge_chunks(self, edges: EdgeSet) -> Iterator[dict[str, np.ndarray]]:
-        weighted, schema = self.summary["weighted"], self.schema
-        columns = schema.columns + ["weight"] * weighted
+        """As stored, with any weights and times. With --repeats a pair may come several times."""
         with self._parquet("train") as file:
             whole = edges == "all" and WHOLE_WEIGHT in file.schema_arrow.names
-            stored = [*schema.columns, WHOLE_WEIGHT] if whole else columns
-            for batch in file.iter_batches(RUN_LENGTH, columns=stored):
-                yield dict(zip(columns, (batch[name].to_numpy() for name in stored), strict=True))
+            stored = {name: name for name in self._columns}
+            stored |= {"weight": WHOLE_WEIGHT} if whole else {}
+            for batch in file.iter_batches(RUN_LENGTH, columns=list(stored.values())):
+                yield {name: batch[column].to_numpy() for name, column in stored.items()}
         if edges == "all":
-            names = ["val", "test", *["withheld"] * bool(self.summary.get("withheld_edges"))]
-            held = pa.concat_tables([self.table(name).select(columns) for name in names])
-            # A user's own splits are stored as given, so they may repeat pairs or hold loops.
-            ends = [held[name].to_numpy() for name in schema.columns]
-            given = schema.pack(ends)
-            keys = sorted_set(given[schema.are_edges(ends)])
-            chunk = dict(zip(schema.columns, schema.unpack(keys), strict=True))
-            if weighted:
-                order = np.argsort(given)
-                chunk["weight"] = held["weight"].to_numpy()[order[given[order].searchsorted(keys)]]
-            yield chunk
+            withheld = ["withheld"] * bool(self.summary.get("withheld_edges"))
+            yield self.held_chunk("val", "test", *withheld)
+
+    def held_chunk(self, *splits: str) -> dict[str, np.ndarray]:
+        """A user's own splits are stored as given, so they may repeat edges or hold loops."""
+        held = pa.concat_tables([self.table(name).select(self._columns) for name in splits])
+        chunk = {name: held[name].to_numpy() for name in self._columns}
+        if self.timed:
+            chunk["time"] = np.concatenate(list(map(self.times, splits)))
+        ends = [chunk[name] for name in self.schema.columns]
+        keys, kept = self.schema.pack(ends), np.unique(self.names_of(chunk), return_index=True)[1]
+        kept = kept[self.schema.are_edges(ends)[kept]]
+        pairs = dict(zip(self.schema.columns, self.schema.unpack(keys[kept]), strict=True))
+        return {name: column[kept] for name, column in chunk.items()} | pairs
+
+    def names_of(self, chunk: dict[str, np.ndarray]) -> np.ndarray:
+        """What tells its edges apart: their pairs, and with --repeats their times."""
+        keys = self.schema.pack([chunk[name] for name in self.schema.columns])
+        return np.rec.fromarrays([keys, chunk["time"]]) if self.repeats else keys
+
+    def order_of(self, chunk: dict[str, np.ndarray]) -> np.ndarray:
+        """Its times. Without any, a run that trains in their order gets a random one."""
+        if self.timed:
+            return chunk["time"]
+        return (mix(self.names_of(chunk).view(np.uint64)) >> np.uint64(11)).astype(np.float64)
+
+    @property
+    def _columns(self) -> list[str]:
+        return self.schema.columns + ["weight"] * self.summary["weighted"] + ["time"] * self.timed
 
 
 @contextmanager

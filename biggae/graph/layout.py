@@ -4,7 +4,7 @@ import re
 import tomllib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,7 @@ _COLUMNS = {f"{name}_column": name for name in NAMES}
 _OF_EDGES = {*TableSettings.declared(), *NAMES, *_COLUMNS}
 _OF_EDGES |= {"weight", "min_weight", "time", "directed"}
 _OF_NODES = {"features", "tags", "text", "label", "names", "missing", "encoding", "within"}
-_OF_GRAPH = {"val", "test", "split_seed", "split_by", "target", *GIVEN_PAIRS}
+_OF_GRAPH = {"val", "test", "split_seed", "split_by", "target", "repeats", *GIVEN_PAIRS}
 _UNTYPED = "bipartite", "one_side", "src_nodes", "dst_nodes"
 
 
@@ -116,9 +116,7 @@ def _described(tables: Mapping[Any, Any]) -> dict[str, Any]:
 class _Parser:
     def __init__(self, name: str, folder: Path | None, flags: PrepareSettings) -> None:
         """`folder` is the TOML file's, if there is one."""
-        self._name, self._folder = name, folder
-        values = ((f.name, getattr(flags, f.name), f.default) for f in fields(flags))
-        self._flags = {key: value for key, value, usual in values if _differs(value, usual)}
+        self._name, self._folder, self._flags = name, folder, flags.given()
 
     def layout(self, described: dict[str, Any]) -> Layout:
         edges, nodes = described.pop("edges", None), described.pop("nodes", {})
@@ -211,10 +209,6 @@ class _Parser:
 
 def _unset(names: Iterable[str]) -> dict[str, Any]:
     return dict.fromkeys(names)
-
-
-def _differs(value: Any, usual: Any) -> bool:
-    return value is not usual and not (isinstance(value, str | int) and value == usual)
 
 
 def _as_flags(keys: Mapping[str, Any]) -> dict[str, Any]:

@@ -10,7 +10,7 @@ import pyarrow as pa
 from biggae.config import PrepareSettings, flag
 from biggae.console import log
 from biggae.errors import UserError
-from biggae.graph.edges import GIVEN_PAIRS, read_edges, read_pairs
+from biggae.graph.edges import GIVEN_EDGES, GIVEN_PAIRS, read_edges, read_pairs
 from biggae.graph.ids import IdColumn, IdMap
 from biggae.graph.nodes import NODE_FLAGS, NodeTable, check_requested_columns, for_type
 from biggae.graph.rows import EdgeRows
@@ -29,6 +29,8 @@ class Listings:
     edge_types: list[dict[str, Any]] = field(default_factory=list)  # if the nodes have types
     all_are_targets: bool = True  # since the user named none
     tables: dict[str, NodeTable] = field(default_factory=dict)
+    id_names: dict[str, str] = field(default_factory=dict)  # that stored tables' ids once had
+    appended_rows: int | None = None
 
     @property
     def naming_nodes(self) -> list[EdgeRows]:
@@ -65,22 +67,24 @@ def _ends_of(listings: Iterable[EdgeRows], ntype: str) -> list[tuple[EdgeRows, i
     return [(rows, end) for rows in listings for end in (0, 1) if rows.ntypes[end] == ntype]
 
 
-def read_untyped(edges: Any, settings: PrepareSettings, scratch: Path) -> Listings:
+def read_untyped(
+    edges: Any, settings: PrepareSettings, scratch: Path, day_first: bool | None = None
+) -> Listings:
     inputs = {"node": settings.nodes, "src": settings.src_nodes, "dst": settings.dst_nodes}
     require_tables(settings, any(given is not None for given in inputs.values()), "give --nodes")
     if settings.target:
         raise UserError("--target needs node types; give GRAPH.toml, or --src-type and --dst-type")
-    (rows,) = read_edges(edges, settings, scratch)
+    (rows,) = read_edges(edges, settings, scratch, day_first=day_first)
     if rows.source.two_sided and not (settings.bipartite or settings.one_side):
         log.info(f"{rows.source.name} says that it has two sides; it is read as with --bipartite")
         settings = replace(settings, bipartite=True)
     if not settings.one_side:
         check_node_types(rows, settings.bipartite)
-    given = {
-        name: read_pairs(pairs, pair_settings(pairs, edges, settings), scratch, rows.relation)
-        for name in GIVEN_PAIRS
-        if (pairs := getattr(settings, name)) is not None
-    }
+    given = {}
+    for name in (name for name in GIVEN_PAIRS if getattr(settings, name) is not None):
+        pairs, timed_like = getattr(settings, name), rows if name in GIVEN_EDGES else None
+        reading = pair_settings(pairs, edges, settings)
+        given[name] = read_pairs(pairs, reading, scratch, rows.relation, timed_like=timed_like)
     ntypes = ["src", "dst"] if settings.bipartite else ["node"]
     found = Listings(rows.source.name, settings, ntypes, [rows], given)
     for listing in (*found.naming_nodes, *given.get("non_edges", ())):

@@ -6,6 +6,7 @@ import numpy as np
 
 from biggae.graph.adjacency import ranges
 from biggae.graph.ids import mix
+from biggae.graph.pairs import locate
 from biggae.graph.schema import Schema
 from biggae.io.spill import chunks
 
@@ -14,6 +15,7 @@ TELLING_SHARE = 0.45  # so that a half is not left to the sample's luck
 
 # An edge type's place, and the etype from its src of one that gives it away.
 Mirrors = list[tuple[int, int]]
+Timed = tuple[np.ndarray, np.ndarray]  # keys and times
 
 
 def count_edges(schema: Schema, keys: np.ndarray) -> np.ndarray:
@@ -66,3 +68,33 @@ def twin_keys(schema: Schema, mirrors: Mirrors, keys: np.ndarray) -> np.ndarray:
     places = schema.edge_type(etypes)
     twins = (np.stack([src, dst, row[places]]) for row in mirror_table(schema, mirrors))
     return np.hstack([keys, *(schema.pack(schema.stored(schema.forward(t))) for t in twins)])
+
+
+def with_dated_twins(
+    schema: Schema, mirrors: Mirrors, keys: np.ndarray, times: np.ndarray
+) -> np.ndarray:
+    """An edge with no time gets that of an edge which it gives away, so as not to precede it."""
+    if not mirrors or np.isfinite(times).all():
+        return times
+    first = np.full(len(times), np.inf)
+    for part in chunks(len(keys)):
+        dated = np.isfinite(times[part])
+        twins = locate(keys, twin_keys(schema, mirrors, keys[part][dated]))
+        np.minimum.at(
+            first, twins[twins >= 0], np.resize(times[part][dated], len(twins))[twins >= 0]
+        )
+    return np.where(np.isfinite(times) | np.isinf(first), times, first)
+
+
+def later_twins(schema: Schema, mirrors: Mirrors, events: Timed, held: Timed) -> np.ndarray:
+    """The places of the sorted events that would give a `held` one away: those from its time on."""
+    (keys, times), count = events, len(held[0])
+    twins = twin_keys(schema, mirrors, held[0])[count:]
+    real = twins != np.resize(held[0], len(twins))
+    distinct, owners = np.unique(twins[real], return_inverse=True)
+    np.minimum.at(
+        cuts := np.full(len(distinct), np.inf), owners, np.resize(held[1], len(twins))[real]
+    )
+    starts = keys.searchsorted(distinct)
+    rows, places = ranges(starts, keys.searchsorted(distinct, "right") - starts)
+    return places[times[places] >= cuts[rows]]

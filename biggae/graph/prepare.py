@@ -4,11 +4,12 @@ import hashlib
 import re
 from collections.abc import Callable
 from dataclasses import fields
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 from biggae.config import PrepareSettings, flag, given_value
-from biggae.console import log
+from biggae.console import listed, log
 from biggae.errors import UserError
 from biggae.files import (
     entries,
@@ -20,6 +21,7 @@ from biggae.files import (
     scratch_folder,
     write_json,
 )
+from biggae.graph.appending import Appending
 from biggae.graph.build import build_graph
 from biggae.graph.folder import FORMAT_VERSION, MANIFEST, Graph, digest
 from biggae.graph.layout import layout_of
@@ -36,6 +38,7 @@ _OWN_FILES = re.compile(
     r"graph\.json|derived|\.DS_Store|(train|candidates|withheld|non_edges|groups"
     rf"|(val|test)(_negatives)?|(nodes|features|columns)-{STEMS})\.parquet"
 )
+REMEMBERED_FILES = 1000
 _ALWAYS_WRITTEN = {"train.parquet", "test_negatives.parquet", "candidates.parquet"}
 
 
@@ -47,20 +50,34 @@ def prepare_graph(
     check: Callable[[Graph], object] = lambda _: None,
 ) -> Graph:
     """`check` may refuse a new graph before it replaces anything."""
-    layout = layout_of(edges, settings)
+    appending = Appending(edges, settings) if settings.append_to else None
+    layout = appending.layout if appending else layout_of(edges, settings)
     inputs = {"edges": edges} | (layout or settings).inputs()
-    request = _request(inputs, settings)
+    inputs |= settings.inputs() if appending else {}
+    fingerprint = partial(_fingerprint, of_file=cache(_file_digest))
+    request = _request(inputs, appending.settings if appending else settings, fingerprint)
+    lists = [one.given for one in layout.edges] if layout else [edges]
+    files = {str(file): str(fingerprint(file))[:16] for given in lists for file in _files(given)}
     protect_inputs(output, inputs.values())
+    known = _files_in(appending.earlier, output) if appending else []
+    request["inputs"] |= {"append_to": appending.earlier.hash} if appending else {}
+    request["files"] = [*known, *files.values()][-REMEMBERED_FILES:]
     place = output.resolve()
     if not (overwrite or None in request["inputs"].values()) and _reuses(output, request):
         return _announced(output)  # with no lock, so that a read-only graph will do
     with exclusive(place.with_name(f".{place.name}.lock"), f"another job is preparing {output}"):
         existing = _existing_manifest(output, overwrite)
         with scratch_folder(place) as scratch, new_folder(output, _is_own) as folder:
-            read = read_typed(layout, scratch) if layout else read_untyped(edges, settings, scratch)
+            if appending:
+                read = appending.read(scratch)
+                _doubt_repeats(files, known if read.appended_rows else [], appending.earlier)
+            elif layout:
+                read = read_typed(layout, scratch)
+            else:
+                read = read_untyped(edges, settings, scratch)
             graph = build_graph(read, folder, scratch)
             # Objects in memory have no fingerprint, so they are compared by what they give.
-            if existing and not overwrite and existing["hash"] != graph.hash:
+            if existing and not overwrite and not graph.is_known_by(existing["hash"]):
                 raise UserError(f"{output} holds another graph; give --overwrite to replace it")
             write_json(folder / MANIFEST, graph.manifest | {"request": request})
             check(graph)
@@ -78,24 +95,50 @@ def _is_own(path: Path) -> bool:
     return _OWN_FILES.fullmatch(path.name) is not None
 
 
-def _request(inputs: dict[str, Any], settings: PrepareSettings) -> dict[str, Any]:
-    """The settings, and a fingerprint of each input file."""
+def _request(
+    inputs: dict[str, Any], settings: PrepareSettings, fingerprint: Callable[[Any], str | None]
+) -> dict[str, Any]:
+    """The settings, and a fingerprint of each input."""
     names = [field.name for field in fields(settings) if field.metadata["value_type"] is not object]
-    fingerprints = {name: _fingerprint(given) for name, given in inputs.items()}
+    fingerprints = {name: fingerprint(given) for name, given in inputs.items()}
     return {"settings": {name: getattr(settings, name) for name in names}, "inputs": fingerprints}
 
 
-def _fingerprint(given: Any) -> str | None:
+def _files(given: Any) -> list[Any]:
+    return [] if not is_path(given) else [given] if remote.is_remote(given) else list_files(given)
+
+
+def _files_in(earlier: Graph, output: Path) -> list[str]:
+    """The fingerprints of the latest edge files that went into a graph for --append-to."""
+    if output.resolve() == earlier.path.resolve():
+        raise UserError("--append-to names the output, which its runs need; choose a new folder")
+    before = earlier.manifest["request"]
+    return before.get("files", [str(before["inputs"]["edges"])[:16]])
+
+
+def _doubt_repeats(files: dict[str, str], known: list[str], earlier: Graph) -> None:
+    again = [name for name, fingerprint in files.items() if fingerprint in known]
+    if again and len(again) == len(files):
+        raise UserError(f"{earlier.path} already holds {listed(again)}; give the new edges")
+    if again and earlier.summary["weighted"]:
+        log.warning(f"{earlier.path} already holds {listed(again)}, so any weights there add up")
+
+
+def _fingerprint(given: Any, of_file: Callable[[Path], bytes]) -> str | None:
     if not is_path(given):
         return None
     if remote.is_remote(given):
         return digest([[info.path, info.size, info.mtime_ns] for info in remote.listing(given)[1]])
     whole = hashlib.sha256()
     for path in list_files(given):
-        with path.open("rb") as file:
-            whole.update(hashlib.file_digest(file, "sha256").digest())
+        whole.update(of_file(path))
         whole.update("/".join(part for part in path.parent.parts if "=" in part).encode())
     return whole.hexdigest()
+
+
+def _file_digest(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()
 
 
 def _existing_manifest(output: Path, overwrite: bool) -> dict[str, Any] | None:

@@ -110,6 +110,12 @@ class Numbering(NamedTuple):
         parts = [np.stack([part[name] for name in names]) for part in rows]
         return np.concatenate([np.empty((len(names), 0), np.int64), *parts], axis=1)
 
+    def times(self, listings: Sequence[EdgeRows]) -> np.ndarray:
+        """Of `edges`, with NaN where a file has none."""
+        parts = (part.get("time", part["src"] * np.nan) for part in self.rows(listings))
+        times = np.concatenate([np.empty(0), *parts])
+        return np.where(np.isfinite(times), times, np.nan)
+
 
 def _chunks(parts: list[pa.Table], column: int) -> list[pa.Array]:
     return [chunk for part in parts for chunk in part.column(column).chunks]

@@ -142,6 +142,12 @@ class Schema:
         """The edge type that is meant where none is named."""
         return None if self.targets[1:] else self.targets[0]
 
+    @property
+    def asks(self) -> np.ndarray:
+        """Of each node type, whether it is the src of a target."""
+        asking = {self.edge_types[place].src for place in self.targets}
+        return np.array([ntype in asking for ntype in self.node_types])
+
     def etype(self, edge_types: Any, end: Any = 0) -> Etypes:
         """Of edge types by their places, as they leave their src (end 0) or their dst (end 1)."""
         if self.symmetric:

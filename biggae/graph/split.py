@@ -72,6 +72,8 @@ def first_of_each_source(
     pairs: dict[str, np.ndarray], hashing: Hashing, count: int, taken: np.ndarray
 ) -> np.ndarray:
     """As `first_to_hold_out`, but every source gives the same share, and keeps an edge."""
+    if not count:
+        return np.empty(0, np.int64)
     positions = np.delete(np.arange(len(pairs["key"])), taken)
     positions = positions[pairs["eligible"][positions]] if "eligible" in pairs else positions
     sources = pairs["source"][positions]

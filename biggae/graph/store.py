@@ -13,7 +13,8 @@ from biggae.config import PrepareSettings
 from biggae.console import log
 from biggae.errors import UserError
 from biggae.graph.folder import WHOLE_WEIGHT, Graph, digest
-from biggae.graph.mirrors import Mirrors, twin_keys
+from biggae.graph.held import Held, count_edges, cuts_of
+from biggae.graph.mirrors import Mirrors, later_twins, twin_keys
 from biggae.graph.pairs import locate, pack, sorted_set, unpack
 from biggae.graph.schema import Schema
 from biggae.graph.split import (
@@ -38,25 +39,33 @@ def write_splits(
     folder: Path,
     pairs: Columns,
     given: dict[str, np.ndarray],
+    given_times: dict[str, np.ndarray],
     hashing: Hashing,
     settings: PrepareSettings,
     weights_before: Callable[[np.ndarray], np.ndarray],
     mirrors: Mirrors,
 ) -> dict[str, Any]:
-    """Write each split and its negatives. `given` holds the user's own, as 2 × n node numbers."""
+    """Write each split and its negatives.
+
+    `given` holds the user's own as stored, and `given_times` those of its edges by split, or NaN.
+    """
     keys, schema = pairs["key"], hashing.schema
     given_keys = {key: sorted_set(schema.pack(e)[schema.are_edges(e)]) for key, e in given.items()}
     given_edges = sorted_set(np.hstack([given_keys.get(f"{s}_edges", keys[:0]) for s in SPLITS]))
-    taken = locate(keys, given_edges)
-    taken = taken[taken >= 0]
-    edges = len(keys) + len(given_edges) - len(taken)
+    own = {
+        split: Held.given(split, pairs, schema, given[f"{split}_edges"], times, settings.repeats)
+        for split, times in given_times.items()
+    }
+    taken = sorted_set(np.hstack([keys[:0], *(held.places for held in own.values())]))
+    taken, given_count = taken[taken >= 0], count_edges(own.values(), schema, settings.repeats)
+    edges = len(keys) + given_count - len(taken)
     summary: dict[str, Any] = {"edges": edges, "overlap_with_training": len(taken)}
 
     eligible, counts = pairs.get("eligible"), dict.fromkeys(SPLITS, 0)
     free = len(keys) - len(taken)  # to hold out or to train on
     if eligible is not None:
         free = int(eligible.sum() - eligible[taken].sum())
-    edges = free + len(given_edges)
+    edges = free + given_count
     for split in (split for split in SPLITS if f"{split}_edges" not in given):
         counts[split] = split_size(split, getattr(settings, split), edges)
     nothing_left = UserError(
@@ -77,16 +86,19 @@ def write_splits(
     if "time" in pairs and pairs["time"].min() == pairs["time"].max():
         log.warning(f"all times in column {settings.time!r} are equal, so the split is random")
     held_out, training = np.sort(np.concatenate([taken, drawn])), pairs
-    if "weight" in pairs and "time" in pairs:
-        past = weights_before(_cuts(pairs["time"], held_out, sources))
-        training = pairs | {"weight": past, WHOLE_WEIGHT: pairs["weight"]}
+    parts = zip(SPLITS, np.split(drawn, [counts["test"]]), strict=True)
+    splits = {split: Held.drawn(pairs, schema, places) for split, places in parts} | own
+    cuts = cuts_of(splits.values(), sources, len(keys), schema) if "time" in pairs else None
+    if "weight" in pairs and cuts is not None and not settings.repeats:
+        training = pairs | {"weight": weights_before(cuts), WHOLE_WEIGHT: pairs["weight"]}
     if eligible is not None:
-        twins = locate(keys, twin_keys(schema, mirrors, np.append(given_edges, keys[drawn])))
-        late = np.empty(0, np.int64)
-        if "time" in pairs:
-            late = np.flatnonzero(
-                ~eligible & (pairs["time"] > _cuts(pairs["time"], drawn, sources))
-            )
+        held_keys = np.hstack([schema.pack(held.ends) for held in splits.values()])
+        if settings.repeats:
+            times = np.hstack([held.times for held in splits.values()])
+            twins = later_twins(schema, mirrors, (keys, pairs["time"]), (held_keys, times))
+        else:
+            twins = locate(keys, twin_keys(schema, mirrors, held_keys))
+        late = keys[:0] if cuts is None else np.flatnonzero(~eligible & (pairs["time"] > cuts))
         withheld = sorted_set(np.append(twins[twins >= 0], late))
         withheld = withheld[locate(held_out, withheld) < 0]
         table = _edge_table(schema.unpack(keys[withheld]), _attributes(pairs, withheld))
@@ -108,9 +120,9 @@ def write_splits(
     candidates = draw_candidates(schema.sizes, rng)
     write_table(pa.table({"node": candidates}), folder / "candidates.parquet")
     excluded = [keys, *given_keys.values()]
-    for split, positions in zip(SPLITS, np.split(drawn, [counts["test"]]), strict=True):
-        ends = given.get(f"{split}_edges", schema.unpack(keys[positions]))
-        held = _edge_table(ends, _attributes(pairs, locate(keys, schema.pack(ends))))
+    for split, (ends, places, times) in splits.items():
+        attributes = _attributes(pairs, places) | ({"time": times} if "time" in pairs else {})
+        held = _edge_table(ends, attributes)
         write_table(held, folder / f"{split}.parquet")
         negatives = given.get(f"{split}_negatives")
         if negatives is None and (schema.has_etypes or eligible is not None):
@@ -125,9 +137,9 @@ def write_splits(
             summary[f"{split}_negatives_that_are_edges"] = int(np.any(found, axis=0).sum())
         write_table(_edge_table(negatives, {}), folder / f"{split}_negatives.parquet")
         summary |= {f"{split}_edges": held.num_rows, f"{split}_negatives": negatives.shape[1]}
-    if "val_edges" in given_keys and "test_edges" in given_keys:
-        shared = locate(given_keys["val_edges"], given_keys["test_edges"]) >= 0
-        summary["overlap_of_val_and_test"] = int(shared.sum())
+    if len(own) == len(SPLITS):
+        apart = sum(count_edges([held], schema, settings.repeats) for held in own.values())
+        summary["overlap_of_val_and_test"] = apart - given_count
     return summary
 
 
@@ -152,20 +164,12 @@ def count_twins(graph: Graph) -> int:
     return int(twins.sum())
 
 
-def _cuts(times: np.ndarray, held_out: np.ndarray, sources: np.ndarray | None) -> np.ndarray:
-    """For each pair, when the held-out period begins: the graph's, or its source's."""
-    if sources is None:
-        return np.broadcast_to(times[held_out].min(initial=np.inf), times.shape)
-    cuts = np.full(sources.max() + 1, np.inf)
-    np.minimum.at(cuts, sources[held_out], times[held_out])
-    return cuts[sources]
-
-
 def _attributes(pairs: Columns, positions: np.ndarray) -> Columns:
-    """Weights and times of pairs. One that the edge list lacks has the mean weight and no time."""
-    unknown = {"weight": pairs["weight"].mean() if "weight" in pairs else 0, "time": np.nan}
-    names = (name for name in unknown if name in pairs)
-    return {name: np.where(positions >= 0, pairs[name][positions], unknown[name]) for name in names}
+    """Weights and times of pairs. One that the edge list lacks has the mean weight."""
+    found: Columns = {name: pairs[name][positions] for name in ("weight", "time") if name in pairs}
+    if "weight" in found:
+        found["weight"] = np.where(positions >= 0, found["weight"], pairs["weight"].mean())
+    return found
 
 
 def _edge_table(ends: Any, attributes: Columns) -> pa.Table:
@@ -206,3 +210,11 @@ def content_hash(graph: Graph, id_hashes: np.ndarray) -> str:
     arrays += [graph.pairs(name) for name, count in optional.items() if graph.summary.get(count)]
     parts = [hashlib.sha256(array.ravel().data).hexdigest() for array in arrays]
     return digest([graph.manifest["sides"], parts, *graph.manifest.get("edge_types", ())])
+
+
+def timed_hash(graph: Graph, content: str) -> str:
+    """`content_hash`, and the times of all edges."""
+    times = hashlib.sha256()
+    for chunk in graph.edge_chunks("all"):
+        times.update(chunk["time"].data)
+    return digest([content, times.hexdigest(), graph.repeats])

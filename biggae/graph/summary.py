@@ -39,6 +39,7 @@ def announce(graph: Graph) -> None:
     sides += " + …" * bool(graph.node_types[SHOWN:])
     edges = "directed edges" if graph.schema.directed else "undirected edges"
     edges = "edges" if graph.schema.has_ntypes else edges
+    edges = edges.replace("edges", "events") if graph.repeats else edges
     edges += f" of {len(graph.schema.relations):,} relations" * bool(graph.schema.relations)
     log.info(
         f"{graph.path}: {sides if graph.node_types[1:] else format(graph.num_nodes, ',')} nodes, "
@@ -46,16 +47,20 @@ def announce(graph: Graph) -> None:
         f"{summary['val_edges']:,} val, {summary['test_edges']:,} test), "
         f"{summary['features']:,} features"
     )
+    if "appended_rows" in summary:
+        log.info(f"  {summary['appended_rows']:,} rows were added to the earlier graph's edges")
     log.info(
         f"  of {summary['rows']:,} rows: {summary['reciprocal']:,} reversed and "
         f"{summary['duplicates']:,} repeated pairs merged, {summary['self_loops']:,} self loops "
         "dropped"
         + (f", {summary['light_rows']:,} dropped for their weight" if summary["weighted"] else "")
     )
+    if summary.get("timed") and not graph.repeats and summary["duplicates"] > summary["edges"] / 10:
+        log.info("  pairs often come again; to predict that too, give --repeats")
     _list_edge_types(graph)
     both_ways = summary["reciprocal"] / summary["edges"]
     settled = graph.node_types[1:] or graph.schema.directed or summary.get("declared_undirected")
-    if both_ways < FEW_RECIPROCATED and not settled:
+    if both_ways < FEW_RECIPROCATED and not (settled or "appended_rows" in summary):
         log.info(f"  {both_ways:.0%} of edges run both ways; if direction matters, give --directed")
     if summary.get("test_edges_with_reverse_in_training"):
         twin = "their pair"
@@ -112,7 +117,7 @@ def _list_edge_types(graph: Graph) -> None:
 def _weighs_the_future(graph: Graph) -> bool:
     """As a graph does that was prepared with --time and --weight before that column existed."""
     columns = set(pq.read_schema(graph.path / "train.parquet").names)
-    return {"weight", "time"} <= columns and WHOLE_WEIGHT not in columns
+    return {"weight", "time"} <= columns and WHOLE_WEIGHT not in columns and not graph.repeats
 
 
 def warn_of_doubts(graph: Graph) -> None:

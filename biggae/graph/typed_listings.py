@@ -10,32 +10,40 @@ from unicodedata import normalize
 from biggae.config import flag
 from biggae.console import listed, log, nearest
 from biggae.errors import UserError
-from biggae.graph.edges import GIVEN_PAIRS, read_edges, read_pairs
+from biggae.graph.edges import GIVEN_EDGES, GIVEN_PAIRS, read_edges, read_pairs
 from biggae.graph.layout import NAMES, Input, Layout
 from biggae.graph.listings import Listings, pair_settings, require_tables
 from biggae.graph.nodes import NODE_FLAGS, check_requested_columns
 from biggae.graph.rows import EdgeRows
-from biggae.graph.schema import MAX_NODE_TYPES, MAX_RELATIONS, Triplet
+from biggae.graph.schema import MAX_NODE_TYPES, MAX_RELATIONS, Schema, Triplet
 from biggae.graph.triplets import find_edge_type, name_edge_types
 from biggae.io.inputs import open_nodes
 from biggae.io.tables_by_type import split_by_type
 
 
-def read_typed(layout: Layout, scratch: Path) -> Listings:
+def read_typed(
+    layout: Layout, scratch: Path, earlier: Schema | None = None, day_first: bool | None = None
+) -> Listings:
+    """With --append-to, the types are those of the `earlier` graph."""
     settings = layout.settings
     has_tables = bool(layout.nodes) or settings.nodes is not None
     require_tables(settings, has_tables, "give --nodes, or a file under [nodes.TYPE]")
-    read = [(one, rows) for one in layout.edges for rows in _read(one, scratch)]
-    if not read:
+    read = [(one, rows) for one in layout.edges for rows in _read(one, scratch, day_first)]
+    if not (read or earlier):
         raise UserError(f"{layout.name} has no edges")
-    for name in ("weight", "time"):
+    for name in () if earlier else ("weight", "time"):
         if getattr(settings, name) and not any(name in rows.attributes for _, rows in read):
             with layout.located():
                 read[0][1].source.require(getattr(settings, name), flag(name))
-    edge_types, all_are_targets = _edge_types(layout, read)
-    ntypes = sorted({ntype for _, rows in read for ntype in rows.ntypes})
+    if earlier:
+        edge_types, all_are_targets = earlier.as_json()["edge_types"], False
+        ntypes = [ntype.name for ntype in earlier.node_types]
+        _name([rows for _, rows in read], _finder(earlier.triplets, earlier.triplets))
+    else:
+        edge_types, all_are_targets = _edge_types(layout, read)
+        ntypes = sorted({ntype for _, rows in read for ntype in rows.ntypes})
     _check_names(layout, ntypes)
-    given = _given_pairs(layout, read, edge_types, scratch)
+    given = _given_pairs(layout, read, edge_types, scratch) if read else {}
     edges = [rows for _, rows in read]
     found = Listings(layout.name, settings, ntypes, edges, given, edge_types, all_are_targets)
 
@@ -56,11 +64,11 @@ def read_typed(layout: Layout, scratch: Path) -> Listings:
     return found
 
 
-def _read(one: Input, scratch: Path) -> list[EdgeRows]:
+def _read(one: Input, scratch: Path, day_first: bool | None) -> list[EdgeRows]:
     with one.located():
         usual = Triplet(*map(one.name, NAMES))
         optional = [name for name in ("weight", "time") if name not in one.own]
-        found = read_edges(one.given, one.settings, scratch, usual, optional)
+        found = read_edges(one.given, one.settings, scratch, usual, optional, day_first)
         if not found:
             log.warning(f"the edge list of {listed(filter(None, usual))} is empty, and is left out")
         return found
@@ -140,15 +148,18 @@ def _given_pairs(
     """Unless they say, an entry's are of its edge type, and the graph's of the sole target."""
     known = [Triplet(edge["src"], edge["relation"], edge["dst"]) for edge in edge_types]
     targets = [triplet for triplet, edge in zip(known, edge_types, strict=True) if edge["target"]]
-    first = next(one for one, rows in read if rows.triplet in targets)
+    first, like = next((both for both in read if both[1].triplet in targets), read[0])
     of_graph = {name: getattr(layout.settings, name) for name in GIVEN_PAIRS}
     shared = replace(first.settings, **of_graph)
     given = defaultdict[str, list[EdgeRows]](list)
     for one in (*layout.edges, replace(first, settings=shared, own={}, place="")):
-        usual = [rows.triplet for other, rows in read if other is one] or targets
+        own = [rows for other, rows in read if other is one]
+        usual = [rows.triplet for rows in own] or targets
         for name in (name for name in GIVEN_PAIRS if getattr(one.settings, name) is not None):
             with one.located():
-                found = _pairs(getattr(one.settings, name), one, _finder(known, usual), scratch)
+                timed_like = [*own, like][0] if name in GIVEN_EDGES else None
+                found = _pairs(getattr(one.settings, name), one, timed_like, scratch)
+                _name(found, _finder(known, usual))
                 context = [rows.triplet.relation for rows in found if rows.triplet not in targets]
                 if context and name != "non_edges":
                     raise UserError(f"{flag(name)} has pairs of {context[0]!r}; make it a target")
@@ -161,14 +172,14 @@ def _finder(known: list[Triplet], usual: Sequence[Triplet]) -> Callable[[Triplet
     return lambda asked: known[find_edge_type(asked, known, place)[0]]
 
 
-def _pairs(
-    pairs: Any, one: Input, find: Callable[[Triplet], Triplet], scratch: Path
-) -> list[EdgeRows]:
+def _pairs(pairs: Any, one: Input, timed_like: EdgeRows | None, scratch: Path) -> list[EdgeRows]:
     settings, usual = pair_settings(pairs, one.given, one.settings), Triplet(*map(one.name, NAMES))
-    found = read_pairs(pairs, settings, scratch, usual=usual._replace(relation=None))
-    for rows in found:
+    return read_pairs(pairs, settings, scratch, None, usual._replace(relation=None), timed_like)
+
+
+def _name(listings: list[EdgeRows], find: Callable[[Triplet], Triplet]) -> None:
+    for rows in listings:
         try:
             rows.become(find(rows.triplet))
         except UserError as error:
             raise UserError(f"a row of {rows.source.name} {error}") from None
-    return found

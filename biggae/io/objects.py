@@ -81,6 +81,18 @@ def edge_object_source(graph: Any, name: str, bipartite: bool) -> Source:
     return _frame_source({"src": src, "dst": dst}, name, "an array of pairs")
 
 
+def with_times(edges: Any) -> Any:
+    """A list of (src, dst, time) as a table. Anything else stays as it is."""
+    lengths = {isinstance(e, tuple) and len(e) for e in edges} if isinstance(edges, list) else set()
+    if lengths == {2, 3}:
+        raise UserError("only some rows of the history have a time; give one to all, or to none")
+    if lengths != {3}:
+        return edges
+    times: Any = [edge[2] for edge in edges]
+    times = np.array(times) if isinstance(times[0], np.datetime64) else times
+    return {"src": _alike(edges, 0), "dst": _alike(edges, 1), "time": times}
+
+
 def _alike(pairs: list[tuple], end: int) -> list:
     """Where text and numbers mix, all become text. 7 and "7" are one id."""
     ids = [pair[end] for pair in pairs]

@@ -12,8 +12,10 @@ _YEAR_LAST = r"^(?P<first>\d\d?)[-/.](?P<second>\d\d?)[-/.](?P<year>\d{4})\b"
 DATE = r"^(\d{4}[-/]\d\d?[-/]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{4}\b)"
 
 
-def has_day_first(source: Source, name: str) -> bool | None:
-    """For dates with the year last, a number past 12 settles the order. None for other columns."""
+def has_day_first(source: Source, name: str, usual: bool | None = None) -> bool | None:
+    """For dates with the year last, a number past 12 settles the order, or else the `usual` one of
+    the graph's own file does. None for other columns.
+    """
     head = source.head.column(name)
     if not (is_text(head.type) and pc.any(pc.match_substring_regex(head, _YEAR_LAST)).as_py()):
         return None
@@ -25,6 +27,8 @@ def has_day_first(source: Source, name: str) -> bool | None:
             first_field = "day" if day_first else "month"
             log.info(f"the dates in column {name!r} have the {first_field} first")
             return day_first
+    if usual is not None:
+        return usual
     raise UserError(
         f"{source.name}: no date in column {name!r} tells whether the day or the month comes "
         f"first; write the year first, as in 2024-01-31. It begins:\n{source.preview()}"

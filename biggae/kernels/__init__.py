@@ -17,6 +17,7 @@ from biggae.kernels.functional import (
     dense_products,
     distinct_rows,
     in_tiles,
+    in_two_roles,
     pair_scores,
     project,
     sparse_product,

@@ -52,6 +52,29 @@ class Rows:
     entries: Csr  # with `segments`, it has a row for each of them
     segments: Segments | None
 
+    @staticmethod
+    def of(
+        offsets: Tensor,
+        columns: Tensor,
+        values: Tensor,
+        etypes: Tensor,
+        a_hat: "AHat",
+        padded: bool = False,
+    ) -> "Rows":
+        """From the entries of some nodes. Unless `padded`, a node's are grouped by etype."""
+        width = a_hat.num_nodes if padded else None
+        if a_hat.etypes is None:
+            return Rows(Csr(offsets, columns, values, padded_width=width), None)
+        if padded:
+            bounds = torch.arange(len(columns) + 1, device=a_hat.device).clamp_(max=offsets[-1])
+            return Rows(Csr(bounds, columns, values, padded_width=width), Segments(offsets, etypes))
+        etypes = etypes.long()
+        changes = torch.ones(len(etypes) + 1, dtype=torch.bool, device=a_hat.device)
+        torch.ne(etypes[1:], etypes[:-1], out=changes[1:-1])
+        bounds = changes.scatter_(0, offsets, True).nonzero()[:, 0]
+        segments = Segments(torch.searchsorted(bounds, offsets), take(etypes, bounds[:-1]))
+        return Rows(Csr(bounds, columns, values), segments)
+
     @property
     def loops(self) -> Tensor:
         """Where each node's self loop is among the entries."""
@@ -96,6 +119,10 @@ class AHat:
         self.indices = as_tensor(adjacency.indices, device)
         self.weights = None if adjacency.weights is None else as_tensor(adjacency.weights, device)
         self.etypes = None if adjacency.etypes is None else as_tensor(adjacency.etypes, device)
+        self.trends = None if adjacency.trends is None else as_tensor(adjacency.trends, device)
+        self.previous = (
+            None if adjacency.previous is None else as_tensor(adjacency.previous, device)
+        )
         self.device = self.indptr.device
         self._strength = as_tensor(adjacency.strength, device)
         self.scale = (self._strength + 1).rsqrt_()
@@ -117,6 +144,9 @@ class AHat:
         if excluded is not None:
             degrees.index_add_(0, places_in(nodes, excluded.nodes), excluded.counts, alpha=-1)
         return degrees
+
+    def trends_of(self, nodes: Tensor) -> Tensor | float:
+        return 0.0 if self.trends is None else take(self.trends, nodes)
 
     def find_edges(self, eids: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Their src, dst and etype."""
@@ -162,8 +192,10 @@ class AHat:
         if present is not None:
             offsets, count = self._padded.layout(nodes, present, fanout)
             picked = pick(nodes) if pick and fanout >= 0 else None
-            entries = entries_of(self, nodes, offsets, count, picked, keys, strength)
-            return self._padded_rows(offsets, *entries)
+            columns, values, etypes = entries_of(
+                self, nodes, offsets, count, picked, keys, strength
+            )
+            return Rows.of(offsets, columns, values, etypes, self, padded=True)
         degrees, picked = self.degrees(nodes), None
         offsets = offsets_of((degrees if fanout < 0 else degrees.clamp(max=fanout)) + 1)
         if pick and fanout >= 0 and len(crowded := nodes.masked_select(degrees > fanout)):
@@ -172,24 +204,7 @@ class AHat:
                 picked = picked.view(-1, fanout).sort().values.flatten()
         count = int(offsets[-1])
         columns, values, etypes = entries_of(self, nodes, offsets, count, picked, keys, strength)
-        if self.etypes is None:
-            return Rows(Csr(offsets, columns, values), None)
-        etypes = etypes.long()
-        changes = torch.ones(len(etypes) + 1, dtype=torch.bool, device=self.device)
-        torch.ne(etypes[1:], etypes[:-1], out=changes[1:-1])
-        bounds = changes.scatter_(0, offsets, True).nonzero()[:, 0]
-        segments = Segments(torch.searchsorted(bounds, offsets), take(etypes, bounds[:-1]))
-        return Rows(Csr(bounds, columns, values), segments)
-
-    def _padded_rows(
-        self, offsets: Tensor, columns: Tensor, values: Tensor, etypes: Tensor
-    ) -> Rows:
-        if self.etypes is None:
-            return Rows(Csr(offsets, columns, values, padded_width=self.num_nodes), None)
-        bounds = torch.arange(len(columns) + 1, device=self.device).clamp_(max=offsets[-1])
-        return Rows(
-            Csr(bounds, columns, values, padded_width=self.num_nodes), Segments(offsets, etypes)
-        )
+        return Rows.of(offsets, columns, values, etypes, self)
 
 
 @formula(torch.int64)

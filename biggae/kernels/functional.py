@@ -114,6 +114,12 @@ def unit(h: Tensor) -> Tensor:
     return _Unit.apply(h.float()) if fused else normalize(h.float(), eps=TINY_NORM)
 
 
+def in_two_roles(past: Tensor, own: Tensor, width: int) -> Tensor:
+    """`[unit(past) | unit(own).flip(1)] / √2`, with a zero in the middle if the width is odd"""
+    middle = past.new_zeros(len(past), width - 2 * past.shape[1])
+    return torch.cat([unit(past), middle, unit(own).flip(1)], dim=1) * 0.5**0.5
+
+
 def pair_scores(z: Tensor, pairs: Pairs, *row_sets: Tensor) -> tuple[Tensor, ...]:
     """`(z[pairs.src] * z[pairs.dst]).sum(1), *(z[rows] for rows in row_sets)`
 

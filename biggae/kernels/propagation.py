@@ -11,7 +11,9 @@ from torch import Tensor
 
 from biggae.graph import Adjacency
 from biggae.kernels.a_hat import AHat, HopEdges, Rows
+from biggae.kernels.groups import offsets_of
 from biggae.kernels.memory import large_matrix, spilling_matrix
+from biggae.kernels.sparse import Csr
 
 CHUNK_ROWS = 1 << 14
 CHUNK_EDGES = 1 << 20
@@ -36,7 +38,11 @@ class WholeGraph:
 
     def chunk(self, rows: slice) -> "Chunk":
         nodes = torch.arange(rows.start, rows.stop, device=self.a_hat.device)
-        return Chunk(**vars(self.a_hat.rows(nodes)), a_hat=self.a_hat, rows=rows)
+        found, previous = self.a_hat.rows(nodes), self.a_hat.previous
+        if previous is not None:
+            indptr = self.a_hat.adjacency.indptr
+            found = _with_second_columns(found, previous[indptr[rows.start] : indptr[rows.stop]])
+        return Chunk(**vars(found), a_hat=self.a_hat, rows=rows)
 
     def propagated(self, h: Tensor) -> ByChunk:
         return lambda rows: self.chunk(rows).aggregate(h)
@@ -56,6 +62,16 @@ class WholeGraph:
         if self.a_hat.device.type == "cpu":
             return spilling_matrix(self.num_nodes, width, self.scratch)
         return large_matrix(self.num_nodes, width, self.a_hat.device)
+
+
+def _with_second_columns(rows: Rows, of_edges: Tensor) -> Rows:
+    """Each entry is followed by one more of its value, where its edge names a column."""
+    entries, is_edge = rows.entries, torch.ones_like(rows.entries.columns, dtype=torch.bool)
+    is_edge.index_fill_(0, rows.loops, False)
+    second = torch.full_like(entries.columns, -1).masked_scatter_(is_edge, of_edges.long())
+    columns, counts = torch.stack([entries.columns, second], dim=1), 1 + (second >= 0)
+    offsets, values = offsets_of(counts)[entries.offsets], entries.values.repeat_interleave(counts)
+    return Rows(Csr(offsets, columns[columns >= 0], values), rows.segments)
 
 
 @dataclass(frozen=True)

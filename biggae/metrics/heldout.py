@@ -23,6 +23,7 @@ from biggae.graph import (
     were_trained_on,
 )
 from biggae.metrics.estimates import within_etypes
+from biggae.metrics.next_events import first_events
 from biggae.scoring import Scorer
 
 SPLITS = ("val", "test")
@@ -62,6 +63,7 @@ class HeldOut:
     given: Comparison | None  # the user's negatives, and every edge, as benchmarks define it
     candidates: np.ndarray  # sorted uniform warm nodes, to rank against
     left_out: int  # edges that an earlier run trained on
+    times: np.ndarray | None  # of `all_edges`
 
     @classmethod
     def of(cls, graph: Graph, split: str, inherited: np.ndarray | None = None) -> Self:
@@ -70,7 +72,8 @@ class HeldOut:
         if f"{split}_edges" not in graph.manifest["given"]:  # so that the order of ids has no say
             turned = (np.arange(edges.shape[1]) % 2 == 1) & schema.is_symmetric(edges[2])
             edges[:, turned] = schema.reversed(edges[:, turned])
-        fresh, given = ~were_trained_on(graph, edges, inherited), None
+        times = graph.times(split) if graph.timed else None
+        fresh, given = ~were_trained_on(graph, edges, inherited, times), None
         if f"{split}_negatives" in graph.manifest["given"]:
             given = Comparison.given(edges, negatives, fresh)
             negatives = given.negatives.reshape(3, -1)
@@ -90,7 +93,14 @@ class HeldOut:
         candidates = draw.candidates()
         direction = Comparison(one_way, one_way[[1, 0, 2]])
         compared = Comparison(matched, negatives), draw.matched(edges[:, ~is_warm]), direction
-        return cls(edges, *compared, given, candidates, int((~fresh).sum()))
+        times = None if times is None else times[fresh]
+        return cls(edges, *compared, given, candidates, int((~fresh).sum()), times)
+
+    def first(self, graph: Graph, most: int) -> np.ndarray:
+        """Each warm query's first so many edges, in a graph with times."""
+        assert self.times is not None
+        edges = first_events(graph.schema, self.all_edges, self.times, most)
+        return edges[:, graph.adjacency("train").degrees_of(edges[0]) > 0]
 
 
 class _Negatives:

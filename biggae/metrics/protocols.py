@@ -9,6 +9,7 @@ from biggae.graph import Etypes, Graph, Nodes, Schema, pack, sorted_set, unpack
 from biggae.metrics import estimates
 from biggae.metrics.estimates import Estimate, reported
 from biggae.metrics.heldout import Comparison, HeldOut, sample_of
+from biggae.metrics.next_events import NextEvents
 from biggae.metrics.ranks import TIE, FilteredRanks
 from biggae.metrics.targets import Targets
 from biggae.metrics.team import ALONE, Team
@@ -42,12 +43,14 @@ class Protocols:
         """A `costly` scorer takes microseconds a pair."""
         self.schema, self.held, self._team = graph.schema, held, team
         self._all, self._train = graph.adjacency("all"), graph.adjacency("train")
+        self._not_offered = graph.not_offered("all")
         limits = (COSTLY_RANKED_SCORES, COSTLY_RANKED_EDGES) if costly else (RANKED_SCORES, 2**62)
         self.ranks = FilteredRanks.of(graph, held, *limits, team=team)
         self.targets = Targets(self.schema, held.all_edges, self._train.degrees > 0)
         self._allowed, none = graph.warm_candidates(), np.empty(0, np.int64)
         self._catalogue = self._allowed.of(self.targets.nodes, self.targets.etypes)
         self._hard, self._queries, self._cold_queries = (none, none), none, none
+        self._graph, self._next = graph, NextEvents(graph, held.all_edges[:, :0], team)
 
     def add_costly(self) -> None:
         """Also draw hard negatives, and the queries to search the whole graph for."""
@@ -63,6 +66,10 @@ class Protocols:
         self._hard = sample[rows[new]], nodes[new]  # an edge's position, and one of its negatives
 
         count = retrieval_queries(self.schema)
+        if self.held.times is not None:
+            first = self.held.first(self._graph, 1)
+            first = first[:, sample_of(first.shape[1], count)]
+            self._next = NextEvents(self._graph, first, self._team)
         warm = train.degrees_of(self.targets.nodes) > 0
         self._queries, self._cold_queries = (
             self.targets.by_etype(queries[sample_of(len(queries), count)])
@@ -102,8 +109,9 @@ class Protocols:
             found["hard"] = f"{away}, for {count:,} edges"
         if count := len(self._queries):
             warm = f"warm nodes{own_kind}" if own else f"{len(self._catalogue):,} warm nodes"
-            found["all"] = f"all {warm} but known neighbours, for {count:,} queries"
-        return {"edges": edges, "negatives": found}
+            warm += " but known neighbours" * (not self._graph.repeats)
+            found["all"] = f"all {warm}, for {count:,} queries"
+        return {"edges": edges, "negatives": found | self._next.describe()}
 
     def judge(self, scorer: Scorer, ks: list[int]) -> Judged:
         held, ranks = self.held, self.ranks(scorer)
@@ -125,17 +133,18 @@ class Protocols:
             found, variety = found | _means(by_query), self._variety(top, ks)
         if len(self._cold_queries):
             cold |= _means(self._retrieval(scorer, self._cold_queries, ks)[0])
+        found |= _means(of_next := self._next(scorer, ks))
         figures = dict.fromkeys(["auc", "ap", "mrr"]) | reported(found) | variety | {
             "by_relation": self._by_relation(ranks, scores, by_query),
             "by_degree": self._by_degree(scores[0], scores[1], ranks),
             "cold": {"edges": held.cold.edges.shape[1], "auc": None, "ap": None} | reported(cold),
         }  # fmt: skip
-        return Judged(figures, by_query)
+        return Judged(figures, by_query | of_next)
 
     def known_before(self, nodes: Nodes, etypes: Etypes) -> tuple[np.ndarray, np.ndarray]:
-        """Neighbours by any edge but those being judged."""
+        """Neighbours by any edge but those being judged. With --repeats, none."""
         etypes = np.broadcast_to(etypes, len(nodes))
-        rows, neighbours = self._all.neighbours(nodes, etypes)
+        rows, neighbours = self._not_offered.neighbours(nodes, etypes)
         known = ~self.targets.contains(nodes[rows], neighbours, etypes[rows])
         return rows[known], neighbours[known]
 

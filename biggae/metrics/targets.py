@@ -11,10 +11,15 @@ class Targets:
     """A query is a node and an etype. Across two node types the src asks, and else both ends."""
 
     def __init__(
-        self, schema: Schema, edges: np.ndarray, findable: np.ndarray | None = None
+        self,
+        schema: Schema,
+        edges: np.ndarray,
+        findable: np.ndarray | None = None,
+        src_asks: bool = False,
     ) -> None:
-        """`findable` says of each node whether it may be a target."""
-        edges = np.hstack([edges, schema.reversed(edges[:, ~schema.is_across(edges[2])])])
+        """`findable` says of each node whether it may be a target. If `src_asks`, it does alone."""
+        both_ask = edges[:, ~(schema.is_across(edges[2]) | src_asks)]
+        edges = np.hstack([edges, schema.reversed(both_ask)])
         src, dst, etypes = edges if findable is None else edges[:, findable[edges[1]]]
         self._queries, numbers = np.unique(pack(etypes, src), return_inverse=True)
         self._keys = sorted_set(pack(numbers, dst))

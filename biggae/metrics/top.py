@@ -32,8 +32,9 @@ class TopOfRanking:
 
     def __init__(self, graph: Graph, edges: np.ndarray, team: Team = ALONE) -> None:
         """Each member of the team has its own queries. Together they have the same in any team."""
-        self._train = train = graph.adjacency("train")
-        allowed, targets = graph.warm_candidates(), Targets(graph.schema, edges)
+        train, self._known = graph.adjacency("train"), graph.not_offered("train")
+        allowed = graph.warm_candidates()
+        targets = Targets(graph.schema, edges, src_asks=bool(graph.recency.gains))
         affordable = graph.summary["train_edges"] // TRAINING_EDGES_PER_QUERY
         every = targets.by_etype(sample_of(len(targets), np.clip(affordable, *QUERIES)))
         self._team, self._count, own = team, len(every), team.share(len(every))
@@ -53,9 +54,8 @@ class TopOfRanking:
             def near(at: slice) -> np.ndarray:
                 start = first + at.start
                 asking = every[start : start + WALKED_TOGETHER]
-                return _near_nodes(
-                    train, targets, asking, allowed, np.random.default_rng([1, start])
-                )
+                rng = np.random.default_rng([1, start])
+                return _near_nodes(train, self._known, targets, asking, allowed, rng)
 
             found = in_threads(near, max(1, own.stop - first), WALKED_TOGETHER)
             self.near = np.vstack(found)[own.start - first : own.stop - first]
@@ -80,7 +80,7 @@ class TopOfRanking:
 
         A target that is not among them is missed.
         """
-        known = self._train.neighbours
+        known = self._known.neighbours
         shared = scorer.top_among(self.queries, self._shared, known, SHORTLIST, self.etypes)
         listed = np.hstack([self.near, shared.nodes])
         real = np.hstack([self.near != NONE, np.isfinite(shared.scores)])
@@ -119,6 +119,7 @@ def _gain(ranks: np.ndarray) -> np.ndarray:
 
 def _near_nodes(
     train: Adjacency,
+    known: Adjacency,
     held: Targets,
     asking: np.ndarray,
     allowed: Candidates,
@@ -142,7 +143,7 @@ def _near_nodes(
     visits = np.bincount(places, np.concatenate(worth)) + 0.5**HOPS * rng.random(len(keys))
     order = np.argsort((keys >> 32) * 3.0 * WALKS - visits)
     rows, nodes = unpack(keys[order])
-    new = (nodes != queries[rows]) & ~train.contains(queries[rows], nodes, etypes[rows])
+    new = (nodes != queries[rows]) & ~known.contains(queries[rows], nodes, etypes[rows])
     rows, nodes = rows[new], nodes[new]
     near, columns = np.full((len(queries), NEAR), NONE), _places(rows)
     near[rows[columns < NEAR], columns[columns < NEAR]] = nodes[columns < NEAR]

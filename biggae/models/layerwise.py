@@ -35,7 +35,8 @@ class Layerwise:
     @torch.no_grad()
     def embeddings(self, rows: slice) -> Tensor:
         nodes, means = self._nodes(rows), self.encoder.means(self._last(rows))
-        parts = self.decoder.parts(means, nodes, self.graph.a_hat.degrees(nodes))
+        a_hat = self.graph.a_hat
+        parts = self.decoder.parts(means, nodes, a_hat.degrees(nodes), a_hat.trends_of(nodes))
         z = self.decoder.joined(parts).cpu()
         if not (z.sum().isfinite() or z.isfinite().all()):
             raise BiggaeError("the embeddings overflow; rescale the features or lower --lr")

@@ -13,7 +13,7 @@ from biggae.metrics.targets import Targets
 from biggae.models.optimisers import Adam
 from biggae.rerank.network import Ranker
 from biggae.rerank.paths import WIDTH
-from biggae.rerank.scorer import BY_EMBEDDING, BY_PATHS, PairScorer
+from biggae.rerank.scorer import BY_EMBEDDING, PairScorer
 from biggae.rerank.walks import END
 
 QUERIES, SEARCHED_SCORES = (4000, 12_000), 10_000_000_000  # of one fold, in a graph large or small
@@ -36,14 +36,14 @@ def collect(
 ) -> Examples:
     """The scorer knows the graph's training edges, but not `edges`. Non-edges avoid `training`."""
     rng = np.random.default_rng(seed)
-    known = graph.adjacency("train").neighbours
-    schema, targets = graph.schema, Targets(graph.schema, edges)
+    known = graph.not_offered("train").neighbours
+    schema, targets = graph.schema, Targets(graph.schema, edges, src_asks=bool(scorer.past))
     candidates = Candidates(schema, np.arange(graph.num_nodes), graph.groups)
     each = candidates.counts(targets.nodes, targets.etypes).sum() // max(1, len(targets))
     affordable = np.clip(SEARCHED_SCORES // max(1, each), *QUERIES)
     chosen = targets.by_etype(rng.permutation(len(targets))[:affordable])
     queries, etypes = targets.nodes[chosen], targets.etypes[chosen]
-    nodes = np.full((len(queries), BY_EMBEDDING + 2 * BY_PATHS), END)
+    nodes = np.full((len(queries), scorer.most_listed), END)
     for at, own in candidates.blocks(queries, etypes):
         found = scorer.first_stage.top(queries[at], own, known, BY_EMBEDDING, etypes[at])
         listed = scorer.with_proposals(found, queries[at], own, known(queries[at], etypes[at]))

@@ -13,6 +13,7 @@ from biggae.io.spill import chunks
 from biggae.kernels import as_tensor, in_threads
 from biggae.kernels.compiled import Array, compiled, compiles
 from biggae.rerank.network import Ranker
+from biggae.rerank.past import PER_WAY, PROPOSED, Past, Pasts
 from biggae.rerank.paths import PER_END, WIDTH, Ends, Paths
 from biggae.rerank.walks import END, read_only
 from biggae.rerank.words import COSINES, Words
@@ -40,6 +41,7 @@ class Evidence(NamedTuple):
     words: Words | None  # if the features are sparse
     degrees: EtypeDegrees | None  # if edges have etypes
     scorer: EmbeddingScorer  # the first stage, as trained
+    pasts: Pasts | None  # if it was trained in the order of time
 
 
 class PairScorer(ModelScorer):
@@ -52,15 +54,19 @@ class PairScorer(ModelScorer):
         widths: list[int],
         paths: Paths,
         weights: dict[str, Tensor] | None,
+        past: Past | None = None,
     ) -> None:
         """Without `weights`, the ranker is yet to be trained."""
-        self.parts, _, self.words, _, self.first_stage = self._nodes = self._queries = nodes
+        self.parts, _, self.words, _, self.first_stage, _ = self._nodes = self._queries = nodes
         self.schema, self.paths, self._bounds = schema, paths, np.cumsum([0, *widths])
         self._first_query, self._popularity, self._all_ranked_to = 0, 1.0, ALL_RANKED_TO
-        # Its columns are the paths', each part's inner product, the words', and the etypes'.
+        # Its columns are the paths', each part's inner product, the words', the etypes' and the
+        # past's.
         self._typed = WIDTH + len(widths) + (COSINES if self.words else 0)
+        self.past, self._timed = past, self._typed + OF_ETYPES * schema.has_etypes
+        self.most_listed = BY_EMBEDDING + 2 * BY_PATHS + PROPOSED * bool(past)
         with torch.random.fork_rng([], enabled=weights is not None):
-            self.ranker = Ranker(self._typed + OF_ETYPES * schema.has_etypes)
+            self.ranker = Ranker(self._timed + 2 * PER_WAY * bool(past))
         if weights:
             self.ranker.load_state_dict(weights)
 
@@ -76,13 +82,16 @@ class PairScorer(ModelScorer):
         weights = {name: as_tensor(array) for name, array in unprefixed("ranker", arrays).items()}
         paths = Paths(known.untyped(), unprefixed("paths", arrays))
         words = Words(**found) if (found := unprefixed("words", arrays)) else None
-        nodes = Evidence(as_tensor(arrays["parts"]), paths.nodes, words, first.etype_degrees, first)
-        return cls(schema, nodes, widths, paths, weights)
+        past = Past(known, found) if (found := unprefixed("past", arrays)) else None
+        evidence = paths.nodes, words, first.etype_degrees, first, past.nodes if past else None
+        nodes = Evidence(as_tensor(arrays["parts"]), *evidence)
+        return cls(schema, nodes, widths, paths, weights, past)
 
     def arrays(self) -> dict[str, Any]:
         found = self.first_stage.arrays() | prefixed("paths", self.paths.arrays)
         found["parts"] = self.parts
         found |= prefixed("words", self.words._asdict() if self.words else {})
+        found |= prefixed("past", self.past.arrays if self.past else {})
         return found | prefixed("ranker", self.ranker.state_dict())
 
     def on(self, device: torch.device) -> Self:
@@ -108,7 +117,11 @@ class PairScorer(ModelScorer):
             scorer = self.first_stage.adjusted(etype, 1, histories)
             degrees = self._nodes.degrees and EtypeDegrees.of(self.schema, histories.edges)
             ends, changed._first_query = self.paths.of_histories(*rows), len(self.parts)
-            changed._queries = Evidence(histories.parts, ends, words, degrees, scorer)
+            events = histories.events
+            pasts = (
+                self.past.of_histories(histories.edges, events) if self.past and events else None
+            )
+            changed._queries = Evidence(histories.parts, ends, words, degrees, scorer, pasts)
         return changed
 
     @cached_property
@@ -123,7 +136,7 @@ class PairScorer(ModelScorer):
 
     def features(self, src: Nodes, dst: Nodes, etypes: Etypes = 0) -> Tensor:
         """The same from either end of an edge: its src comes first, or else the lower degree."""
-        (parts, ends, words, degrees, scorer), rows = self._queries, src - self._first_query
+        (parts, ends, words, degrees, scorer, pasts), rows = self._queries, src - self._first_query
         schema, etypes = self.schema, np.broadcast_to(etypes, len(src))
         found = np.zeros((len(src), len(self.ranker.scale)), np.float32)
         self.paths.describe(ends, rows, dst, found)
@@ -137,12 +150,15 @@ class PairScorer(ModelScorer):
             back = schema.reverse(etypes)
             counts = [degrees(rows, etypes), degrees(rows, back)]
             counts += [of_nodes(dst, back), of_nodes(dst, etypes)]
-            found[:, self._typed :] = np.column_stack([
+            found[:, self._typed : self._timed] = np.column_stack([
                 *np.where(swap, counts[2:] + counts[:2], counts),
                 degrees.adjacency.contains(rows, dst, back) & schema.is_directed(etypes),
                 Adjacency(*ends.edges[:2], ends.edges.strength).contains(rows, dst),  # by any etype
                 (scorer.pairs(src, dst, etypes) - self._nodes.scorer.offset) / 10,
             ])  # fmt: skip
+        if pasts and self.past:
+            asked, ways = np.stack([rows, ends.ids[rows], dst]), [etypes, schema.reverse(etypes)]
+            found[:, self._timed :] = self.past.describe(pasts, asked, np.stack(ways), swap)
         vectors = read_only(parts.numpy()), read_only(self.parts.numpy())
 
         def finish(at: slice) -> None:
@@ -205,6 +221,14 @@ class PairScorer(ModelScorer):
         allowed[candidates] = True
         rows, skipped = queries - self._first_query, Adjacency.of(len(queries), *excluded)
         proposed = self.paths.proposals(self._queries.ends, rows, allowed, skipped, BY_PATHS)
+        if self.past and (pasts := self._queries.pasts):
+            more = self.past.proposals(pasts, rows)
+            owners, nodes = (real := more != END).nonzero()[0], more[more != END]
+            offered = allowed[nodes] & ~skipped.contains(owners, nodes)
+            more[real] = np.where(
+                offered & (nodes != self._queries.ends.ids[rows[owners]]), nodes, END
+            )
+            proposed = np.hstack([proposed, more])
         nodes = np.sort(np.hstack([np.where(found.scores > -np.inf, found.nodes, END), proposed]))
         nodes[:, 1:][nodes[:, 1:] == nodes[:, :-1]] = END
         return nodes

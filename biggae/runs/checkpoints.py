@@ -28,7 +28,9 @@ Tensors = dict[str, Tensor]
 UNTRAINED = "untrained"  # after --init-from, the first run's step 0, carried over
 START = "start"  # a table's start, while it is being computed
 RANKER = "ranker"  # the pair decoder's network
-NAMES = UNTRAINED, START, RANKER
+LATEST = "latest"  # the kept weights, trained on the held-out edges too
+FOCUS = "focus"  # the edges that an update trains on
+NAMES = UNTRAINED, START, RANKER, LATEST, FOCUS
 _PART = r"\.(?:shard|rows)-\d+-\d+-[0-9a-f]{8}"  # before RUN 6 a part had consecutive rows
 
 
@@ -82,7 +84,7 @@ class Checkpoints:
         return sorted(dict(self._files("state", parts="")), reverse=True)
 
     def progress(self, step: int) -> Progress:
-        return Progress(**_read(self._path(state_name(step)), with_tensors=False)[1]["facts"])
+        return Progress(**self.facts(state_name(step)))
 
     def state(self, step: int) -> Tensors:
         return self.read(state_name(step))[0]
@@ -90,8 +92,13 @@ class Checkpoints:
     def weights(self, step: int) -> Tensors:
         return self.read(weights_name(step))[0]
 
-    def is_sharded(self, step: int) -> bool:
-        return "parts" in _read(self._path(weights_name(step)), with_tensors=False)[1]
+    def is_sharded(self, name: int | str) -> bool:
+        """Of a step, or of any weights by their name."""
+        name = name if isinstance(name, str) else weights_name(name)
+        return "parts" in _read(self._path(name), with_tensors=False)[1]
+
+    def facts(self, name: str) -> dict[str, Any]:
+        return _read(self._path(name), with_tensors=False)[1]["facts"]
 
     def has(self, name: str) -> bool:
         return self._path(name).exists()

@@ -12,6 +12,7 @@ from typing import Any, Self
 import numpy as np
 import pyarrow as pa
 
+from biggae.config import EdgeSet, given_value
 from biggae.console import listed, log
 from biggae.errors import UserError
 from biggae.files import (
@@ -24,7 +25,7 @@ from biggae.files import (
     restore_folder,
     write_json,
 )
-from biggae.graph import STEMS, Graph, NodeType, Schema, Transform, checked_parquet
+from biggae.graph import STEMS, Graph, NodeType, Schema, Transform, checked_parquet, digest
 from biggae.graph.store import write_table
 from biggae.kernels.shards import Shard
 from biggae.models.encoders.custom import EncoderClass, find_encoder
@@ -33,6 +34,7 @@ from biggae.models.gae import GAE
 from biggae.models.presets.base import Preset
 from biggae.models.presets.registry import stored_preset
 from biggae.runs.checkpoints import (
+    LATEST,
     RANKER,
     UNTRAINED,
     Checkpoints,
@@ -146,6 +148,10 @@ class Run:
         self.manifest["asked"] |= asked
         self._store()
 
+    def note(self, **facts: Any) -> None:
+        self.manifest |= facts
+        self._store()
+
     def point_at(self, graph: Graph) -> None:
         """Follow a GRAPH that has moved."""
         self.manifest["graph"]["path"] = _relative(graph.path, self.path)
@@ -163,9 +169,19 @@ class Run:
         if not path.exists():
             raise UserError(f"{self.path} was trained on {path}, which is gone; {mend}")
         graph = Graph.open(path)
-        if graph.hash != self.manifest["graph"]["hash"]:
+        if not graph.is_known_by(self.manifest["graph"]["hash"]):
             raise UserError(f"{path} has changed since {self.path} was trained on it; train again")
         return graph
+
+    @property
+    def space(self) -> str:
+        """The name of its vector space. --init-from passes it on."""
+        asked = self.manifest["asked"]
+        flags = {
+            name: asked[name] for name in asked.keys() - {"decoder"} if given_value(asked[name])
+        }
+        trained = self.manifest["graph"]["hash"], flags, self.progress.kept_step
+        return self.manifest.get("space") or digest(trained)[:16]
 
     def ids(self, ntype: NodeType) -> pa.ChunkedArray:
         return _column(self.path / f"ids-{ntype.stem}.parquet", "id")
@@ -190,10 +206,29 @@ class Run:
         return progress
 
     def weights(self, name: str | None = None, shard: Shard | None = None) -> Tensors:
-        """The kept model, or one that `controls` names, with this shard of its table."""
-        if name != UNTRAINED:
-            name = weights_name(self.progress.kept_step if name is None else int(name))
-        return self.checkpoints.read(name, shard)[0]
+        """The kept model, or one that `controls` or `answering` names, with this shard of its
+        table.
+        """
+        return self.checkpoints.read(self.file_of(name), shard)[0]
+
+    def file_of(self, name: str | None) -> str:
+        if name in (UNTRAINED, LATEST):
+            return name
+        return weights_name(self.progress.kept_step if name is None else int(name))
+
+    def answering(self, edges: EdgeSet) -> str:
+        """The name of the weights that go with these edges."""
+        return LATEST if edges == "all" and self._has_caught_up else str(self.progress.kept_step)
+
+    @cached_property
+    def _has_caught_up(self) -> bool:
+        step = self.progress.kept_step
+        if not (self.preset.recency and catches_up(self.graph, self.preset, self.progress.step)):
+            return False
+        if self.checkpoints.has(LATEST) and self.checkpoints.facts(LATEST)["step"] == step:
+            return True
+        log.warning(f"{self.path} has not learned its newest edges; run the training command again")
+        return False
 
     def has_ranker(self, kept_step: int | None = None) -> bool:
         return self._current_ranker(kept_step) is not None
@@ -245,6 +280,12 @@ class Run:
         rows = [json.dumps(row) + "\n" for row in self.metrics() if row["step"] <= step]
         with new_file(self.path / "metrics.jsonl") as partial:
             partial.write_text("".join(rows))
+
+
+def catches_up(graph: Graph, preset: Preset, steps: int) -> bool:
+    """Whether answers get weights of their own, after training of so many steps."""
+    held = graph.summary["val_edges"] + graph.summary["test_edges"]
+    return bool(preset.recency and (steps or preset.focus == 0) and held)
 
 
 def _column(path: Path, name: str) -> pa.ChunkedArray:

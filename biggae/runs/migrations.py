@@ -5,7 +5,7 @@ from typing import Any
 from biggae.models.presets.base import Preset
 from biggae.models.presets.relational import Relational
 
-FORMAT_VERSION = 8
+FORMAT_VERSION = 9
 _RENAMED = {"own_weight": "self_weight", "trained_own_weight": "trained_self_weight"}
 _RENAMED["role_negatives"] = "etype_negatives"
 # Up to RUN 3 every preset had every field. These are their values where they mean nothing.

@@ -11,7 +11,8 @@ from biggae.console import log
 from biggae.errors import UserError
 from biggae.graph import Adjacency, Graph, find_ids
 from biggae.kernels import Csr, spilling_matrix, take
-from biggae.runs.checkpoints import Tensors
+from biggae.kernels.draws import noise_of
+from biggae.runs.checkpoints import LATEST, Tensors
 from biggae.runs.folder import Run
 
 
@@ -24,6 +25,8 @@ def check_compatible(run: Run, graph: Graph) -> None:
             raise UserError(
                 f"only one of {run.path} and {graph.path} has --{flag}; prepare both alike"
             )
+    if run.preset.recency and not graph.timed:
+        log.warning(f"{run.path} goes by times, and {graph.path} has none; all edges count alike")
     for side, columns in (run.transform or {"sides": {}})["sides"].items():
         present = {c["name"]: c for c in (graph.transform or {"sides": {}})["sides"].get(side, [])}
         for column in columns:
@@ -62,19 +65,23 @@ def _check_types(run: Run, graph: Graph) -> None:
         )
 
 
-def transferred_weights(run: Run, graph: Graph, edges: EdgeSet, name: str | None = None) -> Tensors:
-    """`run.weights(name)`. A new node's table row is the mean of its neighbours' over `edges`."""
-    weights = run.weights(name)
-    old_rows, old_types = np.full(graph.num_nodes, -1), {t.name: t for t in run.schema.node_types}
+def earlier_nodes(run: Run, graph: Graph) -> np.ndarray:
+    """For each of the graph's nodes, its number in the run, or -1."""
+    nodes, old_types = np.full(graph.num_nodes, -1), {t.name: t for t in run.schema.node_types}
     for new in graph.node_types:
         if old := old_types.get(new.name):
             found = find_ids(graph.ids(new), run.ids(old))
-            old_rows[new.start : new.stop] = np.where(found < 0, -1, found + old.start)
-    known = old_rows >= 0
-    tell = name in (None, str(run.progress.kept_step))
+            nodes[new.start : new.stop] = np.where(found < 0, -1, found + old.start)
+    return nodes
+
+
+def transferred_weights(run: Run, graph: Graph, edges: EdgeSet, name: str | None = None) -> Tensors:
+    """`run.weights(name)`. A new node's table row is the mean of its neighbours' over `edges`."""
+    weights, old_rows = run.weights(name), earlier_nodes(run, graph)
+    known, new = old_rows >= 0, torch.from_numpy(np.flatnonzero(old_rows < 0))
+    tell = name in (None, LATEST, str(run.progress.kept_step))
     if tell:
-        new_nodes = (~known).sum()
-        log.info(f"{graph.path}: {known.sum():,} nodes are known to {run.path}, {new_nodes:,} new")
+        log.info(f"{graph.path}: {known.sum():,} nodes are known to {run.path}, {len(new):,} new")
     if "table" in weights:
         if not known.any() and not run.preset.feature_width:
             raise UserError(
@@ -83,9 +90,12 @@ def transferred_weights(run: Run, graph: Graph, edges: EdgeSet, name: str | None
         stored, rows = weights["table"], torch.from_numpy(old_rows.clip(min=0))
         table = spilling_matrix(len(rows), stored.shape[1], run.checkpoints.scratch, stored.dtype)
         torch.index_select(stored, 0, rows, out=table)
-        table[torch.from_numpy(~known)] = 0
+        table[new] = 0
         if (stranded := _spread(table, known, graph.adjacency(edges))) and tell:
             log.info(f"{stranded:,} new nodes have no path to a known one; their rows are zero")
+        if graph.repeats and run.preset.recency.gains:  # to be met again, it needs a row of its own
+            size = float(stored[:: 1 + len(stored) // 1024].float().square().mean()) ** 0.5
+            table[new] += noise_of(new, table.shape[1], run.preset.seed, size).to(table.dtype)
         weights["table"] = table
     for key in weights:
         if key.startswith("relation_") and graph.schema.relations:
@@ -93,7 +103,7 @@ def transferred_weights(run: Run, graph: Graph, edges: EdgeSet, name: str | None
         elif key == "popularity.corrections" and graph.schema.has_ntypes:
             names = [ntype.name for ntype in graph.node_types]
             names += [""] * (2 - len(names))  # it has at least two rows
-            weights[key] = _by_name(weights[key], list(old_types), names)
+            weights[key] = _by_name(weights[key], [t.name for t in run.schema.node_types], names)
     return weights
 
 

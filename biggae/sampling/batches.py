@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from copy import copy
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import NamedTuple, Self
 
+import numpy as np
 import torch
 from torch import Tensor, where
 
@@ -22,8 +23,10 @@ from biggae.kernels import (
     take,
 )
 from biggae.kernels.excluded import reverse
+from biggae.kernels.softmax import merge_repeats
 from biggae.sampling.blocks import Block, BlockSampler
 from biggae.sampling.draws import Draws, key_of
+from biggae.sampling.earlier import EarlierEvents
 from biggae.sampling.edge_types import BalancedEdges
 from biggae.sampling.near import Ends, Near, NearNegatives, in_rows, near_samplers
 from biggae.sampling.negatives import NegativeSampler, Pools
@@ -43,7 +46,7 @@ class Subgraph:
 class EdgeBatch(Pairs):
     """Edges between seeds, which are numbered by their rows of the encoder's output."""
 
-    seeds: Tensor  # the node of each row, sorted
+    seeds: Tensor  # the node of each row: sorted and distinct, unless it has `labels`
     degrees: Tensor  # of each seed, without the excluded edges
     src_ends: int  # how many of `rows` are of the first node type
     graph_edges: int  # how many edges they were drawn from, counted from both ends
@@ -52,6 +55,14 @@ class EdgeBatch(Pairs):
     # 2 × 2·edges: at each dst and then each src, its degree by the edge's etype there, and by the
     # reverse of that.
     etype_degrees: Tensor | None
+    labels: Tensor | None  # in the order of time, the same for the rows of one node
+
+    def merged(self, pool: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+        """Each row's node's one place in the pool, or -1, and weights that are 0 at its others."""
+        if self.labels is None:
+            return merge_repeats(pool, weights, len(self.seeds))
+        places, weights = merge_repeats(take(self.labels, pool), weights, len(self.seeds))
+        return take(places, self.labels), weights
 
     def groups_of(self, queries: Tensor, pool: Tensor) -> tuple[Tensor, Tensor] | None:
         if self.groups is None:
@@ -82,6 +93,13 @@ class Sampling:
     padded: bool = False  # every step has the same shapes, so that the host never waits for one
 
 
+class _Edges(NamedTuple):
+    ends: tuple[Tensor, Tensor, Tensor]  # src, dst and etypes
+    weights: Tensor | None
+    excluded: ExcludedEdges | None  # what the encoder and the degrees must not see
+    ticks: Tensor | None  # in the order of time
+
+
 class BatchSampler:
     def __init__(
         self,
@@ -97,11 +115,23 @@ class BatchSampler:
         self.blocks, self.negatives, self.a_hat = blocks, negatives, blocks.a_hat
         self._near = near_samplers(graph, self.a_hat, sampling.near_negatives)
         self._groups = None if graph.groups is None else as_tensor(graph.groups, self.a_hat.device)
-        self._by_type = BalancedEdges(graph, self.a_hat) if graph.schema.has_ntypes else None
-        epoch = self._by_type.size if self._by_type else len(self.a_hat.indices)
-        sizes = epoch, sampling.batch_size, sampling.run_length
-        self._order = EdgeOrder(*sizes, key_of(sampling.seed), rank, world)
-        self._key = key_of(sampling.seed, 1 + rank)
+        self._events = events = EarlierEvents(graph, self.a_hat) if graph.recency.gains else None
+        self._by_type = None
+        if graph.schema.has_ntypes:
+            self._by_type = BalancedEdges(graph, self.a_hat, of_events=bool(events))
+        self._key, self._place = key_of(sampling.seed, 1 + rank), (rank, world)
+        self._focus: Tensor | None = None
+        every = len(events.eids if events else self.a_hat.indices)
+        self._order = self._order_over(self._by_type.size if self._by_type else every)
+
+    def focus_on(self, places: np.ndarray) -> None:
+        """Draw only these edge ids, or in the order of time these events."""
+        self._focus = as_tensor(places, self.a_hat.device)
+        self._order = self._order_over(len(places))
+
+    def _order_over(self, epoch: int) -> EdgeOrder:
+        sizes = epoch, self.sampling.batch_size, self.sampling.run_length
+        return EdgeOrder(*sizes, key_of(self.sampling.seed), *self._place)
 
     def unpadded(self, in_place: bool) -> Self:
         sampler = copy(self)
@@ -119,7 +149,7 @@ class BatchSampler:
         """Nothing but `step` tells one batch from another, so a CUDA graph can replay this."""
         sampling, schema, a_hat = self.sampling, self.schema, self.a_hat
         draws = Draws(step + self._key, KEYS_FOR_NEGATIVES + len(sampling.fanouts))
-        edges, weights, excluded = self._edges(step, draws)
+        edges, weights, excluded, ticks = self._edges(step, draws)
         paired = schema.paired * schema.has_etypes
         ends = Ends(*_from_both_ends(range(2 * len(edges[0])), *edges, paired))
         pools, pool_weights = self.negatives.draw(draws)
@@ -131,18 +161,25 @@ class BatchSampler:
         groups, padded = [*edges[:2], *pools, *(one.nodes for one in near)], sampling.padded
         nodes = torch.cat(groups)
         relabelled = Groups.padded(nodes, schema.num_nodes) if padded else Groups.of(nodes)
-        src, dst, *rows = relabelled.labels.split(list(map(len, groups)))
-        seeds = relabelled.distinct
+        seeds, every_row, labels = relabelled.distinct, relabelled.labels, None
+        seed_degrees = a_hat.degrees(seeds, excluded)
+        if ticks is not None:  # each end and negative is a row of its own, at an edge's time
+            seeds, labels = nodes, every_row
+            every_row = torch.arange(len(nodes), device=a_hat.device)
+            seed_degrees = take(seed_degrees, labels)
+            ticks = torch.cat([_in_turn(range(len(group)), ticks) for group in groups])
+        src, dst, *rows = every_row.split(list(map(len, groups)))
         pairs = Pairs.of(src, dst, weights, len(seeds), padded)
         edge_batch = EdgeBatch(
             **vars(pairs),
             seeds=seeds,
-            degrees=a_hat.degrees(seeds, excluded),
+            degrees=seed_degrees,
             src_ends=self._src_ends(pairs, seeds),
             graph_edges=len(a_hat.indices),
             etypes=ends.etypes,
             groups=None if self._groups is None else take(self._groups, seeds),
             etype_degrees=None if degrees is None else degrees[:, 0],
+            labels=labels,
         )
         own = None
         if near := [one._replace(nodes=n) for n, one in zip(rows[len(pools) :], near, strict=True)]:
@@ -150,24 +187,30 @@ class BatchSampler:
         sizes = self.negatives.sizes
         negatives = Pools(rows[: len(pools)], pool_weights, sizes, pool_degrees, own, takes)
         present = relabelled.offsets if padded else None
-        subgraph = self.subgraph(seeds, sampling.fanouts, draws, excluded, present)
+        subgraph = self.subgraph(seeds, sampling.fanouts, draws, excluded, present, ticks)
         return Batch(subgraph, edge_batch, negatives)
 
-    def _edges(
-        self, step: Tensor, draws: Draws
-    ) -> tuple[tuple[Tensor, Tensor, Tensor], Tensor | None, ExcludedEdges | None]:
-        """Their src, dst and etypes, their weights, and what the encoder must not see."""
-        a_hat, by_type, eids = self.a_hat, self._by_type, self._order.eids(step)
-        hidden = eids = in_order(by_type.eids(eids, draws.key()) if by_type else eids)
-        edges = a_hat.find_edges(eids)
-        weights = None if a_hat.weights is None else take(a_hat.weights, eids)
+    def _edges(self, step: Tensor, draws: Draws) -> _Edges:
+        a_hat, by_type, events = self.a_hat, self._by_type, self._events
+        places = self._order.eids(step)
+        if self._focus is not None:
+            places = take(self._focus, places)
+        elif by_type:
+            places = by_type.eids(places, draws.key())
+        places = in_order(places)
+        hidden = eids = take(events.eids, places) if events else places
+        edges, stored = a_hat.find_edges(eids), (events or a_hat).weights
+        weights = None if stored is None else take(stored, places)
         if by_type:
             weights = None if weights is None else by_type.weights(weights, edges[2])
             hidden = by_type.with_mirrors(eids, edges)
-        if not self.sampling.exclude_edges:
-            return edges, weights, None
-        found = edges if len(hidden) == len(eids) else a_hat.find_edges(hidden)
-        return edges, weights, a_hat.excluding(hidden, found, self.schema)
+        excluded = None
+        if self.sampling.exclude_edges:
+            found = edges if len(hidden) == len(eids) else a_hat.find_edges(hidden)
+            excluded = a_hat.excluding(hidden, found, self.schema)
+        if events and not self.schema.has_etypes:  # so that the rows of the src type come first
+            edges = torch.minimum(*edges[:2]), torch.maximum(*edges[:2]), edges[2]
+        return _Edges(edges, weights, excluded, take(events.ticks, places) if events else None)
 
     def _within(self, near: Near, ends: Ends) -> Near:
         """A walk or a known non-edge may leave the group."""
@@ -191,9 +234,13 @@ class BatchSampler:
         draws: Draws,
         excluded: ExcludedEdges | None = None,
         present: Tensor | None = None,
+        ticks: Tensor | None = None,
     ) -> Subgraph:
-        in_place, store = self.sampling.in_place, self.features
-        blocks = self.blocks.sample(seeds, fanouts, draws, excluded, in_place, present)
+        in_place, store, padded = self.sampling.in_place, self.features, present is not None
+        if self._events:
+            blocks = [self._events.block(seeds, ticks, fanouts[0], draws.key(), in_place, padded)]
+        else:
+            blocks = self.blocks.sample(seeds, fanouts, draws, excluded, in_place, present)
         if self.sampling.input_degrees:
             blocks = [
                 replace(block, input_degrees=self.a_hat.degrees(block.inputs.used, excluded))
@@ -214,3 +261,8 @@ def _from_both_ends(
     etype, is_src = take(etypes, edge), at < len(src)
     node = where(is_src, take(src, edge), take(dst, edge))
     return node, where(is_src, etype, reverse(etype, paired))
+
+
+@formula(torch.int64)
+def _in_turn(at: Tensor, values: Tensor) -> Tensor:
+    return take(values, at % len(values))

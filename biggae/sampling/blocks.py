@@ -31,6 +31,7 @@ class Block(Rows):
 
     compacted: Compacted | None  # unless its inputs are read in place, from all nodes' rows
     input_degrees: Tensor | None = None  # for layers that normalise by themselves
+    distinct_seeds: bool = True  # in the order of time, a node may be an output at several times
 
     @property
     def inputs(self) -> Compacted:
@@ -42,6 +43,8 @@ class Block(Rows):
 
     def dst_rows(self, h: Tensor) -> Tensor:
         rows = take(self.inputs.matrix.columns, self.loops)
+        if not self.distinct_seeds:
+            return take(h, rows)
         if self.entries.padded_width:
             rows = _unless_empty(range(len(rows)), rows, (self.segments or self.entries).offsets)
         return distinct_rows(h, rows)

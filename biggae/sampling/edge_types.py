@@ -17,8 +17,9 @@ from biggae.kernels.searching import first_from
 class BalancedEdges:
     """An epoch has `size` places. Each etype has its share of them, whatever its own size."""
 
-    def __init__(self, graph: Graph, a_hat: AHat) -> None:
-        schema, arrays = graph.schema, graph.eids_by_etype()
+    def __init__(self, graph: Graph, a_hat: AHat, of_events: bool = False) -> None:
+        """If it is `of_events`, it gives their places for edge ids."""
+        schema, arrays = graph.schema, graph.eids_by_etype(of_events)
         every, self.counts = np.arange(schema.num_etypes), np.diff(arrays["offsets"])
         shares = graph.batch_shares()[schema.edge_type(every)] * (1 + schema.is_symmetric(every))
         places = np.ceil(shares * (self.counts > 0) * graph.epoch_edges).astype(np.int64)

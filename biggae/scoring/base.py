@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from biggae.graph import Adjacency, Candidates, Etypes, Nodes, locate
+from biggae.graph import Adjacency, Candidates, Etypes, Events, Nodes, locate
 from biggae.io.spill import chunks
 from biggae.kernels import CPU, in_threads, keep_best, kernel_threads
 
@@ -99,6 +99,7 @@ class Histories(NamedTuple):
     ids: np.ndarray  # the node that each is, or -1 if it is new
     parts: Tensor  # the encoder's, side by side
     z: Tensor  # those with their weights
+    events: Events | None = None  # of `edges`, if the model goes by their order
 
 
 class ModelScorer(Scorer):

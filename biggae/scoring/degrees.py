@@ -70,7 +70,7 @@ class LearnedDegrees(DegreeProduct):
         nodes = self._nodes_at(nodes)
         in_all = degrees.adjacency.degrees_of(nodes)
         counts = degrees(nodes, etypes), degrees(nodes, reverses), in_all
-        return self._from_counts(np.array(etypes), *map(torch.from_numpy, counts)).numpy()
+        return self._from_counts(np.array(etypes), nodes, *map(torch.from_numpy, counts)).numpy()
 
     def add_to(self, scores: Tensor, queries: Nodes, candidates: Nodes, etypes: Etypes) -> Tensor:
         """A GPU takes all the queries' etypes at once."""
@@ -84,20 +84,22 @@ class LearnedDegrees(DegreeProduct):
         along.view(-1).scatter_(0, *map(placed, degrees.cells(both, nodes)))
         against = along[placed(locate(both, degrees.schema.reverse(both)))]
         total = placed(degrees.adjacency.degrees_of(nodes))
-        others = self._from_counts(both[:, None], along, against, total)
+        others = self._from_counts(both[:, None], nodes, along, against, total)
         own = placed(self.coordinate(queries, etypes))
         return scores.addcmul_(own[:, None], others[placed(locate(both, reverses))])
 
     def _nodes_at(self, rows: Nodes) -> Nodes:
         return rows if self.nodes is None else self.nodes[rows]
 
-    def _from_counts(self, etypes: np.ndarray, *counts: Tensor) -> Tensor:
+    def _from_counts(self, etypes: np.ndarray, nodes: Nodes, *counts: Tensor) -> Tensor:
         along, against, total = (count.float() for count in counts)
         term = degree_term(self.slopes[etypes].to(along.device), along, against, total)
         if self.contrast != 1:
             slopes = self.slopes[self.degrees.schema.reverse(etypes)].to(along.device)
             opposite = degree_term(slopes, against, along, total)
             term = term + (self.contrast - 1) * (term - opposite) / 2
+        if (trends := self.degrees.adjacency.trends) is not None:
+            term = term + as_tensor(trends[nodes], term.device)
         return (OFFSET + term / OFFSET) * self.weight**0.5
 
 

@@ -40,7 +40,7 @@ def write_scores(
     else:
         log.info("no probability: the graph has no validation edges to calibrate on")
     known = (model.known.contains(*edges[:, part]) for part in chunks(edges.shape[1]))
-    if propagated := sum(int(found.sum()) for found in known):
+    if (propagated := sum(int(found.sum()) for found in known)) and not model.repeats:
         mend = "; --edges train leaves held-out ones out" * (settings.edges == "all")
         log.warning(
             f"{propagated:,} of the pairs are edges that were propagated, so their scores are "
@@ -72,6 +72,7 @@ def write_similar(
 def _write_links(request: Request, output: Path, team: Team) -> dict[str, Any]:
     team.check_same("number of queries", len(request.queries))
     request.queries = request.queries[team.share(len(request.queries))]
+    request.own_strangers = team.share(len(request.strangers))
     written, search = write_tables(output, PAIRS, request.tables()), request.search
     own = [written, search.recall is None and not search.shortlisted, search.recall]  # None is NaN
     rows, exact, recalls = team.joined(np.array([own], float)).T

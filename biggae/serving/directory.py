@@ -24,6 +24,9 @@ class Labels(NamedTuple):
     names: pa.Array | None
     types: pa.Array | None = None  # if the graph has node types
 
+    def at(self, rows: np.ndarray) -> "Labels":
+        return Labels(*(None if column is None else column.take(rows) for column in self))
+
 
 def link_table(src: Labels, dst: Labels, scores: np.ndarray, **more: Any) -> pa.Table:
     """src, dst, score, the further columns, and names and types if the graph has them."""
@@ -163,20 +166,25 @@ class Directory:
                 found[typed] = self.find(bare, ntype)
         return found
 
-    def require(
-        self, wanted: pa.Array, sides: list[Side], place: str = "", guess: bool = True
-    ) -> Found:
+    def locate(self, wanted: pa.Array, sides: list[Side], guess: bool) -> Found:
         """The side that has these ids, and their nodes. Others are tried if the first has none.
 
         Unless it may `guess`, an integer is never taken for a dst id: an unknown user is no item.
         """
-        ntypes = list(dict.fromkeys(side.ntype for side in sides))
+        ntypes = dict.fromkeys(side.ntype for side in sides)
         tried = [next(side for side in sides if side.ntype == ntype) for ntype in ntypes]
         choose = self._of_their_type if self.schema.has_ntypes else self._on_their_side
-        chosen, nodes = choose(wanted, tried, guess)
+        return choose(wanted, tried, guess)
+
+    def require(
+        self, wanted: pa.Array, sides: list[Side], place: str = "", guess: bool = True
+    ) -> Found:
+        """`locate`, of ids that must all be known."""
+        ntypes = list(dict.fromkeys(side.ntype for side in sides))
+        chosen, nodes = self.locate(wanted, sides, guess)
         if len(unknown := wanted.filter(nodes < 0)):
             problem = self.unknown(unknown[0], ntypes if (nodes < 0).all() else [chosen.ntype])
-            if self.schema.bipartite and tried[1:] and chosen.name == "src":
+            if self.schema.bipartite and ntypes[1:] and chosen.name == "src":
                 problem += "; for the other side, give --side dst"
             raise UserError(f"{place}{listed(unknown.to_pylist())} {problem}")
         return chosen, nodes

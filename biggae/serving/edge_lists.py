@@ -13,12 +13,14 @@ from biggae.config import PairSettings, TableSettings
 from biggae.console import listed, log
 from biggae.errors import UserError
 from biggae.graph import Reading, Schema, Triplet
-from biggae.graph.edges import edge_weights, ends_by_type, type_columns
+from biggae.graph.edges import edge_weights, ends_by_type, time_column, type_columns
 from biggae.graph.ids import respelt
 from biggae.graph.triplets import find_edge_type, rows_by_triplet
 from biggae.io.columns import end_columns, known_ends
 from biggae.io.inputs import is_path, open_edges
+from biggae.io.objects import with_times
 from biggae.io.source import Batch, Source, is_text
+from biggae.io.times import has_day_first, read_times
 from biggae.serving.directory import Directory
 
 MAX_RELATIVE_WEIGHT = 1e12  # so that a vector's squared length stays within float32
@@ -28,10 +30,11 @@ class EdgeList(NamedTuple):
     edges: np.ndarray  # 3 × n, as the rows run, with -1 for an unknown id
     unknown: np.ndarray  # 2 × n objects: such an id as text, or else None
     weights: np.ndarray  # on the graph's scale; 0 for a row that --min-weight drops
+    times: np.ndarray  # NaN where they were not read
 
     def turned(self, schema: Schema, rows: np.ndarray) -> "EdgeList":
         edges = np.where(rows, schema.reversed(self.edges), self.edges)
-        return EdgeList(edges, np.where(rows, self.unknown[::-1], self.unknown), self.weights)
+        return self._replace(edges=edges, unknown=np.where(rows, self.unknown[::-1], self.unknown))
 
 
 class _Columns(NamedTuple):
@@ -62,29 +65,39 @@ def read_edge_list(
     usual: int | None,
     all_known: bool = False,
     queries: int | None = None,
+    timed: bool = False,
 ) -> EdgeList:
     """`usual` is the edge type of rows that name none.
 
-    With the etype of some `queries` it is a history: weights count, and only a query may be new.
+    With the etype of some `queries` it is a history: weights count, and if it is `timed` so do
+    times. A query may then be new, even if the other ends must be `all_known`.
     """
     schema, reading = directory.schema, directory.reading.of(usual or 0)
-    parts = [EdgeList(np.empty((3, 0), np.int64), np.empty((2, 0), object), np.empty(0))]
+    parts = [EdgeList(np.empty((3, 0), np.int64), np.empty((2, 0), object), *np.empty((2, 0)))]
     with TemporaryDirectory() if is_path(given) else nullcontext("") as scratch:
         etype = schema.etype(usual or 0)
+        given = with_times(given) if reading.time and queries is not None else given
         form = bool(schema.is_across(etype)), bool(schema.is_directed(etype))
         source = open_edges(given, settings, *form, Path(scratch), reading.ends)
-        columns = _columns(source, settings, schema, reading, usual, queries is not None)
+        time = _time_column(source, settings, reading) if timed else None
+        columns = _columns(source, settings, schema, reading, usual, queries is not None, time)
+        day_first = has_day_first(source, time, reading.day_first) if time else None
         if is_path(given):
             log.info(f"{source.name}: {source.layout}; ids in columns {listed(columns.ends)}")
-        others = filter(None, [*columns.triplet, columns.weight, columns.side])
-        for batch in source.edges(columns.ends, list(others)):
+        others = list(filter(None, [*columns.triplet, columns.weight, time, columns.side]))
+        if timed and not time and (unused := set(source.columns) - {*columns.ends, *others}):
+            log.info(
+                f"the rows count in their own order; --time could name {listed(sorted(unused))}"
+            )
+        for batch in source.edges(columns.ends, others):
             etypes = _etypes(batch, columns, schema, usual)
             required = np.full((2, len(batch)), all_known)
             if queries is not None:
-                required[:] = _far_ends(batch, columns, schema, etypes, queries)
+                required &= _far_ends(batch, columns, schema, etypes, queries)
             nodes, unknown = _nodes(batch, columns, directory, etypes, required)
             weights = _weights(batch, columns.weight, directory.reading, schema.edge_type(etypes))
-            parts.append(EdgeList(np.vstack([nodes, etypes]), unknown, weights))
+            times = read_times(batch, time, day_first) if time else np.full(len(batch), np.nan)
+            parts.append(EdgeList(np.vstack([nodes, etypes]), unknown, weights, times))
     return EdgeList(*map(np.hstack, zip(*parts, strict=True)))
 
 
@@ -96,6 +109,12 @@ def starts_elsewhere(schema: Schema, etypes: np.ndarray, queries: int) -> np.nda
     return second & (~first | (schema.is_reverse(etypes) != from_dst))
 
 
+def _time_column(source: Source, settings: TableSettings, reading: Reading) -> str | None:
+    if asked := getattr(settings, "time", None):
+        return source.require(asked, "--time")
+    return time_column(source, reading.time, reading.columns) or source.find("time")
+
+
 def _columns(
     source: Source,
     settings: TableSettings,
@@ -103,6 +122,7 @@ def _columns(
     reading: Reading,
     usual: int | None,
     weighed: bool,
+    time: str | None,
 ) -> _Columns:
     """As in the graph's own list, if it is alike."""
     columns = source.columns
@@ -123,7 +143,7 @@ def _columns(
     settled = settings.src or settings.dst or usual_names or side
     if alike and not settled and reading.ends and set(reading.ends) <= set(columns):
         settings = replace(settings, src=reading.ends[0], dst=reading.ends[1])
-    ends = end_columns(source, settings, list(filter(None, [weight, relation, side, *types])))
+    ends = end_columns(source, settings, list(filter(None, [weight, time, relation, side, *types])))
     triplet = schema.triplets[usual] if schema.has_ntypes and usual is not None else None
     ends = ends_by_type(ends, settings, triplet, types)
     return _Columns(ends, [types[0], relation, types[1]], weight, side)

@@ -20,13 +20,13 @@ from biggae.files import (
     restore_folder,
     write_json,
 )
-from biggae.graph import STEMS, Adjacency, Graph, Reading, Schema, checked_parquet
+from biggae.graph import STEMS, Adjacency, Events, Graph, Reading, Recency, Schema, checked_parquet
 from biggae.graph.derived import file_checksum, list_arrays, map_checked
 from biggae.graph.store import write_table
 from biggae.kernels import fitting_device
+from biggae.metrics.calibration import Calibration
 from biggae.rerank.scorer import PairScorer
 from biggae.scoring import EmbeddingScorer, ModelScorer, prefixed, unprefixed
-from biggae.serving.calibration import Calibration
 from biggae.serving.directory import Directory
 from biggae.serving.model import TrainedModel
 from biggae.serving.sums import NeighbourSums
@@ -34,7 +34,7 @@ from biggae.serving.sums import NeighbourSums
 if TYPE_CHECKING:
     from biggae.runs.embedding import EmbeddingCache
 
-FORMAT_VERSION = 5  # earlier ones lack some files, and need no migration
+FORMAT_VERSION = 6  # earlier ones lack some files, and need no migration
 MANIFEST = "model.json"
 _ALWAYS_WRITTEN = "messages.npy", "edges-indptr.npy"
 _FILES_OF_SUMS = {"messages": "messages", "lengths": "lengths"}
@@ -42,7 +42,7 @@ _FILES_OF_SUMS["etype_scales"] = "relations-messages"
 _OWN_FILES = re.compile(
     rf"(model|arrays)\.json|(nodes|columns)-{STEMS}\.parquet"
     r"|(embeddings|messages|lengths|parts|surprisals|groups)\.npy"
-    r"|(edges|non_edges|paths|words|ranker|scorer|roles|relations)-[a-z0-9._]+\.npy"
+    r"|(edges|non_edges|events|past|paths|words|ranker|scorer|roles|relations)-[a-z0-9._]+\.npy"
 )
 
 
@@ -97,10 +97,14 @@ def export_run(cache: "EmbeddingCache", output: Path, overwrite: bool) -> dict[s
     arrays |= {file: sums.pop(name) for name, file in _FILES_OF_SUMS.items()}
     arrays |= {"surprisals": model.surprisals, "groups": model.groups}
     arrays |= prefixed("non_edges", model.non_edges.arrays() if model.non_edges else {})
+    arrays |= prefixed("events", vars(model.events) if model.events else {})
     manifest = {
         "format": "biggae.model",
         "version": FORMAT_VERSION,
-        **cache.run.schema.as_json(),
+        **model.schema.as_json(),
+        "space": model.space,
+        "repeats": model.repeats,
+        "recency": asdict(model.recency),
         "scorer": type(model.scorer.first_stage).__name__,
         "has_degree_term": model.has_degree_term,
         "dropped_rows": model.dropped_rows,
@@ -118,8 +122,9 @@ def export_run(cache: "EmbeddingCache", output: Path, overwrite: bool) -> dict[s
         list_arrays(folder)
         stored = {path.name: file_checksum(path) for path in sorted(folder.glob("*.parquet"))}
         write_json(folder / MANIFEST, manifest | {"tables": stored})
-    log.info(f"wrote a model of {len(model.z):,} nodes to {output}")
-    return {"output": str(output), "nodes": len(model.z), "dim": model.z.shape[1]}
+    log.info(f"wrote a model of {len(model.z):,} nodes to {output}, in the space {model.space}")
+    sizes = {"nodes": len(model.z), "dim": model.z.shape[1]}
+    return {"output": str(output), **sizes, "space": model.space}
 
 
 def _is_own(path: Path) -> bool:
@@ -159,11 +164,15 @@ def _read(path: Path) -> TrainedModel:
     first = EmbeddingScorer.by_name[name].from_arrays(arrays, schema, known)
     scorer: ModelScorer = first
     if "parts" in arrays:
-        scorer = PairScorer.from_arrays(arrays, first, schema, known, sums.widths)
+        scorer = PairScorer.from_arrays(arrays, first, schema, known, sums.part_widths)
     calibration = manifest["calibration"] and Calibration(**manifest["calibration"])
     facts = manifest["has_degree_term"] or schema.has_etypes, manifest["dropped_rows"]
     model = TrainedModel(directory, scorer, known, *facts, calibration, sums, columns)
     model.surprisals, model.groups = arrays.get("surprisals"), arrays.get("groups")
     if non_edges := unprefixed("non_edges", arrays):
         model.non_edges = Adjacency.from_arrays(non_edges, schema)
+    if events := unprefixed("events", arrays):
+        model.events = Events(**events)
+    model.repeats, model.space = manifest.get("repeats", False), manifest.get("space")
+    model.recency = Recency(**manifest.get("recency", {}))
     return model

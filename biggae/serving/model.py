@@ -22,15 +22,14 @@ from biggae.config import (
 )
 from biggae.console import log
 from biggae.errors import UserError
-from biggae.graph import Adjacency, Etypes, Nodes, NodeType, Schema, sorted_set
+from biggae.graph import Adjacency, Etypes, Events, Nodes, NodeType, Recency, Schema, sorted_set
 from biggae.io.id_lists import read_ids
 from biggae.io.spill import chunks
 from biggae.kernels import sum_over_common, unit
 from biggae.keywords import shows_keywords
-from biggae.metrics.heldout import HeldOut
+from biggae.metrics.calibration import Calibration
 from biggae.scoring import DotScorer, Latest, ModelScorer
 from biggae.scoring.outliers import surprisals
-from biggae.serving.calibration import Calibration
 from biggae.serving.directory import Directory, Side, link_table
 from biggae.serving.edge_lists import read_pairs
 from biggae.serving.links import LinkSearch
@@ -49,7 +48,7 @@ class TrainedModel:
 
     directory: Directory
     scorer: ModelScorer
-    known: Adjacency  # the edges that made the embeddings, which are never recommended
+    known: Adjacency  # the edges that made the embeddings
     has_degree_term: bool
     dropped_rows: int = 0  # of the edge list, for their weight
     calibration: Calibration | None = None
@@ -58,6 +57,10 @@ class TrainedModel:
     surprisals: np.ndarray | None = None  # of each node's links and features
     non_edges: Adjacency | None = None  # of --non-edges
     groups: np.ndarray | None = None  # of each node, with --within
+    repeats: bool = False  # whether a known edge may be an answer
+    recency: Recency = field(default_factory=Recency)
+    events: Events | None = None  # if it was trained in the order of time
+    space: str | None = None  # the name of its vector space, which an update keeps
     _cosines: Latest[DotScorer] = field(default_factory=lambda: Latest(4))
 
     @classmethod
@@ -73,11 +76,12 @@ class TrainedModel:
         facts = run.preset.popularity, graph.summary["light_rows"]
         model = cls(Directory.of(graph), cache.scorer(edges), graph.adjacency(edges), *facts)
         model.non_edges, model.groups = graph.non_edges("all"), graph.groups
+        model.repeats, model.recency, model.space = graph.repeats, graph.recency, run.space
         if detailed:
+            model.events = graph.events(edges) if graph.recency.gains else None
             model.sums = NeighbourSums.of(cache.layers(edges))
             model.columns = {ntype.name: graph.columns(ntype) for ntype in graph.node_types}
-        if calibrated and (compared := HeldOut.of(run.graph, "val", run.inherited).warm):
-            fitted = Calibration.fit(compared, cache.on_own_graph().scorer("train"), run.schema)
+        if calibrated and (fitted := cache.on_own_graph().calibration()):
             model.calibration = fitted.carried(run.schema.relations, graph.schema.relations)
         return model
 
@@ -196,9 +200,11 @@ class TrainedModel:
     def schema(self) -> Schema:
         return self.directory.schema
 
-    @property
+    @cached_property
     def not_offered(self) -> list[Adjacency]:
-        return [self.known, self.non_edges] if self.non_edges else [self.known]
+        none = np.empty((2, 0), np.int64)
+        known = Adjacency.of(len(self.z), *none) if self.repeats else self.known
+        return [known, self.non_edges] if self.non_edges else [known]
 
     @property
     def propagated(self) -> Adjacency:
@@ -213,6 +219,11 @@ class TrainedModel:
     def parts(self) -> np.ndarray:
         """The encoder's parts, or where the decoder has no use for them, their multiples in z."""
         return getattr(self.scorer, "parts", self.z).numpy()
+
+    @cached_property
+    def last_tick(self) -> int:
+        assert self.events
+        return int(self.events.ticks.max())
 
     @cached_property
     def nodes(self) -> dict[NodeType, np.ndarray]:

@@ -11,6 +11,8 @@ import numpy as np
 import torch
 
 from biggae.graph import Adjacency
+from biggae.graph.adjacency import ranges
+from biggae.kernels import in_two_roles
 from biggae.kernels.rows import TINY_NORM
 from biggae.rerank.reasons import REASONS
 from biggae.scoring import Histories
@@ -22,12 +24,14 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class NeighbourSums:
     messages: np.ndarray  # what each node adds to its neighbours' parts
-    widths: list[int]  # of the parts
+    widths: list[int]  # of the parts' sums
     weights: list[float]  # of the parts in a score
     unit_length: bool  # whether each part is scaled to it
     etype_scales: np.ndarray | None = None  # what each etype multiplies a message by
     self_weight: float = 0.0  # in the last part, of a node's own row of the table
     lengths: np.ndarray | None = None  # nodes × parts, before they were scaled to unit length
+    in_order: bool = False  # whether the last part is a table's, summed in the order of time
+    role_widths: list[int] | None = None  # of the encoder's parts, if each has two roles
 
     @classmethod
     def of(cls, layers: "Embeddings") -> "NeighbourSums":
@@ -35,14 +39,17 @@ class NeighbourSums:
         weights = decoder.part_weights(decoder.score_weights.tolist())[: len(layers.widths)]
         scales = encoder.message_scales()
         reads_table = layers.table is not None and encoder.table_layer == encoder.depth - 1
+        two_roles = encoder.roles == 2
         return cls(
             layers.messages().numpy(),
-            layers.widths,
+            [width // (1 + two_roles) for width in layers.widths],
             weights,
             decoder.unit_length,
             None if scales is None else scales.detach().cpu().numpy(),
             encoder.self_weight * reads_table,
             layers.lengths(),
+            reads_table and layers.in_order,
+            layers.widths if two_roles else None,
         )
 
     def fold_in(
@@ -58,27 +65,33 @@ class NeighbourSums:
         `known` has the parts of the graph's nodes. A known node starts from those, so that with no
         new edge it keeps its vector.
         """
+        graph, added = graph.propagating(), added.propagating()
         parts = np.zeros((len(ids), sum(self.widths)), np.float32)
-        roots = np.sqrt(whole.strength + 1)
+        own, roots = self.messages[ids] * (ids >= 0)[:, None], whole.propagating().strength
+        roots = np.sqrt(roots + 1)
         for row, (node, root) in enumerate(zip(ids, roots, strict=True)):
             nodes, terms = self._terms(graph, added, row)
             parts[row] = terms.sum(axis=0) / root
             if node >= 0:
-                parts[row] += self._known_part(graph, node, root, known[node, : parts.shape[1]])
-            elif self.self_weight and len(nodes):  # with the table row that --graph would give it
-                table = slice(-self.widths[-1], None)
-                table_row = self.messages[nodes, table].mean(axis=0)
-                parts[row, table] += table_row * (1 / root**2 + self.self_weight)
+                parts[row] += self._known_part(graph, node, root, known[node, self._columns])
+            elif (self.self_weight or self.in_order) and len(nodes):
+                table = slice(-self.widths[-1], None)  # it gets the row that --graph would give it
+                own[row, table] = self.messages[nodes, table].mean(axis=0)
+                parts[row, table] += own[row, table] * (1 / root**2 + self.self_weight)
         parts = self._unit(parts) if self.unit_length else parts
-        return Histories(whole, ids, *map(torch.from_numpy, (parts, parts * self._scales)))
+        if self.role_widths:
+            halves = (torch.from_numpy(half).split(self.widths, 1) for half in (parts, own))
+            parts = torch.hstack(list(map(in_two_roles, *halves, self.role_widths))).numpy()
+        scales = np.sqrt(self.weights, dtype=np.float32).repeat(self.part_widths)
+        return Histories(whole, ids, torch.from_numpy(parts), torch.from_numpy(parts * scales))
 
     def reasons(
         self, graph: Adjacency, edges: Adjacency, row: int, answers: np.ndarray
     ) -> np.ndarray:
         """For each answer's vector, the row's neighbours that add most to its score, or -1."""
-        nodes, terms = self._terms(graph, edges, row)
+        nodes, terms = self._terms(graph.propagating(), edges.propagating(), row)
         scales = self._scales / (self._lengths(terms.sum(axis=0)) if self.unit_length else 1)
-        shares = (answers[:, : len(scales)] * scales) @ terms.T
+        shares = (answers[:, self._columns] * scales) @ terms.T
         best = np.argsort(-shares, axis=1, kind="stable")[:, :REASONS]
         found = np.full((len(answers), REASONS), -1)
         found[:, : best.shape[1]] = np.where(
@@ -113,6 +126,16 @@ class NeighbourSums:
         nodes, places = np.unique(nodes, return_inverse=True)  # one may be linked in several ways
         np.add.at(sums := np.zeros((len(nodes), terms.shape[1]), np.float32), places, terms)
         return nodes, sums
+
+    @property
+    def part_widths(self) -> list[int]:
+        return self.role_widths or self.widths
+
+    @property
+    def _columns(self) -> np.ndarray:
+        """Of an embedding, that hold the sums."""
+        starts = np.cumsum([0, *self.part_widths[:-1]])
+        return ranges(starts, np.array(self.widths))[1]
 
     @property
     def _scales(self) -> np.ndarray:

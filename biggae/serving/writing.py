@@ -36,6 +36,7 @@ class _Vectors:
     dim: int
     chunks: list[slice]
     columns: Mapping[str, Callable[[Side, slice], Tensor]]
+    space: str | None
 
     def tables(self, ranks: Ranks) -> Iterator[pa.Table]:
         """This rank's part of the output's rows."""
@@ -64,6 +65,7 @@ def write_embeddings(
         if no_relation := found.sides[0].etype is None:
             log.info("these vectors are of no one relation; --relation gives those that score it")
         notes = {"metric": "cosine" if no_relation else "inner_product", "edges": settings.edges}
+        notes |= {"space": found.space} if found.space else {}
         shape = sum(len(side.ntype) for side in found.sides), found.dim
         write_vectors(path, found.tables(ranks), shape, notes)
     return {"rows": shape[0], "dim": shape[1]}
@@ -95,8 +97,9 @@ def _of_run(given: PathLike, settings: EmbedSettings, ranks: Ranks, stack: ExitS
     graph = other or run.graph
     sides = check_embedding(settings, directory := Directory.of(graph), run.preset.model)
     device = device_for(settings.device, run, graph)
-    if ranks.world > 1 and not other and run.checkpoints.is_sharded(run.progress.kept_step):
-        weights = run.weights(shard=ranks.shard(graph.num_nodes))
+    name = run.answering(settings.edges)
+    if ranks.world > 1 and not other and run.checkpoints.is_sharded(run.file_of(name)):
+        weights = run.weights(name, ranks.shard(graph.num_nodes))
         table = Table.of(weights["table"].to(device), graph.num_nodes, ranks)
         stack.enter_context(table.shared())
         shared = weights, table.product
@@ -112,7 +115,7 @@ def _of_run(given: PathLike, settings: EmbedSettings, ranks: Ranks, stack: ExitS
     if settings.sigma:
         columns["sigma"] = lambda _, chunk: layers.sigmas(chunk)
     dim = vectors(sides[0], slice(0, 1)).shape[1]
-    return _Vectors(directory, sides, dim, layers.chunks, columns)
+    return _Vectors(directory, sides, dim, layers.chunks, columns, run.space)
 
 
 def _of_model(given: PathLike, settings: EmbedSettings, ranks: Ranks) -> _Vectors:
@@ -127,4 +130,4 @@ def _of_model(given: PathLike, settings: EmbedSettings, ranks: Ranks) -> _Vector
     sides = model.directory.sides(settings.relation, settings.side, settings.type)
     parts = list(chunks(len(model.z), CHUNK_ROWS))
     dim = vectors(sides[0], slice(0, 1)).shape[1]
-    return _Vectors(model.directory, sides, dim, parts, {"embedding": vectors})
+    return _Vectors(model.directory, sides, dim, parts, {"embedding": vectors}, model.space)

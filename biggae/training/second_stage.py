@@ -16,10 +16,11 @@ import numpy as np
 from biggae.console import log, quietly
 from biggae.graph import Graph
 from biggae.metrics.heldout import sample_of
+from biggae.metrics.next_events import FIRST_FEW, first_events
 from biggae.models.presets.base import Preset
 from biggae.models.seeding import seeded
 from biggae.rerank.fitting import Examples, collect, fit
-from biggae.rerank.folds import MOST_EDGES, Fold, count_folds
+from biggae.rerank.folds import MOST_EDGES, EarlierFold, Fold, count_folds
 from biggae.rerank.network import Ranker
 from biggae.runs.checkpoints import RANKER, Checkpoints
 from biggae.runs.embedding import EmbeddingCache
@@ -40,6 +41,7 @@ def train_pair_decoder(
     graph: Graph, preset: Preset, output: Path, ranks: Ranks, encoder: Any, train_fold: TrainFold
 ) -> None:
     """All ranks train the folds' encoders, and rank 0 does the rest."""
+    graph = graph.seen_with(preset.recency)
     run = Run.open(output, encoder) if ranks.leads else None
     step, done = ranks.exchange(run and [run.progress.kept_step, run.has_ranker()])[0]
     if done:
@@ -60,7 +62,9 @@ def train_pair_decoder(
         for number in range(count):
             folder = checkpoints.folds / f"{step}-{number}"
             folder.mkdir(parents=True, exist_ok=True)
-            fold = Fold(graph, number, preset.seed, folder)
+            fold = (EarlierFold if preset.recency.gains else Fold)(
+                graph, number, preset.seed, folder
+            )
             with quietly():
                 train_fold(fold, folder / "run", asdict(preset) | fixed)
             if run:
@@ -69,6 +73,8 @@ def train_pair_decoder(
                 ranker = learn_from(trained, fold.set_aside)
         if run and not count:
             edges = graph.edges("val")
+            if preset.recency.gains:
+                edges = first_events(graph.schema, edges, graph.times("val"), FIRST_FEW)
             ranker = learn_from(run, edges[:, sample_of(edges.shape[1], MOST_EDGES)])
         if run:
             fit(ranker, examples, 2 * graph.summary["train_edges"] / graph.num_nodes)

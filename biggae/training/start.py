@@ -70,7 +70,7 @@ def _table_alone(trainer: Trainer) -> GAE:
         model="gae",
         encoder=None,
         feature_width=0,
-        dim=preset.table_width + preset.popularity,
+        dim=preset.roles * preset.table_width + preset.popularity,
         fanouts=preset.fanouts[: 1 if preset.feature_width or preset.encoder else None],
     )
     model = alone.build_model(trainer.graph.schema).to(trainer.ranks.device)

@@ -1,7 +1,9 @@
 """Start, resume or extend a run."""
 
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,14 +12,15 @@ import torch
 from biggae.config import TrainSettings, flag, given_value
 from biggae.console import log
 from biggae.errors import BiggaeError, UserError
-from biggae.graph import Graph, Transform, inherit
+from biggae.graph import Graph, Transform
 from biggae.kernels import CPU, choose_device
 from biggae.models.encoders.custom import device_with, find_encoder
 from biggae.models.presets.base import Preset, Shape
 from biggae.models.presets.registry import PRESETS, continued, resolve, stored_preset
-from biggae.runs.checkpoints import RANKER, START, UNTRAINED, Progress, load_into
+from biggae.runs.checkpoints import RANKER, START, Progress, load_into
 from biggae.runs.folder import Run, locked
-from biggae.runs.transfer import check_compatible, transferred_weights
+from biggae.runs.transfer import check_compatible
+from biggae.training.catching_up import catch_up
 from biggae.training.deadline import Deadline
 from biggae.training.launch import Launch
 from biggae.training.loop import Callback, Loop
@@ -29,7 +32,9 @@ from biggae.training.second_stage import encoder_share, train_pair_decoder
 from biggae.training.sizing import Needs, gibibytes, place
 from biggae.training.start import initialise
 from biggae.training.summary import summarise
+from biggae.training.timing import describe_timing, with_timing
 from biggae.training.trainer import Trainer
+from biggae.training.update import Update, focus, space_and_movement, updating
 
 _FREE_TO_CHANGE = ("steps", "time_limit", "device", "sampler", "checkpoint_every")
 
@@ -57,15 +62,15 @@ def train_run(
         ranks.check_same("graph", graph.hash)
         pacing = settings.steps, settings.time_limit, settings.checkpoint_every
         ranks.check_same("set of flags", [_asked(settings), *pacing])
-        launch, run, agreed = Launch(ranks), None, None
+        launch, run, agreed, update = Launch(ranks), None, None, updating(graph, settings)
         if ranks.leads:
             run = None if overwrite and not launch.made(output) else Run.find(output)
-            preset, transform = _choose_preset(graph, settings, run, output, ranks.world)
+            preset, transform = _choose_preset(graph, settings, run, output, ranks.world, update)
             agreed = [replace(preset, **changes or {}).as_json(), transform]
         stored, transform = ranks.exchange(agreed)[0]
         preset = stored_preset(stored, graph.schema)
         if preset.decoder == "pair" and settings.init_from is None:
-            deadline = replace(deadline, share=encoder_share(graph))
+            deadline = replace(deadline, share=encoder_share(graph.seen_with(preset.recency)))
         try:
             trainer = _trainer(graph, preset, transform, ranks, settings)
             if ranks.leads and run is None:
@@ -77,18 +82,27 @@ def train_run(
                 launch.record(output)
             ranks.meet()  # the folder exists
             checkpoints = JointCheckpoints(output, ranks, graph.num_nodes)
-            loop = _resumed_or_begun(trainer, run, checkpoints, settings, callback, deadline)
+            loop = _resumed_or_begun(
+                trainer, run, checkpoints, settings, callback, deadline, update
+            )
             if not loop.progress.finished:
+                focus(trainer, run, checkpoints, update)
                 loop.train()
+            summary = summarise(loop, output, settings)
+            preset, progress = trainer.preset, loop.progress
+            later = partial(Trainer, ranks=ranks, transform=transform, homes=trainer.homes)
+            del trainer, loop  # what follows needs their memory
+            catch_up(graph, preset, progress, checkpoints, later)
         except torch.cuda.OutOfMemoryError:
             raise BiggaeError(
                 "the GPU is out of memory; lower --batch-size, --fanout or --dim"
             ) from None
-        summary, preset = summarise(loop, output, settings), trainer.preset
-        del trainer, loop  # a fold needs their memory
         if preset.decoder == "pair":
             _second_stage(graph, preset, output, ranks, settings)
-        return summary
+        told = (
+            space_and_movement(Run.open(output, settings.encoder), update) if ranks.leads else None
+        )
+        return summary | ranks.exchange(told)[0]
 
 
 def _second_stage(
@@ -112,7 +126,8 @@ def check_settings(settings: TrainSettings) -> None:
 
 def check_trainable(graph: Graph, output: Path, settings: TrainSettings, overwrite: bool) -> Preset:
     """Raise what `train_run` would refuse, and change nothing."""
-    preset, _ = _choose_preset(graph, settings, None if overwrite else Run.find(output), output, 1)
+    run = None if overwrite else Run.find(output)
+    preset, _ = _choose_preset(graph, settings, run, output, 1, updating(graph, settings))
     place(Needs.of(preset, graph), choose_device(_device_name(settings)), settings.sampler)
     return preset
 
@@ -129,11 +144,16 @@ def _asked(settings: TrainSettings) -> dict[str, Any]:
 
 
 def _choose_preset(
-    graph: Graph, settings: TrainSettings, run: Run | None, output: Path, ranks: int
+    graph: Graph,
+    settings: TrainSettings,
+    run: Run | None,
+    output: Path,
+    ranks: int,
+    update: Callable[[], Update],
 ) -> tuple[Preset, Transform | None]:
     """The run's own preset if it is being continued, else a new one."""
     mend = "choose another output, or give --overwrite to train again"
-    if run and run.manifest["graph"]["hash"] != graph.hash:
+    if run and not graph.is_known_by(run.manifest["graph"]["hash"]):
         raise UserError(f"{output} was trained on another graph than {graph.path}; {mend}")
     asked, encoder = _asked(settings), find_encoder(settings.encoder)
     if run:
@@ -147,17 +167,19 @@ def _choose_preset(
         return replace(run.preset, decoder=settings.decoder), run.transform
 
     if settings.init_from is None:
-        transform = graph.transform
-        preset = resolve(settings, Shape.of(graph, transform, ranks))
+        transform, shape = graph.transform, Shape.of(graph, graph.transform, ranks)
+        preset = resolve(settings, with_timing(shape, graph, settings))
     else:
-        earlier = Run.open(settings.init_from, encoder)
+        earlier = update().earlier
         if earlier.path.resolve() == output.resolve():
             raise UserError("--init-from names the output; write the new run to another folder")
         check_compatible(earlier, graph)
         # If these are damaged, it fails before the output is touched.
-        _ = earlier.graph, earlier.weights(), earlier.preset.decoder == "pair" and earlier.ranker()
+        earlier.weights(update().weights)
+        _ = earlier.graph, earlier.preset.decoder == "pair" and earlier.ranker()
         transform = earlier.transform
         preset = continued(settings, Shape.of(graph, transform, ranks), earlier.preset)
+        preset = update().planned(preset, ranks)
     if run and (preset != run.preset or "init_from" in changed):
         was = {name: value for name, value in before.items() if given_value(value) is not None}
         differences = (f"{flag(name)} was {was.get(name, 'not given')}" for name in changed)
@@ -171,6 +193,8 @@ def _trainer(
     needs = Needs.of(preset, graph, ranks.world)
     homes = place(needs, ranks.device, settings.sampler)
     log.info(preset.describe())
+    if graph.timed:
+        log.info(describe_timing(preset))
     memory = gibibytes(needs.on_host(ranks.world))
     log.info(f"{ranks.world} rank(s) on {ranks.device.type}; about {memory} of memory")
     if settings.device == "auto" and ranks.device == CPU and torch.cuda.is_available():
@@ -204,6 +228,7 @@ def _resumed_or_begun(
     settings: TrainSettings,
     callback: Callback | None,
     deadline: Deadline,
+    update: Callable[[], Update],
 ) -> Loop:
     spent_before = deadline.spent
     mend_controls(trainer, checkpoints, carried=settings.init_from is not None)
@@ -213,7 +238,7 @@ def _resumed_or_begun(
         trainer.inherited = run.inherited if stored else None
     trainer.ranks.meet()  # no rank writes while rank 0 clears away
     if stored is None:
-        _begin(trainer, run, checkpoints, settings, deadline)
+        _begin(trainer, run, checkpoints, settings, deadline, update)
     else:
         deadline.spend(stored.seconds)
     if trainer.ranks.exchange(trainer.inherited is not None)[0] and not run:
@@ -255,6 +280,7 @@ def _begin(
     checkpoints: JointCheckpoints,
     settings: TrainSettings,
     deadline: Deadline,
+    update: Callable[[], Update],
 ) -> None:
     if settings.init_from is None:
         if rounds := initialise(trainer, checkpoints, deadline).cut_to:
@@ -264,19 +290,14 @@ def _begin(
             if run:
                 run.set_preset(trainer.preset)
     else:
+        weights = {}
         if run:
-            _carry_over(Run.open(settings.init_from), trainer, run)
-        trainer.ranks.meet()
-        load_into(trainer.weights(), checkpoints.read(START)[0])
+            weights, trainer.inherited = update().hand_on(run), update().lineage.inherited
+        if trainer.ranks.world > 1:  # each reads its own shard
+            if run:
+                run.checkpoints.write(START, weights)
+            trainer.ranks.meet()
+            weights = checkpoints.read(START)[0]
+        load_into(trainer.weights(), weights)
     if run:
         run.begin(trainer.graph, trainer.inherited)
-
-
-def _carry_over(earlier: Run, trainer: Trainer, run: Run) -> None:
-    graph, checkpoints = trainer.graph, run.checkpoints
-    trainer.inherited = inherit(earlier.graph, earlier.inherited, graph)
-    if untrained := earlier.controls().get("untrained"):
-        checkpoints.write(UNTRAINED, transferred_weights(earlier, graph, "train", untrained))
-    if earlier.preset.decoder == "pair":
-        checkpoints.write(RANKER, earlier.ranker())
-    checkpoints.write(START, transferred_weights(earlier, graph, "train"))

@@ -54,7 +54,8 @@ class Trainer:
         homes: Homes = ON_HOST,
         encoder: EncoderClass | None = None,
     ) -> None:
-        self.graph, self.preset, self.homes = graph, preset, homes
+        self.graph = graph = graph.seen_with(preset.recency)
+        self.preset, self.homes = preset, homes
         self.seeds_per_step = 1  # at the latest one
         self.inherited: np.ndarray | None = None  # pairs that validation must leave out
         self.ranks = ranks = ranks or Ranks()
@@ -101,6 +102,8 @@ class Trainer:
 
     @cached_property
     def _validator(self) -> Validator | None:
+        if not self.graph.summary["val_edges"]:
+            return None
         held = HeldOut.of(self.graph, "val", self.inherited)
         usable = held.all_edges.size if self.graph.schema.has_etypes else held.warm
         sampler = self.sampler.unpadded(self._reads_in_place(training=False))

@@ -16,6 +16,7 @@ from biggae.io.spill import chunks
 from biggae.kernels import move
 from biggae.metrics.estimates import share_beaten, within_etypes
 from biggae.metrics.heldout import Comparison, HeldOut, sample_of
+from biggae.metrics.next_events import FIRST_FEW
 from biggae.metrics.ranks import FilteredRanks
 from biggae.metrics.top import ALL_CANDIDATES_TO, TOP, TopOfRanking
 from biggae.models.decoders.base import Decoder
@@ -37,6 +38,7 @@ FIGURES = {"auc": "AUC", "auc_direction": "direction AUC", "mrr": "MRR", "ndcg":
 
 # In the quality, beside the AUC.
 NDCG_WEIGHT, SHORTFALL_WEIGHT, AUC_SLACK = 0.5, 3, 0.002
+IN_ORDER_AUC_WEIGHT = 0.2  # a list that follows the last event may well cost AUC
 # Where direction trades against both, NDCG would outweigh it.
 DIRECTED_NDCG_WEIGHT, DIRECTION_WEIGHT = 0.2, 0.05
 LEAD, OWN_LEAD = 0.02, 0.015  # over the degree baselines, and in direction over the untrained model
@@ -84,6 +86,8 @@ class Validator:
         self._compared = held.warm.sample(MAX_EDGES), held.direction.sample(MAX_EDGES)
         edges = held.warm.edges if held.warm.edges.size else held.all_edges
         self.noise = NOISE_PER_EDGE / min(MAX_EDGES, edges.shape[1]) ** 0.5
+        if graph.timed and graph.recency.gains and (first := held.first(graph, FIRST_FEW)).size:
+            edges = first
         self._top = top = TopOfRanking(graph, edges, ranks)
         rivals = top.candidates
         if (across := edges[:, graph.schema.is_across(edges[2])]).size:  # if heads are ranked too
@@ -118,17 +122,19 @@ class Validator:
         seeds = torch.from_numpy(self._nodes[at]).to(a_hat.device)
         draws = Draws(torch.full((), at.start, device=a_hat.device), len(fanouts))
         subgraph = self._sampler.subgraph(seeds, fanouts, draws)
-        return subgraph, move([subgraph, seeds, a_hat.degrees(seeds)], self._device)
+        return subgraph, move(
+            [subgraph, seeds, a_hat.degrees(seeds), a_hat.trends_of(seeds)], self._device
+        )
 
     def _parts(self, model: GAE, table: Reader | None) -> list[Tensor]:
         found = []
         for at in chunks(len(self._nodes), NODES_AT_ONCE):
             blocks = self._sampled_once or self._sampled(at)
-            at_home, (subgraph, seeds, degrees) = blocks
+            at_home, (subgraph, *of_seeds) = blocks
             self._sampled_once = blocks if len(self._nodes) <= NODES_AT_ONCE else None
             sums = table(model.encoder.table_entries(at_home.blocks)[0]) if table else None
             z = model.encode(subgraph.blocks, Inputs(subgraph.features, move(sums, self._device)))
-            parts = model.decoder.parts(as_parts(z), seeds, degrees)
+            parts = model.decoder.parts(as_parts(z), *of_seeds)
             found.append([part.float() for part in parts])
         return [torch.cat(part) for part in zip(*found, strict=True)]
 
@@ -177,6 +183,8 @@ class Validator:
             auc, direction = map(_auc, self._compared, (compared[:2], compared[2:]))
             ndcg = ndcg_of(in_lists)
             steering = quality(auc, direction, ndcg, untrained, floors)
+            if self._graph.recency.gains:
+                steering = ndcg**0.5 + IN_ORDER_AUC_WEIGHT * (auc or 0)
             return Validation(auc, direction, ndcg, weights, steering)
 
         return judge

@@ -25,6 +25,7 @@ class Decoder(nn.Module, ABC):
     score_weights: Tensor
     unit_length = False  # whether the encoder's parts must have it
     judges_direction = False  # whether an edge must beat the opposite one
+    is_settled = False  # whether its `score_weights` stay as they are
 
     def __init__(self, **options: Sequence[float]) -> None:
         """For each of the score's weights, the values to choose from. It starts at the first."""
@@ -45,7 +46,9 @@ class Decoder(nn.Module, ABC):
     def fit(self, degrees: np.ndarray) -> None:
         """Look at the training graph, once, before training."""
 
-    def parts(self, means: list[Tensor], nodes: Tensor, degrees: Tensor) -> list[Tensor]:
+    def parts(
+        self, means: list[Tensor], nodes: Tensor, degrees: Tensor, trends: Tensor | float = 0.0
+    ) -> list[Tensor]:
         """The parts of the embeddings, before they are weighted."""
         return means
 
@@ -71,7 +74,7 @@ class Decoder(nn.Module, ABC):
     def best_weights(self, quality: Callable[[list[float]], float]) -> list[float]:
         """From the present `score_weights`, by changing the first and then the others together."""
         best, options = self.chosen_weights(), list(self.options.values())
-        for start, stop in ((0, 1), (1, len(best))):
+        for start, stop in () if self.is_settled else ((0, 1), (1, len(best))):
             tried = ([*best[:start], *some, *best[stop:]] for some in product(*options[start:stop]))
             best = max([best, *tried], key=quality)
         return best

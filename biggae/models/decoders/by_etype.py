@@ -14,7 +14,7 @@ from torch.nn.functional import hardtanh
 from biggae.config import EdgeSet
 from biggae.graph import Graph, Nodes, Schema
 from biggae.kernels import Csr, Pairs, Segments, formula, order_of, pair_scores, take
-from biggae.kernels.softmax import SoftmaxRows, merge_repeats, sampled_softmax
+from biggae.kernels.softmax import SoftmaxRows, sampled_softmax
 from biggae.models.decoders.base import Decoder, Terms
 from biggae.models.decoders.cosine import TABLE_SHARES
 from biggae.models.decoders.softmax import Softmax
@@ -114,7 +114,7 @@ class EtypeDecoder(Decoder):
             near_terms = near.with_worth(where(near.usable[:, order], near_terms, -math.inf))
 
         counts = of_pool, take(of_pool, self.reverses), take(edges.degrees, pool)
-        places, weights = merge_repeats(pool, negatives.weights[0], len(edges.degrees))
+        places, weights = edges.merged(pool, negatives.weights[0])
         weights = weights * hardtanh(degree_term(slopes[:, None], *counts), -math.inf, 30).exp()
         if negatives.takes is not None:
             weights = weights * take(negatives.takes, self.reverses)

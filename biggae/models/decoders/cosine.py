@@ -51,8 +51,12 @@ class CosineDecoder(Decoder):
         losses = [loss(part, prior, edges, negatives) for part, loss in parts]
         return sum(losses[1:], losses[0])
 
-    def parts(self, means: list[Tensor], nodes: Tensor, degrees: Tensor) -> list[Tensor]:
-        return [*means, self.popularity.coordinate(nodes, degrees)] if self.popularity else means
+    def parts(
+        self, means: list[Tensor], nodes: Tensor, degrees: Tensor, trends: Tensor | float = 0.0
+    ) -> list[Tensor]:
+        if not self.popularity:
+            return means
+        return [*means, self.popularity.coordinate(nodes, degrees, trends)]
 
     def stddevs(self, sigmas: list[Tensor]) -> list[Tensor]:
         scaled = [sigma / math.sqrt(sigma.shape[1]) for sigma in sigmas]

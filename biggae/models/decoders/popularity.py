@@ -39,9 +39,9 @@ class Popularity(nn.Module):
         """The logarithm of the estimate, centred over each node type."""
         return _estimate(nodes, degrees, self.corrections.flatten(), self.stops)
 
-    def coordinate(self, nodes: Tensor, degrees: Tensor) -> Tensor:
+    def coordinate(self, nodes: Tensor, degrees: Tensor, trends: Tensor | float = 0.0) -> Tensor:
         """A column whose products give the sum: (c + a/c)(c + b/c) ≈ c² + a + b."""
-        return (OFFSET + self(nodes, degrees) / OFFSET)[:, None]
+        return (OFFSET + (self(nodes, degrees) + trends) / OFFSET)[:, None]
 
 
 @formula(torch.float32, each=2)

@@ -22,14 +22,22 @@ PENALTY = 0.07  # on a query's squared length. Without it the table memorises th
 
 
 class RelationalDecoder(EtypeDecoder):
-    def __init__(self, schema: Schema, widths: list[int], temperature: float) -> None:
+    def __init__(
+        self, schema: Schema, widths: list[int], temperature: float, roles: int = 1
+    ) -> None:
+        """With two `roles`, it starts by matching the src's past with the dst itself."""
         # With relations, the types of the two ends give most directions away.
-        direction_alone = schema.directed and not schema.relations
+        direction_alone = schema.directed and not schema.relations and roles == 1
         contrasts = CONTRASTS if direction_alone else (1.0,)
         super().__init__(schema, widths, Softmax(temperature), contrasts)
         self.judges_direction, shape = direction_alone, (len(schema.edge_types), sum(widths))
         self.relation_diagonal = nn.Parameter(torch.ones(shape))
         self.relation_cross = None if schema.symmetric else nn.Parameter(torch.zeros(shape))
+        if roles == 2 and self.relation_cross is not None:
+            one_way = slice(schema.paired // 2)
+            self.relation_diagonal.data[one_way] = 0
+            for part in self.columns:
+                self.relation_cross.data[one_way, (part.start + part.stop) // 2 : part.stop] = 2
 
     def operators(self, columns: slice) -> tuple[Tensor, Tensor]:
         """Of one part, a row per etype. A reverse has the transpose of its edge type's."""

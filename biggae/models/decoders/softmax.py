@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, clamp_max, clamp_min, searchsorted, where
 
 from biggae.kernels import Csr, formula, in_order, pair_scores, take
-from biggae.kernels.softmax import SoftmaxRows, merge_repeats, sampled_softmax
+from biggae.kernels.softmax import SoftmaxRows, sampled_softmax
 from biggae.sampling import EdgeBatch, NearNegatives, Pools
 
 INFINITY = math.inf
@@ -44,7 +44,7 @@ class Softmax:
         for number, (rows, targets, etypes) in enumerate(asking):
             pool, weights = pools[number], take(prior, pools[number]).exp()
             weights = weights * negatives.weights[number] if negatives.weights else weights
-            places, weights = merge_repeats(pool, weights, len(z))
+            places, weights = edges.merged(pool, weights)
             weights = weights[None] if negatives.takes is None else weights * negatives.takes
             itself, groups = take(places, rows)[:, None], edges.groups_of(rows, pool)
             choices = SoftmaxRows(targets, etypes, itself, groups)

@@ -70,6 +70,7 @@ class Encoder(nn.Module, ABC):
     self_weight = 0.0  # outside training, that layer is handed ÂT + self_weight·T
     trained_self_weight = 0.0  # and in training
     precomputed = False  # whether `inputs` takes ÂX in place of X
+    roles = 1  # as in `TwoRoleEncoder`
 
     def forward(self, blocks: list, x: Inputs | Tensor) -> Parts | tuple[Parts, Parts]:
         """μ, and log σ if it is variational. With fewer blocks than layers, it ends early."""

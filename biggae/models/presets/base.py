@@ -11,7 +11,7 @@ from torch import Tensor
 
 from biggae.config import TrainSettings
 from biggae.errors import UserError
-from biggae.graph import Graph, Schema, Transform, feature_width
+from biggae.graph import Graph, Recency, Schema, Transform, feature_width
 from biggae.kernels import AHat
 from biggae.models.decoders.base import Decoder
 from biggae.models.encoders.base import Encoder
@@ -35,6 +35,11 @@ class Shape:
     room: float = math.inf  # bytes that they have for a table beside the features
     validated: bool = True
     mirrors: Sequence[tuple[int, int]] = ()  # edge types that give one another away
+    timed: bool = False
+    repeats: bool = False
+    # As validation chose them, before training.
+    decay: float = 0.0
+    half_life: float = 0.0
 
     @classmethod
     def of(cls, graph: Graph, transform: Transform | None, ranks: int = 1) -> Self:
@@ -42,7 +47,8 @@ class Shape:
         machines = max(1, ranks // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
         room = machines * available_bytes() / 3  # a spare copy and the graph need the rest
         edges, validated = graph.epoch_edges, graph.summary["val_edges"] > 0
-        return cls(graph.schema, edges, width, sparse, ranks, room, validated, graph.mirrors)
+        of_edges = graph.mirrors, graph.timed, graph.repeats
+        return cls(graph.schema, edges, width, sparse, ranks, room, validated, *of_edges)
 
     @property
     def nodes(self) -> int:
@@ -86,6 +92,9 @@ class Preset(ABC):
     step_budget: int
     validate_every: int
     patience: int  # validations without a gain before an early stop; 0 keeps the last step
+    timed: bool = False  # whether test edges are judged from all edges before them
+    carries_score_weights: bool = False  # from --init-from, so that validation leaves them
+    focus: int | None = None  # if it trains on the edges that are new to the weights, how many
 
     # What the rest of biggae asks of every preset. One that varies them makes them its fields.
     popularity = False  # the last coordinate follows the degree
@@ -93,6 +102,8 @@ class Preset(ABC):
     near_negatives = False  # each edge has negatives of its own, beside the pools
     smoothing = 0  # most rounds of propagating the noise that a table starts from
     for_links = True  # or else that start is the last round alone, and no list is compared
+    recency = Recency()
+    roles = 1  # that a row of the table has in an embedding
 
     @classmethod  # noqa: B027
     def check(cls, settings: TrainSettings) -> None:
@@ -148,8 +159,16 @@ class Preset(ABC):
         """Without what only the preset's own encoder can use."""
         return self
 
-    def continuing(self, earlier: Any, settings: TrainSettings, rate: float) -> Self:
-        """For --init-from: with what keeps the earlier vector space, and rates scaled by `rate`."""
+    def in_time(self, settings: TrainSettings, shape: Shape) -> Self:
+        """With what it makes of the times that validation has found a use for."""
+        return self
+
+    def continuing(self, earlier: Any, settings: TrainSettings) -> Self:
+        """For --init-from: with what keeps the earlier vector space."""
+        return self
+
+    def slowed(self, rate: float) -> Self:
+        """For weights that are trained already."""
         return replace(self, lr=rate * self.lr, table_lr=rate * self.table_lr)
 
     def build_model(self, schema: Schema, cls: EncoderClass | None = None) -> GAE:
@@ -157,6 +176,7 @@ class Preset(ABC):
         self.check_encoder(cls)
         with seeded(self.seed):
             decoder = self.build_decoder(schema)
+            decoder.is_settled = self.carries_score_weights
             if cls is None:
                 encoder = self.build_encoder(schema)
             else:
@@ -214,7 +234,8 @@ def as_asked(settings: TrainSettings, shape: Shape) -> dict[str, Any]:
     """The fields that no preset has a say in."""
     names = "model", "decoder", "seed", "bf16", "half_table"
     asked = {name: getattr(settings, name) for name in names}
-    return asked | {"feature_width": shape.feature_width, "sparse_features": shape.sparse_features}
+    of_graph = "feature_width", "sparse_features", "timed"
+    return asked | {name: getattr(shape, name) for name in of_graph}
 
 
 def fanouts_of(settings: TrainSettings, usual: tuple[int, ...]) -> tuple[int, ...]:

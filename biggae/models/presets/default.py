@@ -1,14 +1,15 @@
 """Normalised linear propagation of features and of a table, and a term for the degree."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Self
 
 from torch import Tensor
 
 from biggae.config import TrainSettings
+from biggae.console import log
 from biggae.errors import UserError
-from biggae.graph import Graph, Schema
+from biggae.graph import Graph, Recency, Schema
 from biggae.kernels import AHat
 from biggae.models.decoders.base import Decoder
 from biggae.models.decoders.cosine import CosineDecoder
@@ -26,6 +27,10 @@ HUGE_NODES = 2_000_000  # past this the table's memory and its random reads set 
 BATCH_SIZE = 4096
 USUAL_EDGES = 3000 * BATCH_SIZE  # trained on by all ranks together, unless a table needs more
 LEAST_STEPS = 200  # the paper's
+EPOCHS_OF_EVENTS = 4  # which show a pair several times each
+FEW_CANDIDATES = 5000  # in the order of time, pools meet these often enough without near negatives
+# As in `Recency`. A node that may be met again must be mostly its own row, which the past holds.
+GAINS, REPEATS_GAINS = (16.0, 3.0, 5.0), (16.0, 0.4, 0.0)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,6 +52,10 @@ class Default(Preset):
     least_temperature: float = 0.0
     prior_weight: float = 1.0
     degree_discount: float = 0.0
+    # As in `Recency`. With gains, training goes in the order of time.
+    decay: float = 0.0
+    half_life: float = 0.0
+    gains: tuple[float, ...] = ()
 
     @classmethod
     def check(cls, settings: TrainSettings) -> None:
@@ -106,17 +115,44 @@ class Default(Preset):
             "degree_discount": 0.5 * discounts_hubs,
         }
 
+    def in_time(self, settings: TrainSettings, shape: Shape) -> Self:
+        preset = replace(self, half_life=shape.half_life * self.popularity)
+        if not (shape.decay or shape.repeats):
+            return preset
+        if len(fanouts := fanouts_of(settings, (20,))) > 1:
+            log.warning("in the order of time the encoder has one hop, so only the first counts")
+        epoch = math.ceil(shape.edges / (self.batch_size * shape.ranks))
+        budget = between(LEAST_STEPS // 2, EPOCHS_OF_EVENTS * epoch, self.step_budget)
+        mildest = 0.0 if settings.temperature or shape.repeats else 0.13
+        return replace(
+            preset,
+            table_temperature=max(self.table_temperature, mildest),
+            decay=shape.decay,
+            gains=REPEATS_GAINS if shape.repeats else GAINS,
+            fanouts=fanouts[:1],
+            near_negatives=self.near_negatives and len(shape.schema.dst) > FEW_CANDIDATES,
+            step_budget=budget if shape.repeats else self.step_budget,
+            self_weight=0.0,
+            trained_self_weight=0.0,
+        )
+
+    @property
+    def recency(self) -> Recency:  # type: ignore[override]
+        return Recency(self.decay, self.half_life, self.gains)
+
     def build_encoder(self, schema: Schema) -> LinearEncoder:
-        features, width = None, self.dim - self.popularity - self.table_width
+        encoder = LinearEncoder(*self._encoder_arguments(schema))
+        encoder.self_weight = self.self_weight
+        encoder.trained_self_weight = self.trained_self_weight
+        return encoder
+
+    def _encoder_arguments(self, schema: Schema) -> tuple:
+        features, width = None, (self.dim - self.popularity) // self.roles - self.table_width
         if self.feature_width:
             features = FeatureMap(
                 self.feature_width, self.sparse_features or schema.has_ntypes, width
             )
-        sizes = self.table_width, len(self.fanouts)
-        encoder = LinearEncoder(schema, features, *sizes, self.variational)
-        encoder.self_weight = self.self_weight
-        encoder.trained_self_weight = self.trained_self_weight
-        return encoder
+        return schema, features, self.table_width, len(self.fanouts), self.variational
 
     def build_decoder(self, schema: Schema) -> Decoder:
         loss = Softmax(
@@ -141,11 +177,12 @@ class Default(Preset):
     def for_custom_encoder(self) -> Self:
         return replace(self, smoothing=0) if self.feature_width else self
 
-    def continuing(self, earlier: Self, settings: TrainSettings, rate: float) -> Self:
+    def continuing(self, earlier: Self, settings: TrainSettings) -> Self:
         return replace(
-            super().continuing(earlier, settings, rate),
+            super().continuing(earlier, settings),
             smoothing=0,
             self_weight=earlier.self_weight,
+            **asdict(earlier.recency),
             temperature=settings.temperature or earlier.temperature,
             table_temperature=settings.temperature or earlier.table_temperature,
         )

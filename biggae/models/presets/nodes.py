@@ -180,6 +180,9 @@ class Nodes(Default):
             patience=2,
         )
 
+    def in_time(self, settings: TrainSettings, shape: Shape) -> Self:
+        return self
+
     def build_encoder(self, schema: Schema) -> LinearEncoder:
         features, width = None, self.dim - self.popularity - self.table_width - self.own_width
         if self.feature_width:
@@ -201,8 +204,8 @@ class Nodes(Default):
     def decay_of(self, parameter: str) -> float:
         return self.weight_decay * (parameter == "features.weight")
 
-    def continuing(self, earlier: Self, settings: TrainSettings, rate: float) -> Self:
-        return replace(super().continuing(earlier, settings, rate), hops=earlier.hops)
+    def continuing(self, earlier: Self, settings: TrainSettings) -> Self:
+        return replace(super().continuing(earlier, settings), hops=earlier.hops)
 
     def describe(self) -> str:
         return super().describe() + f"; {self.hops} hops outside training"

@@ -17,6 +17,7 @@ from biggae.models.seeding import seeded
 
 PRESETS: dict[str, type[Preset]] = {"default": Default, "paper": Paper, "nodes": Nodes}
 CUSTOM_FANOUT = 10
+UPDATE_RATE = 0.25
 LEAST_EDGES_FOR_PAIR = 100
 
 
@@ -30,7 +31,8 @@ def stored_preset(stored: dict[str, Any], schema: Schema) -> Preset:
     """From `as_json`. Older runs also stored the fields of other presets."""
     cls = preset_class(stored["preset"], schema)
     known = {field.name: stored[field.name] for field in fields(cls) if field.name in stored}
-    known["fanouts"] = tuple(known["fanouts"])
+    for name in known.keys() & {"fanouts", "gains"}:
+        known[name] = tuple(known[name])
     return cls(**known)
 
 
@@ -48,7 +50,9 @@ def resolve(settings: TrainSettings, shape: Shape) -> Preset:
     if settings.patience is not None:
         preset = replace(preset, patience=settings.patience)
     cls = find_encoder(settings.encoder)
-    return _with_encoder(preset, settings, cls, shape.schema) if cls else preset
+    if cls:
+        return _with_encoder(preset, settings, cls, shape.schema)
+    return preset.in_time(settings, shape)
 
 
 def _with_encoder(
@@ -87,11 +91,13 @@ def continued(settings: TrainSettings, shape: Shape, earlier: Preset) -> Preset:
     if len(fanouts) != len(earlier.fanouts):
         raise UserError(f"--fanout must have the {len(earlier.fanouts)} hops of --init-from")
     earlier.check(settings)
-    fresh = resolve(replace(settings, **kept), shape)
+    in_order = bool(earlier.recency.gains)  # whatever this graph would choose
+    fresh = resolve(replace(settings, **kept), replace(shape, repeats=in_order))
     return replace(
-        fresh.continuing(earlier, settings, 0.25 if settings.lr is None else 1),
+        fresh.slowed(UPDATE_RATE if settings.lr is None else 1).continuing(earlier, settings),
         table_width=earlier.table_width,
         fanouts=fanouts,
+        carries_score_weights=True,
         step_budget=fresh.step_budget // 4,
         patience=min(fresh.patience, 2) if settings.patience is None else settings.patience,
     )

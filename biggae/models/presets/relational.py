@@ -10,6 +10,8 @@ from biggae.graph import Graph, Schema
 from biggae.kernels import AHat
 from biggae.models.decoders.by_etype import EtypeDecoder
 from biggae.models.decoders.relational import RelationalDecoder
+from biggae.models.encoders.linear import LinearEncoder
+from biggae.models.encoders.roles import TwoRoleEncoder
 from biggae.models.presets.base import Shape, between, fanouts_of
 from biggae.models.presets.default import Default
 from biggae.sampling import EtypeNegatives, NegativeSampler
@@ -21,6 +23,8 @@ TURNING_STEPS = 150  # which an operator may need before it leads away from a no
 class Relational(Default):
     etype_negatives: int = 0  # further nodes per pool, that some relation can take
     relation_lr: float = 0.0
+    roles: int = 1
+    operators = True
 
     @classmethod
     def resolve(cls, settings: TrainSettings, shape: Shape) -> Self:
@@ -57,12 +61,26 @@ class Relational(Default):
     def _of_the_loss(cls, settings: TrainSettings, shape: Shape, large_table: bool) -> dict:
         return {}  # its decoder has its own
 
+    def in_time(self, settings: TrainSettings, shape: Shape) -> Self:
+        preset = super().in_time(settings, shape)
+        if not (preset.gains and self.operators and self.dim >= 8) or shape.schema.symmetric:
+            return preset
+        asking, _, answering = preset.gains
+        gains = asking, asking, answering  # since a node answers in its other role
+        preset = replace(preset, step_budget=self.step_budget)  # which its operators need
+        return replace(preset, roles=2, table_width=self.table_width // 2, gains=gains)
+
+    def build_encoder(self, schema: Schema) -> LinearEncoder:
+        if self.roles == 1:
+            return super().build_encoder(schema)
+        return TwoRoleEncoder(*self._encoder_arguments(schema), part_widths=self.part_widths)
+
     def build_decoder(self, schema: Schema) -> EtypeDecoder:
-        return RelationalDecoder(schema, self.part_widths, self.temperature)
+        return RelationalDecoder(schema, self.part_widths, self.temperature, self.roles)
 
     @property
     def part_widths(self) -> list[int]:
-        table = 0 if self.encoder else self.table_width
+        table = self.roles * self.table_width if self.feature_width and not self.encoder else 0
         return list(filter(None, [self.dim - 1 - table, table]))
 
     def negative_sampler(self, graph: Graph, a_hat: AHat) -> NegativeSampler:
@@ -72,9 +90,11 @@ class Relational(Default):
     def lr_of(self, parameter: str) -> float:
         return self.relation_lr if parameter.startswith("relation_") else self.lr
 
-    def continuing(self, earlier: Self, settings: TrainSettings, rate: float) -> Self:
-        preset = super().continuing(earlier, settings, rate)
-        return replace(preset, relation_lr=rate * self.relation_lr)
+    def continuing(self, earlier: Self, settings: TrainSettings) -> Self:
+        return replace(super().continuing(earlier, settings), roles=earlier.roles)
+
+    def slowed(self, rate: float) -> Self:
+        return replace(super().slowed(rate), relation_lr=rate * self.relation_lr)
 
     @property
     def pool_size(self) -> int:

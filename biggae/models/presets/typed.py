@@ -60,8 +60,8 @@ class Typed(Relational):
     def negative_sampler(self, graph: Graph, a_hat: AHat) -> NegativeSampler:
         return Default.negative_sampler(self, graph, a_hat)
 
-    def continuing(self, earlier: Self, settings: TrainSettings, rate: float) -> Self:
-        return replace(super().continuing(earlier, settings, rate), operators=earlier.operators)
+    def continuing(self, earlier: Self, settings: TrainSettings) -> Self:
+        return replace(super().continuing(earlier, settings), operators=earlier.operators)
 
 
 def _needs_operators(shape: Shape) -> bool:
