@@ -1,7 +1,6 @@
 """Graphs with several kinds of node, with default flags. It needs BIGGAE_DATA."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -16,6 +15,7 @@ from sklearn.metrics import f1_score, roc_auc_score
 import biggae
 from benchmarks.commands import alone, watched
 from benchmarks.harness import WORK, Results, Row, data_folder, markdown_table, percent, run_parts
+from benchmarks.runs import trained
 from biggae.runs.embedding import Embeddings
 from biggae.runs.folder import Run
 
@@ -44,14 +44,6 @@ def _pairs(src: np.ndarray, dst: np.ndarray) -> pa.Table:
 
 def _ends(table: pa.Table) -> np.ndarray:
     return np.stack([table["src"].to_numpy(), table["dst"].to_numpy()])
-
-
-@contextmanager
-def trained(edges: Any, preparing: Row, seed: int = 0, **training: Any) -> Iterator[Path]:
-    with TemporaryDirectory(dir=WORK) as folder:
-        biggae.prepare(edges, Path(folder, "graph"), split_seed=seed, **preparing)
-        biggae.train(Path(folder, "graph"), Path(folder, "run"), seed=seed, **training)
-        yield Path(folder, "run")
 
 
 def _over_seeds(measure: Callable[[int], Row], fields: list[str], **key: Any) -> list[str]:

@@ -2,11 +2,14 @@
 
 import json
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import biggae
-from benchmarks.harness import WORK, code_version, data_folder, split_of
+from benchmarks.harness import WORK, Row, code_version, data_folder, split_of
 
 CODE = code_version()
 TWO_SIDED = "marvel-hero-comic", "gowalla-checkins"
@@ -47,3 +50,11 @@ def default_run(graph: Path, seed: int, decoder: str) -> tuple[Path, dict[str, f
             seconds[stage] = time.perf_counter() - started + seconds.get("dot", 0)
             record.write_text(json.dumps(seconds))
     return run, seconds
+
+
+@contextmanager
+def trained(edges: Any, preparing: Row, seed: int = 0, **training: Any) -> Iterator[Path]:
+    with TemporaryDirectory(dir=WORK) as folder:
+        biggae.prepare(edges, Path(folder, "graph"), split_seed=seed, **preparing)
+        biggae.train(Path(folder, "graph"), Path(folder, "run"), seed=seed, **training)
+        yield Path(folder, "run")

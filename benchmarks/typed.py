@@ -104,11 +104,26 @@ def _directed_beside_plain(edges: Any, seed: int, **flags: Any) -> Row:
     }
 
 
+def _split_by_time(edges: Path) -> tuple[pa.Table, Row]:
+    """With no times left, so that direction is all that the two models differ in."""
+    with TemporaryDirectory(dir=WORK) as folder:
+        graph = Graph.open(
+            biggae.prepare(edges, f"{folder}/g", directed=True, time="time")["graph"]
+        )
+        ids = graph.ids(graph.sides[0])
+        train, val, test = (
+            pa.table(list(map(ids.take, graph.pairs(split)[:2])), ["src", "dst"])
+            for split in ("train", "val", "test")
+        )
+    return train, {"val_edges": val, "test_edges": test}
+
+
 def directed() -> str:
     """Test AUC of existence / of direction / filtered MRR, in points."""
     columns = {}
-    for name, flags in {"cora-directed": {}, "collegemsg": {"time": "time"}}.items():
-        edges = data_folder(name) / "edges.parquet"
+    for name in ("cora-directed", "collegemsg"):
+        path = data_folder(name) / "edges.parquet"
+        edges, flags = _split_by_time(path) if name == "collegemsg" else (path, {})
         rows = [
             RESULTS.once(
                 partial(_directed_beside_plain, edges, seed, **flags), graph=name, seed=seed
